@@ -1,0 +1,104 @@
+//! What an operation reports when it ends.
+
+use crate::{Buffer, Fault, Memory, Peer};
+
+/// Tells endpoints apart in completions and events. No two endpoints of a fabric share one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct EndpointId(pub u32);
+
+impl EndpointId {
+    /// In the completion of a shared context's receive that no message matched.
+    pub const NONE: Self = Self(0);
+}
+
+/// The kind of operation that ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Operation {
+    /// A send, or an inject that was lost.
+    Send,
+    /// A receive, or one message in a multi-receive buffer.
+    Recv,
+    /// The end of a multi-receive buffer, after its last message. It brings back what is left of it.
+    Release,
+    /// An RMA read.
+    Read,
+    /// An RMA write.
+    Write,
+    /// An atomic operation.
+    Atomic,
+    /// A peer's write with data has landed here. It used no receive.
+    RemoteWrite,
+}
+
+/// The end of an operation. Every accepted operation ends exactly once.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Completion {
+    /// The context that was posted with it.
+    pub context: u64,
+    /// What it was.
+    pub operation: Operation,
+    /// How it ended.
+    pub status: Result<(), Fault>,
+    /// The bytes that were moved.
+    pub len: usize,
+    /// The bytes of a truncated message that did not fit.
+    pub lost: usize,
+    /// Whether the message was tagged.
+    pub tagged: bool,
+    /// The tag of the message, or zero.
+    pub tag: u64,
+    /// The remote completion data that the sender attached.
+    pub data: Option<u64>,
+    /// The other side, if it is in the endpoint's address vector.
+    pub peer: Option<Peer>,
+    /// The endpoint that carried it.
+    pub endpoint: EndpointId,
+    /// The memory that was posted, whatever the status.
+    pub memory: Memory,
+}
+
+impl Completion {
+    /// For providers: a success that moved nothing.
+    #[inline]
+    pub fn new(operation: Operation, context: u64, endpoint: EndpointId, memory: Memory) -> Self {
+        let (status, len, lost, tagged, tag, data, peer) = (Ok(()), 0, 0, false, 0, None, None);
+        Self { context, operation, status, len, lost, tagged, tag, data, peer, endpoint, memory }
+    }
+
+    /// The contents of the buffer. They are empty for raw memory and for lists.
+    #[inline]
+    pub fn bytes(&self) -> &[u8] {
+        self.memory.as_slice().unwrap_or_default()
+    }
+
+    /// The buffer, if one was posted.
+    #[inline]
+    pub fn into_buffer(self) -> Option<Buffer> {
+        self.memory.into_buffer()
+    }
+}
+
+/// A message that has arrived and matched no receive yet. See [`Endpoint::peek`](crate::Endpoint::peek).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Envelope {
+    /// The length of the message.
+    pub len: usize,
+    /// Its tag, or zero.
+    pub tag: u64,
+    /// Its remote completion data.
+    pub data: Option<u64>,
+    /// Its sender, if that is in the address vector.
+    pub peer: Option<Peer>,
+    /// After [`Peek::Claim`](crate::Peek::Claim), the only way to receive or discard it.
+    pub claim: Option<Claim>,
+}
+
+/// Names a claimed message, until it is received or discarded. The number is the provider's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Claim(pub u64);
+
+#[cfg(target_pointer_width = "64")]
+const _: () = assert!(size_of::<Completion>() <= 128, "a completion is copied on every message");

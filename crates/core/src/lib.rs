@@ -1,0 +1,45 @@
+//! The traits, buffers and errors of ferrofab.
+//!
+//! Programs depend on the `ferrofab` crate, which re-exports this one and adds the providers.
+
+mod address;
+mod atomic;
+mod completion;
+mod config;
+mod discovery;
+mod error;
+mod event;
+mod memory;
+mod options;
+pub mod settings;
+mod traits;
+mod window;
+
+pub use address::{Address, Peer};
+pub use atomic::{Atomic, AtomicOp, Datatype, Element};
+pub use completion::{Claim, Completion, EndpointId, Envelope, Operation};
+pub use config::{Counted, DomainConfig, EndpointConfig, EndpointType};
+pub use discovery::{Attributes, Capabilities, Hints, Info, Provider};
+pub use error::{Error, ErrorKind, Fault, Refused, Result};
+pub use event::{ConnectionRequest, Event, PendingConnection};
+pub use memory::{Buffer, Memory, Pool, Registration, Segment, SharedBuffer};
+pub use options::{CompletionLevel, Peek, RecvOptions, RmaOptions, SendOptions};
+pub use traits::{
+    AddressVector, CompletionQueue, Counter, Domain, Endpoint, EventQueue, Fabric, PassiveEndpoint,
+    SharedReceiveContext, SharedTransmitContext, Statistics, Waitable, Window,
+};
+pub use window::{Access, WindowConfig, WindowDescriptor, WordOp};
+
+/// Defines chainable setters: each is `name(arguments) => field = value`.
+macro_rules! setters {
+    ($($(#[$doc:meta])* $name:ident($($arg:ident: $ty:ty),*) => $field:ident = $value:expr;)*) => {$(
+        $(#[$doc])*
+        #[inline]
+        #[must_use]
+        pub fn $name(mut self $(, $arg: $ty)*) -> Self {
+            self.$field = $value;
+            self
+        }
+    )*};
+}
+pub(crate) use setters;

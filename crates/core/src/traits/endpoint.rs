@@ -1,0 +1,115 @@
+//! Endpoints, and the contexts that they can share.
+
+use std::any::Any;
+
+use crate::{
+    Address, Atomic, Claim, ConnectionRequest, EndpointId, Envelope, Fault, Memory, Peek, Peer, RecvOptions,
+    Refused, Result, RmaOptions, SendOptions,
+};
+
+/// Where transfers are posted. No post blocks. Dropping it closes it.
+///
+/// A post that is accepted completes exactly once, with its memory. One that is refused gives the memory
+/// back at once; on [`WouldBlock`](crate::ErrorKind::WouldBlock), read a completion queue and try again.
+///
+/// # Order
+///
+/// Towards one peer, messages match in the order sent, and whatever follows a write or an atomic operation
+/// sees its effect. A read may see a later write, and completions come in any order; a fence orders those.
+pub trait Endpoint: Any + Send + Sync {
+    /// Names it in completions and events.
+    fn id(&self) -> EndpointId;
+
+    /// The address that peers insert. A MSG endpoint has one once it connects or accepts.
+    fn address(&self) -> Result<Address>;
+
+    /// Sends the contents of `memory`. In a burst, all but the first send may wait for the next progress.
+    fn send(&self, memory: Memory, options: &SendOptions) -> Result<(), Refused>;
+
+    /// Sends a copy of `bytes`, with no completion unless it is lost.
+    ///
+    /// With no link yet, this starts to dial and would block; if the dial fails, the next inject says why.
+    /// An inject that finds its link backed up leaves on a later progress.
+    fn inject(&self, bytes: &[u8], options: &SendOptions) -> Result<(), Fault>;
+
+    /// Receives one message into the capacity of `memory`. With a shared receive context, this posts there.
+    fn recv(&self, memory: Memory, options: &RecvOptions) -> Result<(), Refused>;
+
+    /// Progresses, then finds the message that a receive with these options would match now.
+    fn peek(&self, options: &RecvOptions, action: Peek) -> Result<Option<Envelope>, Fault>;
+
+    /// Drops a claimed message.
+    fn discard(&self, claim: Claim) -> Result<(), Fault>;
+
+    /// Cancels the oldest unmatched receive with this context, or else an operation that has not started.
+    /// Returns whether there was one. It completes as [`Cancelled`](crate::ErrorKind::Cancelled).
+    ///
+    /// The cost grows with the number of operations that are posted.
+    fn cancel(&self, context: u64) -> bool;
+
+    /// Reads `len` bytes of a peer's window into `memory`.
+    ///
+    /// What the descriptor rules out is refused at once, and what the target rules out fails in the
+    /// completion. That holds for writes and atomics too.
+    fn read(&self, memory: Memory, len: usize, options: &RmaOptions) -> Result<(), Refused>;
+
+    /// Writes the contents of `memory` into a peer's window. It completes once the bytes are there.
+    fn write(&self, memory: Memory, options: &RmaOptions) -> Result<(), Refused>;
+
+    /// Writes a copy of `bytes`, with no completion unless it fails.
+    fn inject_write(&self, bytes: &[u8], options: &RmaOptions) -> Result<(), Fault>;
+
+    /// Applies an atomic operation to a peer's window. It completes once it is applied.
+    fn atomic(&self, atomic: &Atomic<'_>, options: &RmaOptions) -> Result<(), Fault>;
+
+    /// Applies an atomic operation, and fills `result` with the elements as they were before.
+    fn fetch_atomic(&self, atomic: &Atomic<'_>, result: Memory, options: &RmaOptions) -> Result<(), Refused>;
+
+    /// Starts the operations that were held back to travel together.
+    fn flush(&self);
+
+    /// Connects a new MSG endpoint to a listener. The outcome is an [`Event`](crate::Event).
+    fn connect(&self, address: &Address, data: &[u8]) -> Result<()>;
+
+    /// Connects a new MSG endpoint to the peer that asked. The outcome is an [`Event`](crate::Event).
+    fn accept(&self, request: ConnectionRequest, data: &[u8]) -> Result<()>;
+
+    /// Starts to end a MSG connection. Completed sends still arrive, and then both sides get
+    /// [`Event::Shutdown`](crate::Event::Shutdown). Messages that had arrived can still be received.
+    fn shutdown(&self) -> Result<()>;
+
+    /// The other side of a MSG connection.
+    fn peer_address(&self) -> Result<Address>;
+
+    /// The transport that carries the established link to `peer`, such as `"shm"` or `"tcp"`.
+    fn path(&self, peer: Option<Peer>) -> Option<&'static str>;
+
+    /// Waits until the peers' kernels or devices hold every completed send and inject, and cancels the
+    /// other operations. At the deadline it closes anyway, and names the peers that may have missed some.
+    fn close(&self) -> Result<()>;
+}
+
+/// One depth budget for the sends, RMA and atomics of many endpoints.
+///
+/// No transport has a send queue that connections share, so this is the library's own. Completions still go
+/// to each endpoint's queue.
+pub trait SharedTransmitContext: Any + Send + Sync {
+    /// The operations that it holds at once.
+    fn depth(&self) -> usize;
+}
+
+/// One matching queue, fed by many endpoints. A receive completes on the queue of the endpoint that its
+/// message came through.
+pub trait SharedReceiveContext: Any + Send + Sync {
+    /// As [`Endpoint::recv`], from any source. Post a directed receive through an endpoint.
+    fn recv(&self, memory: Memory, options: &RecvOptions) -> Result<(), Refused>;
+
+    /// As [`Endpoint::peek`], from any source.
+    fn peek(&self, options: &RecvOptions, action: Peek) -> Result<Option<Envelope>, Fault>;
+
+    /// As [`Endpoint::discard`].
+    fn discard(&self, claim: Claim) -> Result<(), Fault>;
+
+    /// As [`Endpoint::cancel`].
+    fn cancel(&self, context: u64) -> bool;
+}

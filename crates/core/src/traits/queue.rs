@@ -1,0 +1,81 @@
+//! Completion queues, event queues and counters, and how to wait on them.
+
+use std::any::Any;
+use std::os::fd::BorrowedFd;
+use std::time::Duration;
+
+use crate::{Completion, Event, Result};
+
+/// A queue that a thread or an event loop can sleep on.
+pub trait Waitable: Any + Send + Sync {
+    /// Ends the waits that are under way, or else the next one, and makes an armed descriptor readable.
+    fn signal(&self);
+
+    /// A descriptor for `poll` or `epoll`. It means something only after [`arm`](Self::arm).
+    fn descriptor(&self) -> Result<BorrowedFd<'_>>;
+
+    /// Prepares to sleep on the descriptor. After `true`, it becomes readable when the queue should be read
+    /// again, which may then find nothing. After `false`, read the queue now.
+    ///
+    /// The loop is: read until empty, arm, sleep if that gave `true`.
+    fn arm(&self) -> Result<bool>;
+}
+
+/// Where operations complete, in success or failure. Reading it progresses its whole domain.
+pub trait CompletionQueue: Waitable {
+    /// Appends up to `max` completions to `into` without blocking, and returns how many.
+    fn read(&self, into: &mut Vec<Completion>, max: usize) -> usize;
+
+    /// As [`read`](Self::read), but sleeps until there is a completion. It returns 0 only after the whole
+    /// timeout, or a [`signal`](Waitable::signal).
+    fn wait(&self, into: &mut Vec<Completion>, max: usize, timeout: Option<Duration>) -> Result<usize>;
+
+    /// Waits for one completion. `None` means the timeout or a signal. A loop that minds allocation uses
+    /// [`wait`](Self::wait).
+    fn next(&self, timeout: Option<Duration>) -> Result<Option<Completion>> {
+        let mut one = Vec::with_capacity(1);
+        self.wait(&mut one, 1, timeout)?;
+        Ok(one.pop())
+    }
+}
+
+/// Where connection events arrive. Reading it progresses every listener and domain that is bound to it.
+pub trait EventQueue: Waitable {
+    /// The next event, without blocking.
+    fn read(&self) -> Option<Event>;
+
+    /// Sleeps until there is an event. It returns `None` only after the whole timeout, or a
+    /// [`signal`](Waitable::signal).
+    fn wait(&self, timeout: Option<Duration>) -> Result<Option<Event>>;
+
+    /// Appends an [`Event::User`].
+    fn write(&self, context: u64, data: &[u8]);
+}
+
+/// Counts operations that succeeded, and operations that failed.
+pub trait Counter: Any + Send + Sync {
+    /// Progresses the domain, and returns the successes.
+    fn read(&self) -> u64;
+
+    /// Progresses the domain, and returns the failures.
+    fn errors(&self) -> u64;
+
+    /// Adds to the successes.
+    fn add(&self, amount: u64);
+
+    /// Sets the successes.
+    fn set(&self, value: u64);
+
+    /// Adds to the failures.
+    fn add_errors(&self, amount: u64);
+
+    /// Sets the failures.
+    fn set_errors(&self, value: u64);
+
+    /// Sleeps until the successes reach `threshold`, and returns them.
+    ///
+    /// It fails as [`TimedOut`](crate::ErrorKind::TimedOut) after the whole timeout, and as
+    /// [`CountedError`](crate::ErrorKind::CountedError) if there are failures that
+    /// [`errors`](Self::errors) has not yet returned.
+    fn wait(&self, threshold: u64, timeout: Option<Duration>) -> Result<u64>;
+}

@@ -1,0 +1,185 @@
+//! Memory that peers can reach: its rights, and the descriptor that they reach it by.
+
+use std::sync::Arc;
+
+use zerocopy::little_endian::U64;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::{Counter, Error, ErrorKind, Fault, Result, setters};
+
+bitflags::bitflags! {
+    /// What peers may do to a window.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+    pub struct Access: u8 {
+        /// RMA read.
+        const READ = 1;
+        /// RMA write.
+        const WRITE = 1 << 1;
+        /// Sum and compare-swap on one aligned 64-bit integer, which RDMA devices do themselves.
+        const WORD_ATOMIC = 1 << 2;
+        /// Every atomic operation. The window is then engine-served.
+        const ATOMIC = 1 << 3 | Self::WORD_ATOMIC.bits();
+    }
+}
+
+/// How to open a window.
+///
+/// A window is *one-sided* if the provider has [`ONE_SIDED`](crate::Capabilities::ONE_SIDED) and nothing
+/// here needs the owner's processor. Otherwise it is *engine-served*: peers are served when its domain
+/// progresses.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct WindowConfig {
+    /// The peers' rights.
+    pub access: Access,
+    /// The caller's own key, in place of an unguessable one. The window is then engine-served.
+    pub key: Option<u64>,
+    /// Counts peers' writes and atomics. The window is then engine-served.
+    pub counter: Option<Arc<dyn Counter>>,
+    /// Be engine-served in any case.
+    pub engine_served: bool,
+}
+
+impl WindowConfig {
+    /// A window with these rights and a key that the provider chooses.
+    pub fn new(access: Access) -> Self {
+        Self { access, key: None, counter: None, engine_served: false }
+    }
+
+    setters! {
+        /// Chooses the key.
+        key(key: u64) => key = Some(key);
+        /// Counts peers' writes and atomics.
+        counter(counter: &Arc<dyn Counter>) => counter = Some(Arc::clone(counter));
+        /// Makes the window engine-served.
+        engine_served() => engine_served = true;
+    }
+}
+
+/// An atomic step on a 64-bit word of one's own window. See [`Window::word`](crate::Window::word).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum WordOp {
+    /// Only read it.
+    Load,
+    /// Replace it.
+    Swap(u64),
+    /// Add to it, wrapping round.
+    Add(u64),
+    /// Replace it with `new` if it is `expected`.
+    CompareSwap {
+        /// The value to look for.
+        expected: u64,
+        /// The value to store.
+        new: u64,
+    },
+}
+
+/// What a peer needs to reach a window. Send it with [`to_bytes`](Self::to_bytes).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct WindowDescriptor {
+    /// Names the window in its domain.
+    pub key: u64,
+    /// Its length in bytes.
+    pub len: u64,
+    /// The rights that it gives.
+    pub access: Access,
+    /// For a one-sided window, its address and the device's key.
+    pub one_sided: Option<(u64, u64)>,
+}
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Stored {
+    version: u8,
+    access: u8,
+    one_sided: u8,
+    reserved: [u8; 5],
+    key: U64,
+    len: U64,
+    address: U64,
+    device_key: U64,
+}
+
+const FORMAT_VERSION: u8 = 1;
+
+impl WindowDescriptor {
+    /// An engine-served window.
+    pub fn new(key: u64, len: u64, access: Access) -> Self {
+        Self { key, len, access, one_sided: None }
+    }
+
+    /// A window of which only the key is known. Its owner checks the range and the rights.
+    pub fn from_key(key: u64) -> Self {
+        Self::new(key, u64::MAX, Access::all())
+    }
+
+    /// Whether the window gives the right `access` to `len` bytes at `offset`.
+    #[inline]
+    pub fn permits(&self, access: Access, offset: u64, len: u64) -> Result<(), Fault> {
+        if !self.access.contains(access) {
+            return Err(Fault::new(ErrorKind::AccessDenied, &"the window does not give that right"));
+        }
+        if offset.checked_add(len).is_none_or(|end| end > self.len) {
+            return Err(Fault::new(ErrorKind::OutOfRange, &"the range ends past the window"));
+        }
+        Ok(())
+    }
+
+    /// A form to send or store, which every later version reads.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        let (address, device_key) = self.one_sided.unwrap_or_default();
+        let stored = Stored {
+            version: FORMAT_VERSION,
+            access: self.access.bits(),
+            one_sided: self.one_sided.is_some().into(),
+            reserved: [0; 5],
+            key: self.key.into(),
+            len: self.len.into(),
+            address: address.into(),
+            device_key: device_key.into(),
+        };
+        stored.as_bytes().to_vec()
+    }
+
+    /// Reads what [`to_bytes`](Self::to_bytes) wrote.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        let invalid = |why| Error::new(ErrorKind::InvalidArgument, format!("not a window descriptor: {why}"));
+        if let Some(version) = bytes.first().filter(|version| **version != FORMAT_VERSION) {
+            return Err(invalid(format!("format version {version} is unknown to this build")));
+        }
+        let stored = Stored::read_from_bytes(bytes)
+            .map_err(|_| invalid(format!("{} bytes in place of {}", bytes.len(), size_of::<Stored>())))?;
+        Ok(Self {
+            key: stored.key.get(),
+            len: stored.len.get(),
+            access: Access::from_bits(stored.access).ok_or_else(|| invalid("unknown rights".into()))?,
+            one_sided: (stored.one_sided != 0).then(|| (stored.address.get(), stored.device_key.get())),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn version_1_bytes_keep_their_meaning() {
+        let bytes = [0x01_03_01_u64, 7, 4096, 0x1000, 9].map(u64::to_le_bytes).concat();
+        let mut descriptor = WindowDescriptor::new(7, 4096, Access::READ | Access::WRITE);
+        descriptor.one_sided = Some((0x1000, 9));
+        assert_eq!(descriptor.to_bytes(), bytes);
+        assert_eq!(WindowDescriptor::from_bytes(&bytes).unwrap(), descriptor);
+        assert!(WindowDescriptor::from_bytes(&bytes[..39]).unwrap_err().message().contains("39 bytes"));
+        assert!(WindowDescriptor::from_bytes(&[2; 40]).unwrap_err().message().contains("version 2"));
+    }
+
+    #[test]
+    fn a_range_that_wraps_round_is_out_of_range() {
+        let window = WindowDescriptor::new(1, 16, Access::READ);
+        assert_eq!(window.permits(Access::READ, 16, 0), Ok(()));
+        assert_eq!(window.permits(Access::READ, u64::MAX, 2).unwrap_err().kind(), ErrorKind::OutOfRange);
+        assert_eq!(window.permits(Access::WRITE, 0, 1).unwrap_err().kind(), ErrorKind::AccessDenied);
+    }
+}
