@@ -1,0 +1,55 @@
+//! The settings that hold on every provider.
+
+use std::time::Duration;
+
+use ferrofab_core::settings::{Setting, Settings};
+use ferrofab_core::{Error, ErrorKind, Result};
+
+/// Declares each setting, and the list of them all.
+macro_rules! declare {
+    ($($id:ident = $name:literal, $default:literal, $help:literal;)*) => {
+        $(static $id: Setting = Setting::new($name, $default, $help);)*
+
+        /// The settings that the engine reads, for [`Provider::settings`](ferrofab_core::Provider::settings).
+        pub fn settings() -> Vec<&'static Setting> {
+            vec![$(&$id),*]
+        }
+    };
+}
+
+declare! {
+    EAGER_LIMIT = "eager_limit", "", "The longest message sent before its receive is posted. Each provider has its own default.";
+    CHUNK_SIZE = "chunk_size", "", "The size of the frames that bulk data is cut into. Each provider has its own default.";
+    TRANSMIT_DEPTH = "transmit_depth", "4096", "The operations that an endpoint's own transmit context holds at once.";
+    RECEIVE_DEPTH = "receive_depth", "1M", "The receives that one receive context holds at once.";
+    UNEXPECTED_BYTES = "unexpected_bytes", "16MiB", "The payload of unmatched messages that a receive context keeps before senders must keep it.";
+    UNEXPECTED_MESSAGES = "unexpected_messages", "128k", "The unmatched messages that a receive context admits before senders are slowed.";
+    CREDIT_BYTES = "credit_bytes", "64KiB", "The payload that each link may always have unmatched or on its way.";
+    CREDIT_MESSAGES = "credit_messages", "256", "The messages that each link may always have unmatched or on their way.";
+    CONNECT_TIMEOUT = "connect_timeout", "30s", "How long a dial may go unanswered by the peer's host, and a stranger may stay silent.";
+    PEER_TIMEOUT = "peer_timeout", "30s", "How long a peer's host may be silent before its link fails.";
+    CLOSE_TIMEOUT = "close_timeout", "10s", "How long closing an endpoint waits for its completed sends to leave.";
+    SPIN_TIME = "spin_time", "20us", "How long a blocking wait polls before it sleeps.";
+    JOB_KEY = "job_key", "", "A secret that peers must prove before they are admitted.";
+    JOB_KEY_FILE = "job_key_file", "", "A file that holds the job key. White space around the key is ignored.";
+}
+
+/// The deadlines that a transport keeps.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Timeouts {
+    /// How long a dial may go unanswered by the peer's kernel or device.
+    pub connect: Duration,
+    /// How long the peer's kernel or device may be silent on an established link.
+    pub peer: Duration,
+}
+
+const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
+
+impl Timeouts {
+    /// The values in force.
+    pub fn read(settings: &Settings) -> Result<Self> {
+        let read = |setting| settings.get_within(setting, Duration::from_millis(1), YEAR);
+        Ok(Self { connect: read(&CONNECT_TIMEOUT)?, peer: read(&PEER_TIMEOUT)? })
+    }
+}

@@ -1,0 +1,22 @@
+//! What ferrofab's engine and providers need from Linux: waiting, time, a lock and the local addresses.
+
+mod bell;
+pub mod clock;
+pub mod interfaces;
+mod lock;
+mod poller;
+
+pub use bell::{Bell, sleep};
+pub use lock::{BiasedLock, Guard};
+pub use poller::{Interest, Poller, Ready};
+
+/// Bytes from the kernel's random source.
+pub fn random<const N: usize>() -> std::io::Result<[u8; N]> {
+    let mut bytes = [0; N];
+    let mut filled = 0;
+    while filled < N {
+        let flags = rustix::rand::GetRandomFlags::empty();
+        filled += rustix::io::retry_on_intr(|| rustix::rand::getrandom(&mut bytes[filled..], flags))?;
+    }
+    Ok(bytes)
+}
