@@ -1,0 +1,8 @@
+//! What the chores share: running programs, installing packages, the workspace and the guest.
+
+#![forbid(unsafe_code)]
+
+pub mod apt;
+pub mod process;
+pub mod vm;
+pub mod workspace;
