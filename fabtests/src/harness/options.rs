@@ -1,0 +1,69 @@
+//! What a run asks of its cases, and what a benchmark answers.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+/// What the command line asks of a case. Both sides have the same.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Options {
+    /// How long a wait may last while neither side gets anywhere.
+    pub timeout: Duration,
+    /// Seeds the payloads, and whatever a case chooses at random.
+    pub seed: u64,
+    /// The message sizes. With none, the case chooses.
+    pub sizes: Vec<usize>,
+    /// How many transfers to make.
+    pub iterations: Option<u64>,
+    /// How many transfers a benchmark makes before it starts the clock.
+    pub warmup: Option<u64>,
+    /// How many transfers to have in flight.
+    pub window: Option<usize>,
+    /// How many endpoints each side opens.
+    pub endpoints: Option<usize>,
+    /// Whether `shared_ctx` shares a transmit context.
+    pub shared_transmit: bool,
+    /// Whether `shared_ctx` shares a receive context.
+    pub shared_receive: bool,
+    /// Whether a benchmark checks every byte.
+    pub verify: bool,
+    /// Whether a bandwidth test receives large messages into a window of owned buffers.
+    pub owned_buffers: bool,
+    /// Whether a ping-pong makes a second pass, which times each round trip.
+    pub percentiles: bool,
+    /// Whether a benchmark is being measured, and not merely checked with a few transfers.
+    pub measure: bool,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            timeout: Duration::from_secs(60),
+            seed: 1,
+            sizes: Vec::new(),
+            iterations: None,
+            warmup: None,
+            window: None,
+            endpoints: None,
+            shared_transmit: true,
+            shared_receive: true,
+            verify: false,
+            owned_buffers: false,
+            percentiles: false,
+            measure: false,
+        }
+    }
+}
+
+/// What a benchmark found at one size.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Measurement {
+    /// The bytes in a transfer.
+    pub size: usize,
+    /// The round trips of a ping-pong, or the transfers of a bandwidth test.
+    pub iterations: u64,
+    /// Microseconds a transfer, which for a ping-pong is half a round trip.
+    pub usec_per_xfer: f64,
+}

@@ -1,0 +1,4 @@
+//! Cases that each try one kind of object.
+
+cases! { __unit;
+}
