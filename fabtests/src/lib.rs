@@ -26,16 +26,20 @@
 #[macro_use]
 mod harness;
 
+mod bench;
+#[cfg(feature = "cli")]
+pub mod cli;
 mod functional;
+mod shared_ctx;
 mod unit;
 
 pub use harness::{
-    Case, Failure, Link, Measurement, Options, Outcome, Pattern, Queue, Side, Target, Verdict,
+    Case, Failure, Link, Options, Outcome, Pattern, Queue, RmaOperation, Side, Target, Verdict,
 };
 
 /// Every case, in the order that `fabtest run` takes them.
 pub fn cases() -> Vec<Case> {
-    [unit::cases(), functional::cases()].concat()
+    [unit::cases(), functional::cases(), shared_ctx::cases(), bench::cases()].concat()
 }
 
 /// The case of this name, typed in any letter case, with `-` or `_`, and with or without `fi_`.
@@ -56,5 +60,7 @@ macro_rules! conformance {
         }
         $crate::__unit! {}
         $crate::__functional! {}
+        $crate::__shared_ctx! {}
+        $crate::__bench! {}
     };
 }

@@ -8,9 +8,6 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags, poll};
 use socket2::{Domain, Socket, Type};
 
-const MAGIC: &[u8; 7] = b"fabtest";
-/// Changes with the frames, and with what they hold.
-const VERSION: u8 = 1;
 pub(crate) const MAX_FRAME: usize = 16 << 20;
 
 /// What a frame is for.
@@ -55,8 +52,12 @@ impl Channel {
     }
 
     /// Checks that the other end is a fabtest that speaks this version.
-    #[allow(dead_code)]
+    #[cfg(feature = "cli")]
     pub(crate) fn greet(&self) -> io::Result<()> {
+        const MAGIC: &[u8; 7] = b"fabtest";
+        /// Changes with the frames, and with what they hold.
+        const VERSION: u8 = 1;
+
         (&self.socket).write_all(&[&MAGIC[..], &[VERSION]].concat()).map_err(explain)?;
         let [magic @ .., version] = self.read::<8>()?;
         match (&magic, version) {

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::panic::Location;
 
-use ferrofab_core::{Error, ErrorKind, Fault, Refused};
+use ferrofab_core::{Error, ErrorKind, Fault, Info, Refused};
 use serde::{Deserialize, Serialize};
 
 /// How one side of a case, or one step of it, ended.
@@ -84,6 +84,10 @@ impl Failure {
 
     pub(crate) fn plain(weight: Weight, message: impl fmt::Display) -> Self {
         Self(Box::new(Detail { weight, message: message.to_string() }))
+    }
+
+    pub(crate) fn unclaimed(info: &Info, what: impl fmt::Display) -> Self {
+        Self::plain(Weight::Unclaimed, format!("{} does not claim {what}", info.provider))
     }
 
     pub(crate) fn weight(&self) -> Weight {

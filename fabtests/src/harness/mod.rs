@@ -1,7 +1,7 @@
 //! What every case stands on: two sides, the channel between them, and waits that end.
 
 #[macro_use]
-mod failure;
+pub(crate) mod failure;
 #[macro_use]
 mod case;
 
@@ -19,8 +19,10 @@ pub use case::Case;
 pub(crate) use case::canonical;
 pub use failure::{Failure, Outcome, Verdict};
 pub use link::Link;
-pub use options::{Measurement, Options};
+pub(crate) use options::{Measurement, Percentiles};
+pub use options::{Options, RmaOperation};
 pub use pattern::Pattern;
 pub use queue::Queue;
 pub use side::Side;
 pub use target::Target;
+pub(crate) use wait::Deadline;

@@ -26,6 +26,8 @@ pub struct Options {
     pub shared_transmit: bool,
     /// Whether `shared_ctx` shares a receive context.
     pub shared_receive: bool,
+    /// The operation of `rma_bw`.
+    pub rma_operation: Option<RmaOperation>,
     /// Whether a benchmark checks every byte.
     pub verify: bool,
     /// Whether a bandwidth test receives large messages into a window of owned buffers.
@@ -48,6 +50,7 @@ impl Default for Options {
             endpoints: None,
             shared_transmit: true,
             shared_receive: true,
+            rma_operation: None,
             verify: false,
             owned_buffers: false,
             percentiles: false,
@@ -56,14 +59,37 @@ impl Default for Options {
     }
 }
 
+/// What `rma_bw` does to the server's window.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum RmaOperation {
+    /// Writes it.
+    Write,
+    /// Reads it.
+    Read,
+    /// Writes it with remote completion data.
+    WriteData,
+}
+
 /// What a benchmark found at one size.
 #[derive(Clone, Debug, Serialize)]
-#[non_exhaustive]
-pub struct Measurement {
-    /// The bytes in a transfer.
+pub(crate) struct Measurement {
     pub size: usize,
     /// The round trips of a ping-pong, or the transfers of a bandwidth test.
     pub iterations: u64,
-    /// Microseconds a transfer, which for a ping-pong is half a round trip.
+    /// For a ping-pong, half a round trip.
     pub usec_per_xfer: f64,
+    pub mb_per_sec: f64,
+    #[serde(flatten)]
+    pub percentiles: Option<Percentiles>,
+}
+
+/// Half round trips.
+#[derive(Clone, Debug, Serialize)]
+pub(crate) struct Percentiles {
+    pub usec_p50: f64,
+    pub usec_p99: f64,
+    pub usec_p999: f64,
+    pub usec_max: f64,
 }

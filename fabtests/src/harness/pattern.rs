@@ -2,6 +2,8 @@
 
 use std::sync::LazyLock;
 
+use ferrofab_core::Window;
+
 use super::{Failure, Outcome};
 
 const BLOCK: usize = 4096;
@@ -72,19 +74,45 @@ impl Pattern {
     #[track_caller]
     pub fn check(self, bytes: &[u8], len: usize) -> Outcome {
         ensure_eq!(bytes.len(), len, "the length of the payload");
-        let mut room = [0; BLOCK];
         for (index, found) in bytes.chunks(BLOCK).enumerate() {
-            let expected = &mut room[..found.len()];
-            self.fill_block(index, expected);
-            if found != expected {
-                let at = found.iter().zip(&*expected).take_while(|(one, other)| one == other).count();
-                let (place, found, expected) = (index * BLOCK + at, found[at], expected[at]);
-                return Err(Failure::new(format!(
-                    "byte {place} of {len} is {found:#04x}, not {expected:#04x}"
-                )));
-            }
+            self.check_block(index, found, len)?;
         }
         Ok(())
+    }
+
+    /// Writes its first `len` bytes at `offset` of a window.
+    pub fn fill_window(self, window: &dyn Window, offset: usize, len: usize) -> Outcome {
+        let mut room = [0; BLOCK];
+        for start in (0..len).step_by(BLOCK) {
+            let block = &mut room[..BLOCK.min(len - start)];
+            self.fill_block(start / BLOCK, block);
+            window.write(offset + start, block)?;
+        }
+        Ok(())
+    }
+
+    /// As [`check`](Self::check), for the `len` bytes at `offset` of a window.
+    #[track_caller]
+    pub fn check_window(self, window: &dyn Window, offset: usize, len: usize) -> Outcome {
+        let mut room = [0; BLOCK];
+        for start in (0..len).step_by(BLOCK) {
+            let block = &mut room[..BLOCK.min(len - start)];
+            window.read(offset + start, block)?;
+            self.check_block(start / BLOCK, block, len)?;
+        }
+        Ok(())
+    }
+
+    #[track_caller]
+    fn check_block(self, index: usize, found: &[u8], len: usize) -> Outcome {
+        let expected = &mut [0; BLOCK][..found.len()];
+        self.fill_block(index, expected);
+        if found == expected {
+            return Ok(());
+        }
+        let at = found.iter().zip(&*expected).take_while(|(one, other)| one == other).count();
+        let (place, found, expected) = (index * BLOCK + at, found[at], expected[at]);
+        Err(Failure::new(format!("byte {place} of {len} is {found:#04x}, not {expected:#04x}")))
     }
 }
 

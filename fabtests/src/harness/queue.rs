@@ -33,6 +33,13 @@ impl Queue<'_> {
     /// The next completion, whatever its status.
     #[track_caller]
     pub fn next(&self) -> Outcome<Completion> {
+        if self.side.only_polls() {
+            return self.side.until("a completion", || {
+                let mut one = Vec::new();
+                self.raw.read(&mut one, 1);
+                Ok(one.pop())
+            });
+        }
         self.side.wait_for("a completion", |slice| Ok(self.raw.next(Some(slice))?))
     }
 

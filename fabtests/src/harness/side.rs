@@ -51,10 +51,7 @@ impl Side {
         };
         let info = offers.swap_remove(offers.iter().position(|info| unclaimed(info).is_none()).unwrap_or(0));
         if let Some(what) = unclaimed(&info) {
-            return Err(Failure::plain(
-                Weight::Unclaimed,
-                format!("{} does not claim {what}", info.provider),
-            ));
+            return Err(Failure::unclaimed(&info, what));
         }
         let fabric = info.open()?;
         let domain = fabric.domain()?;
@@ -76,6 +73,12 @@ impl Side {
     /// Whether the provider claims all of these.
     pub fn claims(&self, capabilities: Capabilities) -> bool {
         self.info.capabilities.contains(capabilities)
+    }
+
+    /// As [`Case::needs`](super::Case::needs), for what depends on the options.
+    pub(crate) fn require(&self, capabilities: Capabilities) -> Outcome {
+        let missing = capabilities - self.info.capabilities;
+        if missing.is_empty() { Ok(()) } else { Err(Failure::unclaimed(&self.info, missing)) }
     }
 
     /// Opens another domain, which this side's waits progress too.

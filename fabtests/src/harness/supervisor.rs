@@ -115,7 +115,6 @@ impl Line {
         Some(frame)
     }
 
-    #[allow(dead_code)]
     pub(crate) fn report(&self, measurement: Measurement) {
         self.tell(News::Measured(measurement));
     }

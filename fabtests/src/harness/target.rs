@@ -26,9 +26,13 @@ impl Target {
     /// For two sides on this host. Unless `hints` name a source, that is 127.0.0.1 if the provider offers
     /// it, and otherwise the provider's best address.
     pub fn local(provider: Arc<dyn Provider>, hints: Hints) -> Self {
-        let loopback = hints.clone().source("127.0.0.1");
-        let fits = hints.source.is_none() && loopback.ask(&*provider).is_ok();
-        Self { provider, hints: if fits { loopback } else { hints } }
+        Self::near(provider, hints, "127.0.0.1")
+    }
+
+    pub(crate) fn near(provider: Arc<dyn Provider>, hints: Hints, source: &str) -> Self {
+        let preferred = hints.clone().source(source);
+        let fits = hints.source.is_none() && preferred.ask(&*provider).is_ok();
+        Self { provider, hints: if fits { preferred } else { hints } }
     }
 
     /// Runs `case` once, with each side on a thread of this process.

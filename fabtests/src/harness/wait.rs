@@ -68,6 +68,11 @@ impl Side {
         self.line.advanced.store(true, Relaxed);
     }
 
+    /// A provider may work harder for a domain that has ever slept, so one that is measured never does.
+    pub(super) fn only_polls(&self) -> bool {
+        self.options.measure
+    }
+
     /// Progresses each of this side's domains once.
     pub fn progress(&self) {
         for queue in lock(&self.idle).iter() {
@@ -81,8 +86,7 @@ impl Side {
         let mut descriptors = Vec::from_iter(also);
         for queue in &queues {
             queue.read(&mut Vec::new(), 1);
-            // A provider may work harder for a domain that has ever slept, which would skew a measurement.
-            if !self.claims(Capabilities::WAIT_DESCRIPTOR) || self.options.measure {
+            if !self.claims(Capabilities::WAIT_DESCRIPTOR) || self.only_polls() {
                 most = most.min(NAP);
             } else if queue.arm()? {
                 descriptors.push(queue.descriptor()?);
@@ -177,6 +181,9 @@ impl Side {
     /// Waits for the next event.
     #[track_caller]
     pub fn event(&self, events: &Arc<dyn EventQueue>) -> Outcome<Event> {
+        if self.only_polls() {
+            return self.until("an event", || Ok(events.read()));
+        }
         self.wait_for("an event", |slice| Ok(events.wait(Some(slice))?))
     }
 
