@@ -94,7 +94,7 @@ pub struct RecvOptions {
     /// Pack many messages into the memory, until fewer bytes than this are left or the next does not fit.
     ///
     /// Each message completes with its own piece. [`Operation::Release`](crate::Operation::Release) follows
-    /// the last, on the queue of the endpoint or context that the buffer was posted to.
+    /// the last, on the endpoint's receive queue, or on a shared context's own queue.
     pub multi: Option<usize>,
     /// Receive this claimed message, whatever the other fields say about matching.
     pub claim: Option<Claim>,

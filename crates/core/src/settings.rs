@@ -18,12 +18,20 @@ pub struct Setting {
     pub default: &'static str,
     /// What it does.
     pub help: &'static str,
+    /// Whether its value must never be shown.
+    pub secret: bool,
 }
 
 impl Setting {
     /// Declares a setting.
     pub const fn new(name: &'static str, default: &'static str, help: &'static str) -> Self {
-        Self { name, default, help }
+        Self { name, default, help, secret: false }
+    }
+
+    /// Marks the value as one that must never be shown.
+    #[must_use]
+    pub const fn secret(self) -> Self {
+        Self { secret: true, ..self }
     }
 
     /// The environment variable that sets it.

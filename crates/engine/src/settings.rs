@@ -7,8 +7,8 @@ use ferrofab_core::{Error, ErrorKind, Result};
 
 /// Declares each setting, and the list of them all.
 macro_rules! declare {
-    ($($id:ident = $name:literal, $default:literal, $help:literal;)*) => {
-        $(static $id: Setting = Setting::new($name, $default, $help);)*
+    ($($id:ident = $name:literal, $default:literal, $help:literal $(, $mark:ident)?;)*) => {
+        $(static $id: Setting = Setting::new($name, $default, $help)$(.$mark())?;)*
 
         /// The settings that the engine reads, for [`Provider::settings`](ferrofab_core::Provider::settings).
         pub fn settings() -> Vec<&'static Setting> {
@@ -30,7 +30,7 @@ declare! {
     PEER_TIMEOUT = "peer_timeout", "30s", "How long a peer's host may be silent before its link fails.";
     CLOSE_TIMEOUT = "close_timeout", "10s", "How long closing an endpoint waits for its completed sends to leave.";
     SPIN_TIME = "spin_time", "20us", "How long a blocking wait polls before it sleeps.";
-    JOB_KEY = "job_key", "", "A secret that peers must prove before they are admitted.";
+    JOB_KEY = "job_key", "", "A secret that peers must prove before they are admitted.", secret;
     JOB_KEY_FILE = "job_key_file", "", "A file that holds the job key. White space around the key is ignored.";
 }
 

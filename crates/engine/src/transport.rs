@@ -51,12 +51,14 @@ pub struct Path {
     pub chunk: usize,
     /// Whether [`Transport::post`] works on it.
     pub one_sided: bool,
+    /// Whether bytes in transit usually still arrive after a `close`, as a kernel's do.
+    pub lingers: bool,
 }
 
 impl Path {
     /// A path with no one-sided access.
     pub fn new(name: &'static str) -> Self {
-        Self { name, local: None, eager_limit: None, chunk: 1 << 20, one_sided: false }
+        Self { name, local: None, eager_limit: None, chunk: 1 << 20, one_sided: false, lingers: false }
     }
 }
 
@@ -224,9 +226,10 @@ pub unsafe trait Transport: Send + 'static {
         0
     }
 
-    /// Whether everything sent would still arrive after a `close`. The engine asks until it would.
-    fn drained(&mut self, link: LinkId) -> bool {
-        self.held(link) == 0
+    /// At most how many of the last bytes sent the peer's kernel or device does not hold yet. A closing
+    /// endpoint asks until its completed sends are not among them.
+    fn in_transit(&mut self, link: LinkId) -> usize {
+        self.held(link)
     }
 
     /// Reports what has happened, in a bounded time. It is called in a spin, so it must be cheap when idle.
@@ -287,5 +290,10 @@ pub unsafe trait Transport: Send + 'static {
     /// The time that the engine's deadlines run on. A simulation has its own.
     fn now(&self) -> Duration {
         ferrofab_os::clock::now()
+    }
+
+    /// The secret that the domain's nonces and window keys grow from. A simulation has its own.
+    fn entropy(&mut self) -> std::io::Result<[u8; 32]> {
+        ferrofab_os::random()
     }
 }

@@ -32,7 +32,8 @@ pub trait Endpoint: Any + Send + Sync {
     /// An inject that finds its link backed up leaves on a later progress.
     fn inject(&self, bytes: &[u8], options: &SendOptions) -> Result<(), Fault>;
 
-    /// Receives one message into the capacity of `memory`. With a shared receive context, this posts there.
+    /// Receives one message into the capacity of `memory`. With a shared receive context, this posts there,
+    /// and a directed receive matches only what comes through this endpoint.
     fn recv(&self, memory: Memory, options: &RecvOptions) -> Result<(), Refused>;
 
     /// Progresses, then finds the message that a receive with these options would match now.
