@@ -2,6 +2,15 @@
 
 #![forbid(unsafe_code)]
 
+mod checklist;
+mod lint;
+mod soak;
+mod tally;
+mod test;
+
+use std::ffi::OsString;
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -9,69 +18,146 @@ use anyhow::Result;
 use lexopt::prelude::*;
 use lexopt::{Error, Parser};
 use xtask::vm::Guest;
+use xtask::workspace::cargo;
 
 const HELP: &str = "\
 Usage: cargo xtask CHORE
 
-  vm [OPTION...] COMMAND...   Run a command in a QEMU guest that has a Soft-RoCE device.
+  test [PART...]              Install missing packages and run every test.
+      PART                    Only this: workspace, suite, loom or verbs
+      --kvm                   Run the guest on KVM instead of in emulation
+
+  lint                        Run rustfmt, clippy and rustdoc, and check the default build.
+
+  soak [PROVIDER...]          Run the largest sizes and counts, on tcp and shm.
+      --memory-cap GIB        The address space of each process [10]
+
+  bench PROVIDER [OPTION...]  Time ferrofab beside libfabric and UCX. See `cargo xtask bench --help`.
+
+  vm [OPTION...] COMMAND...   Run a command in a QEMU guest that has a Soft-RoCE device. Exits with
+                              the command's status, 124 on a timeout, or 125 if the guest failed.
       --timeout SECONDS       The guest's life, boot included [600]
       --cpus N                Its processors [2]
       --memory SIZE           Its memory [2G]
       --kvm                   Use KVM instead of emulation
       --log FILE              Keep its kernel's console
-    Exits with the command's status, 124 on a timeout, or 125 if the guest failed.
 
 docs/development.md has the details.";
 
+const FAILED: u8 = 1;
 const BAD_USAGE: u8 = 2;
 const GUEST_FAILED: u8 = 125;
 
+enum Chore {
+    Help,
+    Test(Vec<&'static str>, Guest),
+    TestOnDevice(Vec<PathBuf>),
+    Lint,
+    Soak(Vec<&'static str>, u64),
+    Bench(Vec<OsString>),
+    Vm(Guest, Vec<OsString>),
+}
+
 fn main() -> ExitCode {
-    let mut arguments = Parser::from_env();
-    let (outcome, failure) = match arguments.next() {
-        Ok(Some(Value(chore))) => match &*chore.to_string_lossy().to_lowercase() {
-            "vm" => return finish(vm(arguments), GUEST_FAILED),
-            "help" => (Ok(help()), 0),
-            other => (Err(Error::from(format!("there is no chore {other:?}")).into()), BAD_USAGE),
-        },
-        Ok(Some(Short('h') | Long("help")) | None) => (Ok(help()), 0),
-        Ok(Some(other)) => (Err(other.unexpected().into()), BAD_USAGE),
-        Err(error) => (Err(error.into()), BAD_USAGE),
-    };
-    finish(outcome, failure)
-}
-
-fn help() -> u8 {
-    println!("{HELP}");
-    0
-}
-
-/// Reports an error, and exits with `failure` for it.
-fn finish(outcome: Result<u8>, failure: u8) -> ExitCode {
-    ExitCode::from(outcome.unwrap_or_else(|error| {
-        match error.downcast_ref::<Error>() {
-            Some(usage) => eprintln!("error: {usage}\nTry `cargo xtask help`."),
-            None => eprintln!("error: {error:#}"),
+    let chore = match parse(Parser::from_env()) {
+        Ok(chore) => chore,
+        Err(error) => {
+            eprintln!("error: {error}\nTry `cargo xtask help`.");
+            return BAD_USAGE.into();
         }
+    };
+    // The command in a guest may exit with 1 itself, so the guest's own failure needs another status.
+    let failure = if matches!(chore, Chore::Vm(..)) { GUEST_FAILED } else { FAILED };
+    ExitCode::from(run(chore).unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
         failure
     }))
 }
 
-fn vm(mut arguments: Parser) -> Result<u8> {
-    let mut guest = Guest::default();
+fn run(chore: Chore) -> Result<u8> {
+    match chore {
+        Chore::Help => println!("{HELP}"),
+        Chore::Test(parts, guest) => test::run(&parts, guest)?,
+        Chore::TestOnDevice(programs) => test::on_device(&programs)?,
+        Chore::Lint => lint::run()?,
+        Chore::Soak(providers, cap) => soak::run(&providers, cap)?,
+        Chore::Bench(arguments) => {
+            let mut bench = cargo("run --quiet --package xtask-bench --");
+            return Err(bench.args(arguments).current_dir(std::env::current_dir()?).exec().into());
+        }
+        Chore::Vm(guest, command) => return guest.run(&command),
+    }
+    Ok(0)
+}
+
+fn parse(mut arguments: Parser) -> Result<Chore, Error> {
+    let name = match arguments.next()? {
+        Some(Value(name)) => name.string()?.to_lowercase(),
+        Some(Short('h') | Long("help")) | None => return Ok(Chore::Help),
+        Some(other) => return Err(other.unexpected()),
+    };
+    let mut chore = match &*name {
+        "help" => return Ok(Chore::Help),
+        "bench" => return Ok(Chore::Bench(arguments.raw_args()?.collect())),
+        test::ON_DEVICE => return Ok(Chore::TestOnDevice(arguments.raw_args()?.map(Into::into).collect())),
+        "test" => Chore::Test(Vec::new(), Guest::default()),
+        "lint" => Chore::Lint,
+        "soak" => Chore::Soak(Vec::new(), soak::MEMORY_CAP),
+        "vm" => Chore::Vm(Guest::default(), Vec::new()),
+        _ => return Err(format!("there is no chore {name:?}").into()),
+    };
     while let Some(argument) = arguments.next()? {
-        match argument {
-            Long("timeout") => guest.timeout = Duration::from_secs(arguments.value()?.parse()?),
-            Long("cpus") => guest.cpus = arguments.value()?.parse()?,
-            Long("memory") => guest.memory = arguments.value()?.string()?,
-            Long("kvm") => guest.kvm = true,
-            Long("log") => guest.log = Some(arguments.value()?.into()),
-            Short('h') | Long("help") => return Ok(help()),
-            Value(program) => {
-                return guest.run(&[program].into_iter().chain(arguments.raw_args()?).collect::<Vec<_>>());
+        match (&mut chore, argument) {
+            (_, Short('h') | Long("help")) => return Ok(Chore::Help),
+            (Chore::Test(parts, _), Value(part)) => parts.push(one_of(&test::PARTS, part)?),
+            (Chore::Test(_, guest) | Chore::Vm(guest, _), Long("kvm")) => guest.kvm = true,
+            (Chore::Soak(providers, _), Value(name)) => providers.push(one_of(&soak::PROVIDERS, name)?),
+            (Chore::Soak(_, cap), Long("memory-cap")) => *cap = arguments.value()?.parse()?,
+            (Chore::Vm(guest, _), Long("timeout")) => {
+                guest.timeout = Duration::from_secs(arguments.value()?.parse()?);
             }
-            other => return Err(other.unexpected().into()),
+            (Chore::Vm(guest, _), Long("cpus")) => guest.cpus = arguments.value()?.parse()?,
+            (Chore::Vm(guest, _), Long("memory")) => guest.memory = arguments.value()?.string()?,
+            (Chore::Vm(guest, _), Long("log")) => guest.log = Some(arguments.value()?.into()),
+            (Chore::Vm(_, command), Value(program)) => {
+                command.extend([program].into_iter().chain(arguments.raw_args()?));
+            }
+            (_, other) => return Err(other.unexpected()),
         }
     }
-    Err(Error::from("vm needs a command to run").into())
+    match &mut chore {
+        Chore::Test(parts, _) if parts.is_empty() => parts.extend(test::PARTS),
+        Chore::Soak(providers, _) if providers.is_empty() => providers.extend(soak::PROVIDERS),
+        Chore::Vm(_, command) if command.is_empty() => return Err("vm needs a command to run".into()),
+        _ => {}
+    }
+    Ok(chore)
+}
+
+fn one_of(choices: &[&'static str], word: OsString) -> Result<&'static str, Error> {
+    let found = choices.iter().find(|choice| word.eq_ignore_ascii_case(choice));
+    found.copied().ok_or_else(|| format!("{word:?} is none of {}", choices.join(", ")).into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parsed(line: &str) -> Result<Chore, String> {
+        parse(Parser::from_args(line.split(' '))).map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn options_after_the_program_belong_to_it() {
+        let Ok(Chore::Vm(guest, command)) = parsed("vm --cpus 4 ls --cpus -h") else { panic!() };
+        assert_eq!(guest.cpus, 4);
+        assert_eq!(command, ["ls", "--cpus", "-h"]);
+    }
+
+    #[test]
+    fn test_runs_every_part_unless_some_are_named() {
+        assert!(matches!(parsed("test"), Ok(Chore::Test(parts, _)) if parts == test::PARTS));
+        assert!(matches!(parsed("Test VERBS"), Ok(Chore::Test(parts, _)) if parts == ["verbs"]));
+        assert_eq!(parsed("test verb").err().unwrap(), "\"verb\" is none of workspace, suite, loom, verbs");
+    }
 }

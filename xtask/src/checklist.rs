@@ -1,0 +1,47 @@
+//! Named steps that all run even if one fails, and a summary at the end.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+
+#[derive(Default)]
+pub struct Checklist {
+    done: Vec<(String, Duration, Result<()>)>,
+}
+
+impl Checklist {
+    pub fn step(&mut self, name: impl Into<String>, step: impl FnOnce() -> Result<()>) {
+        let name = name.into();
+        eprintln!("\n=== {name}");
+        let start = Instant::now();
+        let outcome = step();
+        self.done.push((name, start.elapsed(), outcome));
+    }
+
+    pub fn finish(self) -> Result<()> {
+        eprintln!();
+        for (name, time, outcome) in &self.done {
+            let verdict = if outcome.is_ok() { "ok" } else { "FAILED" };
+            eprintln!("{verdict:6} {:4} s  {name}", time.as_secs());
+            if let Err(error) = outcome {
+                eprintln!("{:15}{error:#}", "");
+            }
+        }
+        let failed = self.done.iter().filter(|(.., outcome)| outcome.is_err()).count();
+        ensure!(failed == 0, "{failed} of {} steps failed", self.done.len());
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_failure_counts_and_later_steps_still_run() {
+        let mut list = Checklist::default();
+        list.step("first", || anyhow::bail!("no"));
+        list.step("second", || Ok(()));
+        assert_eq!(list.finish().unwrap_err().to_string(), "1 of 2 steps failed");
+    }
+}

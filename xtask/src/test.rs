@@ -1,0 +1,132 @@
+//! `cargo xtask test`: every test, on the host and on an RDMA device.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
+use std::{env, fs};
+
+use anyhow::{Context, Result, ensure};
+use xtask::process::Run;
+use xtask::vm::Guest;
+use xtask::workspace::{self, Built, Workspace, cargo};
+use xtask::{apt, command};
+
+use crate::checklist::Checklist;
+use crate::tally;
+
+/// A step that takes this long has hung.
+const LIMIT: Duration = Duration::from_secs(20 * 60);
+
+/// The hidden chore that runs [`on_device`] in the guest.
+pub const ON_DEVICE: &str = "test-on-device";
+
+/// What the tests themselves run, besides the verbs libraries.
+const PACKAGES: &[&str] = &["iproute2", "nftables"];
+
+/// The parts that can be asked for by name.
+pub const PARTS: [&str; 4] = ["workspace", "suite", "loom", "verbs"];
+
+pub fn run(parts: &[&str], guest: Guest) -> Result<()> {
+    // A build may replace this program's file, and from then on the kernel calls it deleted.
+    let xtask = env::current_exe()?;
+    apt::install(&[apt::VERBS, PACKAGES].concat())?;
+    let workspace = Workspace::read()?;
+    let mut list = Checklist::default();
+
+    if parts.contains(&"workspace") {
+        let tests = cargo("test --workspace --all-features --tests --no-fail-fast --exclude ferrofab-verbs");
+        list.step("workspace tests", || tests.bounded(LIMIT).run());
+        list.step("doctests", || cargo("test --workspace --all-features --doc").bounded(LIMIT).run());
+    }
+    if parts.contains(&"suite") {
+        for provider in workspace.host_providers() {
+            list.step(format!("suite on {provider}"), || suite(&build()?.binary("fabtest")?, provider));
+        }
+    }
+    if parts.contains(&"loom") && workspace.host_providers().contains(&"shm") {
+        list.step("loom", || loom(&workspace));
+    }
+    if parts.contains(&"verbs") {
+        list.step("verbs", || verbs(&xtask, guest));
+    }
+    list.finish()
+}
+
+/// With the features of the workspace's own test run, so that the two share their work.
+fn build() -> Result<Built> {
+    Built::by("--workspace --all-features --bins --tests")
+}
+
+fn suite(fabtest: &Path, provider: &str) -> Result<()> {
+    tally::all_ran(&command!(fabtest, "run", "-p", provider).bounded(LIMIT).tee()?)
+}
+
+fn loom(workspace: &Workspace) -> Result<()> {
+    let mut tests = cargo("test --package ferrofab-shm --lib");
+    // Other flags would make cargo rebuild everything in a shared folder, each time.
+    tests.env("RUSTFLAGS", "--cfg loom").arg("--target-dir").arg(workspace.target.join("loom"));
+    tally::all_ran(&tests.bounded(LIMIT).tee()?)
+}
+
+fn verbs(xtask: &Path, guest: Guest) -> Result<()> {
+    let built = build()?;
+    let programs = [vec![built.binary("fabtest")?], built.tests(&workspace::provider("verbs"))].concat();
+    if has_active_port(Path::new(DEVICES)) {
+        return on_device(&programs);
+    }
+    eprintln!("No RDMA port is active here, so these tests run in a guest.");
+    let words = [xtask.into(), ON_DEVICE.into()].into_iter().chain(programs.into_iter().map(OsString::from));
+    let status = Guest { timeout: LIMIT, ..guest }.run(&words.collect::<Vec<_>>())?;
+    ensure!(status == 0, "the run in the guest exited with {status}");
+    Ok(())
+}
+
+/// Runs the tests that need an RDMA device. `programs` is fabtest, and then the provider's test binaries.
+pub fn on_device(programs: &[PathBuf]) -> Result<()> {
+    ensure!(has_active_port(Path::new(DEVICES)), "no RDMA device has an active port");
+    let (fabtest, tests) = programs.split_first().context("no programs were named")?;
+    let mut list = Checklist::default();
+    list.step("ferrofab-verbs tests", || {
+        // They share one device, and some take it away, so no two run at once.
+        let alone = |test| {
+            let mut test = Command::new(test);
+            test.arg("--test-threads=1").current_dir(workspace::provider("verbs")).bounded(LIMIT).tee()
+        };
+        let outputs: Vec<_> = tests.iter().map(alone).collect();
+        tally::all_ran(&outputs.into_iter().collect::<Result<String>>()?)
+    });
+    list.step("suite on verbs", || suite(fabtest, "verbs"));
+    list.step("shared_ctx on verbs", || {
+        command!(fabtest, "shared_ctx", "--ep-count", "8", "-p", "verbs").bounded(LIMIT).run()
+    });
+    list.finish()
+}
+
+const DEVICES: &str = "/sys/class/infiniband";
+
+fn has_active_port(devices: &Path) -> bool {
+    let within = |folder: PathBuf| fs::read_dir(folder).into_iter().flatten().flatten().map(|e| e.path());
+    let mut ports = within(devices.into()).flat_map(|device| within(device.join("ports")));
+    ports.any(|port| fs::read_to_string(port.join("state")).is_ok_and(|state| state.trim() == "4: ACTIVE"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_an_active_port_counts_as_a_device() {
+        let devices = tempfile::tempdir().unwrap();
+        let add = |port: &str, state: &str| {
+            let port = devices.path().join(port);
+            fs::create_dir_all(&port).unwrap();
+            fs::write(port.join("state"), state).unwrap();
+        };
+        assert!(!has_active_port(&devices.path().join("missing")));
+        add("mlx5_0/ports/1", "1: DOWN\n");
+        assert!(!has_active_port(devices.path()));
+        add("mlx5_1/ports/2", "4: ACTIVE\n");
+        assert!(has_active_port(devices.path()));
+    }
+}
