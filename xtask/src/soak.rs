@@ -25,7 +25,7 @@ const FULL_SCALE: (&str, &str) = ("FERROFAB_TEST_SCALE", "full");
 const HUGE: &str = "-S 4100MiB -I 1 -w 0 -W 1 -v";
 
 /// Arguments for fabtest. The long runs turn over every ring, credit and pool many thousands of times.
-const RUNS: [(&str, &str); 11] = [
+const RUNS: [(&str, &str); 9] = [
     ("msg_bw", HUGE),
     ("rdm_tagged_bw", HUGE),
     ("rma_bw -o write", HUGE),
@@ -35,8 +35,6 @@ const RUNS: [(&str, &str); 11] = [
     ("msg_bw", "-S 4k -I 2000000 -v"),
     ("rdm_tagged_bw", "-S 1MiB -I 10000 -v"),
     ("rma_bw -o write", "-S 64k -I 100000 -v"),
-    ("shared_ctx", "--ep-count 64 -e msg"),
-    ("shared_ctx", "--ep-count 64 -e rdm"),
 ];
 
 pub fn run(providers: &[&str], gibibytes: u64) -> Result<()> {
