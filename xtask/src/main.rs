@@ -25,7 +25,6 @@ Usage: cargo xtask CHORE
 
   test [PART...]              Install missing packages and run every test.
       PART                    Only this: workspace, suite, loom or verbs
-      --kvm                   Run the guest on KVM instead of in emulation
 
   lint                        Run rustfmt, clippy and rustdoc, and check the default build.
 
@@ -39,7 +38,6 @@ Usage: cargo xtask CHORE
       --timeout SECONDS       The guest's life, boot included [600]
       --cpus N                Its processors [2]
       --memory SIZE           Its memory [2G]
-      --kvm                   Use KVM instead of emulation
       --log FILE              Keep its kernel's console
 
 docs/development.md has the details.";
@@ -50,7 +48,7 @@ const GUEST_FAILED: u8 = 125;
 
 enum Chore {
     Help,
-    Test(Vec<&'static str>, Guest),
+    Test(Vec<&'static str>),
     TestOnDevice(Vec<PathBuf>),
     Lint,
     Soak(Vec<&'static str>, u64),
@@ -77,7 +75,7 @@ fn main() -> ExitCode {
 fn run(chore: Chore) -> Result<u8> {
     match chore {
         Chore::Help => println!("{HELP}"),
-        Chore::Test(parts, guest) => test::run(&parts, guest)?,
+        Chore::Test(parts) => test::run(&parts)?,
         Chore::TestOnDevice(programs) => test::on_device(&programs)?,
         Chore::Lint => lint::run()?,
         Chore::Soak(providers, cap) => soak::run(&providers, cap)?,
@@ -100,7 +98,7 @@ fn parse(mut arguments: Parser) -> Result<Chore, Error> {
         "help" => return Ok(Chore::Help),
         "bench" => return Ok(Chore::Bench(arguments.raw_args()?.collect())),
         test::ON_DEVICE => return Ok(Chore::TestOnDevice(arguments.raw_args()?.map(Into::into).collect())),
-        "test" => Chore::Test(Vec::new(), Guest::default()),
+        "test" => Chore::Test(Vec::new()),
         "lint" => Chore::Lint,
         "soak" => Chore::Soak(Vec::new(), soak::MEMORY_CAP),
         "vm" => Chore::Vm(Guest::default(), Vec::new()),
@@ -109,8 +107,7 @@ fn parse(mut arguments: Parser) -> Result<Chore, Error> {
     while let Some(argument) = arguments.next()? {
         match (&mut chore, argument) {
             (_, Short('h') | Long("help")) => return Ok(Chore::Help),
-            (Chore::Test(parts, _), Value(part)) => parts.push(one_of(&test::PARTS, part)?),
-            (Chore::Test(_, guest) | Chore::Vm(guest, _), Long("kvm")) => guest.kvm = true,
+            (Chore::Test(parts), Value(part)) => parts.push(one_of(&test::PARTS, part)?),
             (Chore::Soak(providers, _), Value(name)) => providers.push(one_of(&soak::PROVIDERS, name)?),
             (Chore::Soak(_, cap), Long("memory-cap")) => *cap = arguments.value()?.parse()?,
             (Chore::Vm(guest, _), Long("timeout")) => {
@@ -126,7 +123,7 @@ fn parse(mut arguments: Parser) -> Result<Chore, Error> {
         }
     }
     match &mut chore {
-        Chore::Test(parts, _) if parts.is_empty() => parts.extend(test::PARTS),
+        Chore::Test(parts) if parts.is_empty() => parts.extend(test::PARTS),
         Chore::Soak(providers, _) if providers.is_empty() => providers.extend(soak::PROVIDERS),
         Chore::Vm(_, command) if command.is_empty() => return Err("vm needs a command to run".into()),
         _ => {}
@@ -156,8 +153,8 @@ mod tests {
 
     #[test]
     fn test_runs_every_part_unless_some_are_named() {
-        assert!(matches!(parsed("test"), Ok(Chore::Test(parts, _)) if parts == test::PARTS));
-        assert!(matches!(parsed("Test VERBS"), Ok(Chore::Test(parts, _)) if parts == ["verbs"]));
+        assert!(matches!(parsed("test"), Ok(Chore::Test(parts)) if parts == test::PARTS));
+        assert!(matches!(parsed("Test VERBS"), Ok(Chore::Test(parts)) if parts == ["verbs"]));
         assert_eq!(parsed("test verb").err().unwrap(), "\"verb\" is none of workspace, suite, loom, verbs");
     }
 }

@@ -27,7 +27,7 @@ const PACKAGES: &[&str] = &["iproute2", "nftables"];
 /// The parts that can be asked for by name.
 pub const PARTS: [&str; 4] = ["workspace", "suite", "loom", "verbs"];
 
-pub fn run(parts: &[&str], guest: Guest) -> Result<()> {
+pub fn run(parts: &[&str]) -> Result<()> {
     // A build may replace this program's file, and from then on the kernel calls it deleted.
     let xtask = env::current_exe()?;
     apt::install(&[apt::VERBS, PACKAGES].concat())?;
@@ -48,7 +48,7 @@ pub fn run(parts: &[&str], guest: Guest) -> Result<()> {
         list.step("loom", || loom(&workspace));
     }
     if parts.contains(&"verbs") {
-        list.step("verbs", || verbs(&xtask, guest));
+        list.step("verbs", || verbs(&xtask));
     }
     list.finish()
 }
@@ -69,7 +69,7 @@ fn loom(workspace: &Workspace) -> Result<()> {
     tally::all_ran(&tests.bounded(LIMIT).tee()?)
 }
 
-fn verbs(xtask: &Path, guest: Guest) -> Result<()> {
+fn verbs(xtask: &Path) -> Result<()> {
     let built = build()?;
     let programs = [vec![built.binary("fabtest")?], built.tests(&workspace::provider("verbs"))].concat();
     if has_active_port(Path::new(DEVICES)) {
@@ -77,7 +77,7 @@ fn verbs(xtask: &Path, guest: Guest) -> Result<()> {
     }
     eprintln!("No RDMA port is active here, so these tests run in a guest.");
     let words = [xtask.into(), ON_DEVICE.into()].into_iter().chain(programs.into_iter().map(OsString::from));
-    let status = Guest { timeout: LIMIT, ..guest }.run(&words.collect::<Vec<_>>())?;
+    let status = Guest { timeout: LIMIT, ..Guest::default() }.run(&words.collect::<Vec<_>>())?;
     ensure!(status == 0, "the run in the guest exited with {status}");
     Ok(())
 }

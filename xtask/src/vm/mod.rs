@@ -37,15 +37,13 @@ pub struct Guest {
     pub cpus: u32,
     /// Its memory, as QEMU writes sizes.
     pub memory: String,
-    /// Whether it runs on KVM rather than in emulation.
-    pub kvm: bool,
     /// Where to keep its kernel's console.
     pub log: Option<PathBuf>,
 }
 
 impl Default for Guest {
     fn default() -> Self {
-        Self { timeout: Duration::from_secs(600), cpus: 2, memory: "2G".into(), kvm: false, log: None }
+        Self { timeout: Duration::from_secs(600), cpus: 2, memory: "2G".into(), log: None }
     }
 }
 
@@ -90,7 +88,7 @@ impl Guest {
 
     fn qemu(&self, image: &Path, folder: &Path, job: &Path, log: &Path) -> Command {
         let value = |path: &Path| path.to_string_lossy().replace(',', ",,");
-        let mut qemu = command!("qemu-system-x86_64", "-accel", if self.kvm { "kvm" } else { "tcg" });
+        let mut qemu = command!("qemu-system-x86_64", "-accel", "tcg");
         qemu.args(["-cpu", "max", "-smp", &self.cpus.to_string(), "-m", &self.memory]);
         qemu.args(["-nodefaults", "-nic", "none", "-display", "none", "-no-reboot"]);
         qemu.arg("-kernel").arg(image.join("vmlinuz")).arg("-initrd").arg(image.join("initrd"));
