@@ -85,6 +85,16 @@ impl Settings {
         }
         Ok(value)
     }
+
+    /// As [`get_within`](Self::get_within), for a setting that may be left unset or `auto`.
+    pub fn get_optional_within<T: Value + PartialOrd + fmt::Debug>(
+        &self,
+        setting: &Setting,
+        min: T,
+        max: T,
+    ) -> Result<Option<T>> {
+        self.get::<Option<T>>(setting)?.map(|_| self.get_within(setting, min, max)).transpose()
+    }
 }
 
 // A value may be a job key, so only names are shown.

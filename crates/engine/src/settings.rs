@@ -5,6 +5,10 @@ use std::time::Duration;
 use ferrofab_core::settings::{Setting, Settings};
 use ferrofab_core::{Error, ErrorKind, Result};
 
+use crate::Profile;
+use crate::limits::{MAX_DEPTH, MAX_PAYLOAD, MAX_PRIVATE_DATA};
+use crate::protocol::Amount;
+
 /// Declares each setting, and the list of them all.
 macro_rules! declare {
     ($($id:ident = $name:literal, $default:literal, $help:literal $(, $mark:ident)?;)*) => {
@@ -51,5 +55,66 @@ impl Timeouts {
     pub fn read(settings: &Settings) -> Result<Self> {
         let read = |setting| settings.get_within(setting, Duration::from_millis(1), YEAR);
         Ok(Self { connect: read(&CONNECT_TIMEOUT)?, peer: read(&PEER_TIMEOUT)? })
+    }
+}
+
+/// The engine's settings, read and checked.
+#[derive(Clone)]
+pub(crate) struct Config {
+    pub(crate) profile: Profile,
+    pub(crate) eager_limit: Option<usize>,
+    pub(crate) chunk_size: Option<usize>,
+    pub(crate) transmit_depth: usize,
+    pub(crate) receive_depth: usize,
+    /// What a receive context keeps of unmatched messages.
+    pub(crate) budget: Amount,
+    /// The credit that each link has whatever the others hold.
+    pub(crate) reserve: Amount,
+    pub(crate) timeouts: Timeouts,
+    pub(crate) close_timeout: Duration,
+    pub(crate) spin_time: Duration,
+    /// Derived from the job key, or from the empty one.
+    pub(crate) proof_key: [u8; 32],
+}
+
+impl Config {
+    pub(crate) fn read(settings: &Settings, mut profile: Profile) -> Result<Self> {
+        profile.max_private_data = profile.max_private_data.min(MAX_PRIVATE_DATA);
+        Ok(Self {
+            profile,
+            eager_limit: settings.get_optional_within(&EAGER_LIMIT, 0, MAX_PAYLOAD)?,
+            chunk_size: settings.get_optional_within(&CHUNK_SIZE, 64, MAX_PAYLOAD)?,
+            transmit_depth: settings.get_within(&TRANSMIT_DEPTH, 1, MAX_DEPTH)?,
+            receive_depth: settings.get_within(&RECEIVE_DEPTH, 1, MAX_DEPTH)?,
+            budget: Amount {
+                messages: settings.get_within(&UNEXPECTED_MESSAGES, 1, MAX_DEPTH)?,
+                bytes: settings.get_within(&UNEXPECTED_BYTES, 1, usize::MAX / 4)?,
+            },
+            reserve: Amount {
+                messages: settings.get_within(&CREDIT_MESSAGES, 1, u16::MAX.into())?,
+                bytes: settings.get_within(&CREDIT_BYTES, 0, MAX_PAYLOAD)?,
+            },
+            timeouts: Timeouts::read(settings)?,
+            close_timeout: settings.get_within(&CLOSE_TIMEOUT, Duration::ZERO, YEAR)?,
+            spin_time: settings.get_within(&SPIN_TIME, Duration::ZERO, YEAR)?,
+            proof_key: blake3::derive_key("ferrofab job key, version 1", &job_key(settings)?),
+        })
+    }
+}
+
+fn job_key(settings: &Settings) -> Result<Vec<u8>> {
+    let (key, path) = (settings.text(&JOB_KEY), settings.text(&JOB_KEY_FILE));
+    let invalid =
+        |why: String| Error::new(ErrorKind::InvalidArgument, format!("setting job_key_file: {why}"));
+    if path.is_empty() {
+        return Ok(key.into_bytes());
+    }
+    if !key.is_empty() {
+        return Err(invalid("job_key is set too; set only one".into()));
+    }
+    let contents = std::fs::read(&path).map_err(|error| invalid(format!("cannot read {path:?}: {error}")))?;
+    match contents.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&contents).trim_ascii() {
+        [] => Err(invalid(format!("{path:?} holds no key"))),
+        key => Ok(key.to_vec()),
     }
 }

@@ -98,6 +98,13 @@ pub struct OneSided<'a> {
     pub token: u32,
 }
 
+impl<'a> OneSided<'a> {
+    /// For a transport's own tests.
+    pub fn new(action: Action, local: Segment<'a>, address: u64, key: u64, token: u32) -> Self {
+        Self { action, local, address, key, token }
+    }
+}
+
 /// The answer to [`Transport::post`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Posted {

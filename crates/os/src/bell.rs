@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use rustix::io::Errno;
+use smallvec::SmallVec;
 
 /// A descriptor that is readable from [`ring`](Self::ring) until [`clear`](Self::clear).
 #[derive(Debug)]
@@ -37,9 +38,14 @@ impl AsFd for Bell {
 }
 
 /// Sleeps until a descriptor is readable, the timeout passes or a signal handler runs.
-pub fn sleep<const N: usize>(descriptors: [BorrowedFd<'_>; N], timeout: Option<Duration>) -> io::Result<()> {
+pub fn sleep<'a>(
+    descriptors: impl IntoIterator<Item = BorrowedFd<'a>>,
+    timeout: Option<Duration>,
+) -> io::Result<()> {
+    let mut watched: SmallVec<[PollFd<'_>; 4]> =
+        descriptors.into_iter().map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
     let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
-    match poll(&mut descriptors.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)), timeout.as_ref()) {
+    match poll(&mut watched, timeout.as_ref()) {
         Ok(_) | Err(Errno::INTR) => Ok(()),
         Err(errno) => Err(errno.into()),
     }

@@ -1,14 +1,20 @@
 //! What ferrofab's engine and providers need from Linux: waiting, time, a lock and the local addresses.
 
+mod acceptors;
 mod bell;
 pub mod clock;
+mod copy;
 pub mod interfaces;
 mod lock;
 mod poller;
+mod table;
 
+pub use acceptors::Acceptors;
 pub use bell::{Bell, sleep};
+pub use copy::copy;
 pub use lock::{BiasedLock, Guard};
 pub use poller::{Interest, Poller, Ready};
+pub use table::Table;
 
 /// Bytes from the kernel's random source.
 pub fn random<const N: usize>() -> std::io::Result<[u8; N]> {

@@ -86,6 +86,12 @@ impl Poller {
         let _ = timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &value);
     }
 
+    /// Whether anything is ready now.
+    pub fn is_ready(&self) -> bool {
+        epoll::wait(&self.epoll, &mut [MaybeUninit::uninit(); 1], Some(&ZERO))
+            .is_ok_and(|(ready, _)| !ready.is_empty())
+    }
+
     /// Replaces the contents of `ready` with up to 64 descriptors that are ready now. It never blocks.
     pub fn poll(&self, ready: &mut Vec<Ready>) {
         ready.clear();

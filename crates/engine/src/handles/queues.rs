@@ -1,0 +1,161 @@
+//! Completion queues and counters.
+
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ferrofab_core::{Completion, CompletionQueue, Counter, Error, ErrorKind, Result, Waitable};
+
+use super::own;
+use super::shared::Shared;
+use super::waiting::{Source, Sources, Waiters, Wake};
+use crate::Transport;
+use crate::protocol::{Count, Queue};
+use crate::slab::Id;
+
+fn only<T: Transport>(shared: &Arc<Shared<T>>) -> Sources {
+    [Arc::clone(shared) as Arc<dyn Source>].into_iter().collect()
+}
+
+pub(super) struct QueueHandle<T: Transport> {
+    shared: Arc<Shared<T>>,
+    id: Id<Queue>,
+    waiters: Waiters,
+}
+
+impl<T: Transport> QueueHandle<T> {
+    pub(super) fn open(shared: &Arc<Shared<T>>) -> Result<Self> {
+        let waiters = Waiters::new(shared.network.config.spin_time)?;
+        Ok(Self {
+            shared: Arc::clone(shared),
+            id: shared.enter(|state, _| state.queues.insert(Queue::default())),
+            waiters,
+        })
+    }
+
+    pub(super) fn id_in(shared: &Arc<Shared<T>>, queue: &Arc<dyn CompletionQueue>) -> Result<Id<Queue>> {
+        Ok(own::<Self>(&**queue, "completion queue", |queue| Arc::ptr_eq(&queue.shared, shared))?.id)
+    }
+}
+
+impl<T: Transport> Waitable for QueueHandle<T> {
+    fn signal(&self) {
+        self.waiters.signal();
+    }
+
+    fn descriptor(&self) -> Result<BorrowedFd<'_>> {
+        self.waiters.descriptor()
+    }
+
+    fn arm(&self) -> Result<bool> {
+        let is_empty = || self.shared.enter(|state, _| state.queues[self.id].is_empty());
+        self.waiters.arm(Wake::Entries(self.id), || only(&self.shared), is_empty)
+    }
+}
+
+impl<T: Transport> CompletionQueue for QueueHandle<T> {
+    #[inline(never)]
+    fn read(&self, into: &mut Vec<Completion>, max: usize) -> usize {
+        self.shared.enter(|state, transport| state.read_queue(transport, self.id, into, max))
+    }
+
+    fn wait(&self, into: &mut Vec<Completion>, max: usize, timeout: Option<Duration>) -> Result<usize> {
+        if max == 0 {
+            return Err(Error::new(ErrorKind::InvalidArgument, "cannot wait for at most 0 completions"));
+        }
+        let look = || Some(self.read(into, max)).filter(|count| *count > 0);
+        Ok(self.waiters.wait(timeout, Wake::Entries(self.id), || only(&self.shared), look)?.unwrap_or(0))
+    }
+}
+
+impl<T: Transport> Drop for QueueHandle<T> {
+    fn drop(&mut self) {
+        if !self.shared.is_inherited() {
+            self.waiters.disarm(&*self.shared);
+            drop(self.shared.enter(|state, _| state.queues.remove(self.id)));
+        }
+    }
+}
+
+pub(super) struct CounterHandle<T: Transport> {
+    shared: Arc<Shared<T>>,
+    id: Id<Count>,
+    waiters: Waiters,
+}
+
+impl<T: Transport> CounterHandle<T> {
+    pub(super) fn open(shared: &Arc<Shared<T>>) -> Result<Self> {
+        let waiters = Waiters::new(shared.network.config.spin_time)?;
+        Ok(Self {
+            shared: Arc::clone(shared),
+            id: shared.enter(|state, _| state.counts.insert(Count::default())),
+            waiters,
+        })
+    }
+
+    pub(super) fn id_in(shared: &Arc<Shared<T>>, counter: &Arc<dyn Counter>) -> Result<Id<Count>> {
+        Ok(own::<Self>(&**counter, "counter", |counter| Arc::ptr_eq(&counter.shared, shared))?.id)
+    }
+
+    fn change(&self, step: impl FnOnce(&mut Count)) {
+        self.shared.enter(|state, _| step(&mut state.counts[self.id]));
+    }
+
+    fn look<R>(&self, step: impl FnOnce(&mut Count) -> R) -> R {
+        self.shared.enter(|state, transport| {
+            state.progress(transport);
+            step(&mut state.counts[self.id])
+        })
+    }
+}
+
+impl<T: Transport> Counter for CounterHandle<T> {
+    fn read(&self) -> u64 {
+        self.look(|count| count.successes)
+    }
+
+    fn errors(&self) -> u64 {
+        self.look(|count| {
+            count.errors_seen = count.errors;
+            count.errors
+        })
+    }
+
+    fn add(&self, amount: u64) {
+        self.change(|count| count.successes = count.successes.wrapping_add(amount));
+    }
+
+    fn set(&self, value: u64) {
+        self.change(|count| count.successes = value);
+    }
+
+    fn add_errors(&self, amount: u64) {
+        self.change(|count| count.errors = count.errors.wrapping_add(amount));
+    }
+
+    fn set_errors(&self, value: u64) {
+        self.change(|count| (count.errors, count.errors_seen) = (value, count.errors_seen.min(value)));
+    }
+
+    fn wait(&self, threshold: u64, timeout: Option<Duration>) -> Result<u64> {
+        let look = || {
+            self.look(|count| match count {
+                Count { successes, .. } if *successes >= threshold => Some(Ok(*successes)),
+                Count { errors, errors_seen, .. } if errors != errors_seen => Some(Err(*errors)),
+                _ => None,
+            })
+        };
+        match self.waiters.wait(timeout, Wake::Reached(self.id, threshold), || only(&self.shared), look)? {
+            Some(Ok(successes)) => Ok(successes),
+            Some(Err(errors)) => Err(Error::new(ErrorKind::CountedError, format!("{errors} so far"))
+                .advise("the completion queue has the causes")),
+            None => Err(Error::new(ErrorKind::TimedOut, format!("the counter did not reach {threshold}"))),
+        }
+    }
+}
+
+impl<T: Transport> Drop for CounterHandle<T> {
+    fn drop(&mut self) {
+        self.shared.dispose(|state, _| _ = state.counts.remove(self.id));
+    }
+}

@@ -1,0 +1,207 @@
+//! Sleeping on a queue or a counter. The rule is: clear the bell, progress and look, enlist, sleep.
+//!
+//! Each sleeper has a bell of its own, so none can swallow another's wake-up.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::time::{Duration, Instant};
+
+use ferrofab_core::{Error, Result};
+use ferrofab_os::{Bell, Interest, Poller};
+use smallvec::SmallVec;
+
+use crate::protocol::{Count, Queue, State};
+use crate::slab::Id;
+
+/// What a sleeper waits for in a domain.
+#[derive(Clone, Copy)]
+pub(super) enum Wake {
+    /// It only keeps the domain moving.
+    Never,
+    Entries(Id<Queue>),
+    Reached(Id<Count>, u64),
+}
+
+impl Wake {
+    pub(super) fn is_due(self, state: &State) -> bool {
+        match self {
+            Self::Never => false,
+            Self::Entries(queue) => !state.queues[queue].is_empty(),
+            Self::Reached(count, threshold) => {
+                let count = &state.counts[count];
+                count.successes >= threshold || count.errors != count.errors_seen
+            }
+        }
+    }
+}
+
+/// A domain, as a waiter sees it.
+pub(super) trait Source: Send + Sync {
+    fn progress(&self);
+    /// From now on, either `bell` rings or the descriptor is readable when the waiter should look again.
+    /// Returns the longest that it may sleep.
+    fn enlist(&self, wake: Wake, bell: &Arc<Bell>) -> Option<Duration>;
+    fn dismiss(&self, bell: &Arc<Bell>);
+    fn descriptor(&self) -> BorrowedFd<'_>;
+}
+
+pub(super) type Sources = SmallVec<[Arc<dyn Source>; 2]>;
+
+#[derive(Default)]
+struct Bells {
+    /// Those of the threads that are waiting, each with whether it has been signalled.
+    waiting: Vec<(Arc<Bell>, bool)>,
+    spare: Vec<Arc<Bell>>,
+    /// A signal that no wait has taken yet.
+    signalled: bool,
+}
+
+/// What the program's own event loop sleeps on.
+struct Descriptor {
+    poller: Poller,
+    bell: Arc<Bell>,
+}
+
+/// The waiters of one queue or counter.
+pub(super) struct Waiters {
+    bells: Mutex<Bells>,
+    descriptor: OnceLock<Descriptor>,
+    spin_time: Duration,
+}
+
+fn new_bell() -> Result<Arc<Bell>> {
+    Bell::new().map(Arc::new).map_err(|error| Error::os("making a descriptor to wait on", error))
+}
+
+fn enlist_all(sources: &Sources, wake: Wake, bell: &Arc<Bell>) -> Option<Duration> {
+    sources.iter().filter_map(|source| source.enlist(wake, bell)).min()
+}
+
+impl Waiters {
+    /// One bell is made now, so that a process that runs out of descriptors can still wait.
+    pub(super) fn new(spin_time: Duration) -> Result<Self> {
+        let bells = Bells { spare: vec![new_bell()?], ..Bells::default() };
+        Ok(Self { bells: Mutex::new(bells), descriptor: OnceLock::new(), spin_time })
+    }
+
+    fn bells(&self) -> MutexGuard<'_, Bells> {
+        self.bells.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Has every waiter look again.
+    pub(super) fn ring(&self) {
+        self.bells().waiting.iter().for_each(|(bell, _)| bell.ring());
+        self.descriptor.get().inspect(|descriptor| descriptor.bell.ring());
+    }
+
+    pub(super) fn signal(&self) {
+        let mut bells = self.bells();
+        bells.signalled = bells.waiting.iter().all(|(_, signalled)| *signalled);
+        bells.waiting.iter_mut().for_each(|(_, signalled)| *signalled = true);
+        drop(bells);
+        self.ring();
+    }
+
+    /// Calls `look`, which progresses, until it finds something, the timeout passes or a signal comes.
+    #[inline]
+    pub(super) fn wait<R>(
+        &self,
+        timeout: Option<Duration>,
+        wake: Wake,
+        sources: impl Fn() -> Sources,
+        mut look: impl FnMut() -> Option<R>,
+    ) -> Result<Option<R>> {
+        if let found @ Some(_) = look() {
+            return Ok(found);
+        }
+        let start = Instant::now();
+        while start.elapsed() < self.spin_time.min(timeout.unwrap_or(Duration::MAX)) {
+            if let found @ Some(_) = look() {
+                return Ok(found);
+            }
+        }
+        let Some(bell) = self.join()? else { return Ok(None) };
+        let outcome = loop {
+            bell.clear();
+            let found = look();
+            let left = timeout.map(|timeout| timeout.saturating_sub(start.elapsed()));
+            let signalled = || {
+                self.bells().waiting.iter().any(|(each, signalled)| *signalled && Arc::ptr_eq(each, &bell))
+            };
+            if found.is_some() || left == Some(Duration::ZERO) || signalled() {
+                break Ok(found);
+            }
+            let sources = sources();
+            let nap = enlist_all(&sources, wake, &bell).into_iter().chain(left).min();
+            let slept = ferrofab_os::sleep(
+                sources.iter().map(|source| source.descriptor()).chain([bell.as_fd()]),
+                nap,
+            );
+            sources.iter().for_each(|source| source.dismiss(&bell));
+            if let Err(error) = slept {
+                break Err(Error::os("sleeping", error));
+            }
+        };
+        let mut bells = self.bells();
+        bells.waiting.retain(|(each, _)| !Arc::ptr_eq(each, &bell));
+        bells.spare.push(bell);
+        outcome
+    }
+
+    /// A bell for this thread, or `None` if a signal was waiting.
+    fn join(&self) -> Result<Option<Arc<Bell>>> {
+        let mut bells = self.bells();
+        if std::mem::take(&mut bells.signalled) {
+            return Ok(None);
+        }
+        let bell = bells.spare.pop().map_or_else(new_bell, Ok)?;
+        bells.waiting.push((Arc::clone(&bell), false));
+        Ok(Some(bell))
+    }
+
+    fn external(&self) -> Result<&Descriptor> {
+        if let Some(descriptor) = self.descriptor.get() {
+            return Ok(descriptor);
+        }
+        let bell = new_bell()?;
+        let poller = Poller::new().and_then(|poller| poller.add(&*bell, 0, Interest::Read).map(|()| poller));
+        let poller = poller.map_err(|error| Error::os("making the queue's descriptor", error))?;
+        Ok(self.descriptor.get_or_init(|| Descriptor { poller, bell }))
+    }
+
+    pub(super) fn descriptor(&self) -> Result<BorrowedFd<'_>> {
+        Ok(self.external()?.poller.as_fd())
+    }
+
+    pub(super) fn arm(
+        &self,
+        wake: Wake,
+        sources: impl Fn() -> Sources,
+        is_empty: impl Fn() -> bool,
+    ) -> Result<bool> {
+        let Descriptor { poller, bell } = self.external()?;
+        bell.clear();
+        let sources = sources();
+        for source in &sources {
+            source.dismiss(bell);
+            source.progress();
+            match poller.add(source.descriptor(), 0, Interest::Read) {
+                Err(error) if error.kind() != std::io::ErrorKind::AlreadyExists => {
+                    return Err(Error::os("arming the queue's descriptor", error));
+                }
+                _ => {}
+            }
+        }
+        if std::mem::take(&mut self.bells().signalled) || !is_empty() {
+            return Ok(false);
+        }
+        poller.set_timer(enlist_all(&sources, wake, bell));
+        // An edge-triggered loop would never hear of what is ready already.
+        Ok(!poller.is_ready())
+    }
+
+    /// Takes the descriptor's bell out of a domain, before the queue that it waits for goes.
+    pub(super) fn disarm(&self, source: &dyn Source) {
+        self.descriptor.get().inspect(|descriptor| source.dismiss(&descriptor.bell));
+    }
+}

@@ -1,0 +1,572 @@
+//! Receive contexts: posting receives, matching messages to them, and keeping those that come first.
+
+use ferrofab_core::{
+    Claim, Completion, EndpointId, Envelope, ErrorKind, Fault, Memory, Operation, Peek, RecvOptions, Refused,
+};
+
+use super::credit::{Budget, Origin};
+use super::endpoint::Role;
+use super::input::Target;
+use super::operation::check_memory;
+use super::transmit::HOMELESS;
+use super::{Amount, CANCELLED, Endpoint, Link, Multi, Queue, Remote, State, invalid, would_block};
+use crate::Transport;
+use crate::matching::{ANY, Pattern, Posted, PostedId, Source, Unexpected};
+use crate::slab::{Id, Slab, Weak};
+use crate::wire::{Header, Verdict, flag};
+
+pub(super) const READ_ONLY: Fault = invalid(&"a shared buffer cannot be written");
+
+/// One matching queue. Index 0 of each pair is for untagged messages, and 1 for tagged ones.
+pub(crate) struct ReceiveContext {
+    posted: [Posted<Receive>; 2],
+    unexpected: [Unexpected<Message>; 2],
+    claimed: Slab<Message>,
+    pub(super) budget: Budget,
+    /// Where receives that end without a message complete.
+    pub(super) queue: Id<Queue>,
+    pub(super) owner: EndpointId,
+}
+
+impl ReceiveContext {
+    /// A shared context's owner is [`EndpointId::NONE`].
+    pub(crate) fn new(queue: Id<Queue>, owner: EndpointId) -> Self {
+        let (posted, unexpected, claimed, budget) = Default::default();
+        Self { posted, unexpected, claimed, budget, queue, owner }
+    }
+
+    pub(super) fn is_shared(&self) -> bool {
+        self.owner == EndpointId::NONE
+    }
+}
+
+pub(super) struct Receive {
+    pub(super) memory: Memory,
+    pub(super) context: u64,
+    /// While posted, the buffer to cut pieces from. Once matched, the buffer that `memory` is a piece of.
+    pub(super) multi: Option<Id<Multi>>,
+    pub(super) silent: bool,
+}
+
+/// A message, without its payload.
+#[derive(Clone, Copy)]
+pub(super) struct Arrival {
+    pub(super) origin: Origin,
+    pub(super) flags: u8,
+    pub(super) token: u32,
+    pub(super) tag: u64,
+    pub(super) data: u64,
+    pub(super) len: usize,
+}
+
+impl Arrival {
+    #[inline(always)]
+    pub(super) fn new(origin: Origin, header: &Header, len: usize) -> Self {
+        let tag = if header.has(flag::TAGGED) { header.a } else { 0 };
+        Self { origin, flags: header.flags, token: header.token, tag, data: header.b, len }
+    }
+
+    #[inline(always)]
+    fn class(&self) -> usize {
+        usize::from(self.flags & flag::TAGGED != 0)
+    }
+
+    #[inline(always)]
+    fn data(&self) -> Option<u64> {
+        (self.flags & flag::DATA != 0).then_some(self.data)
+    }
+}
+
+pub(super) enum Payload {
+    Here(Vec<u8>),
+    /// Still at the sender, with the address and key to read it by.
+    Offered(Option<(u64, u64)>),
+}
+
+pub(super) struct Message {
+    pub(super) arrival: Arrival,
+    pub(super) payload: Payload,
+}
+
+impl Message {
+    fn weight(&self) -> Amount {
+        Amount::message(if let Payload::Here(bytes) = &self.payload { bytes.capacity() } else { 0 })
+    }
+}
+
+#[inline(always)]
+fn pattern(options: &RecvOptions, source: Source) -> (usize, Pattern) {
+    match options.tag {
+        Some(tag) => (1, Pattern { tag, ignore: options.ignore, source }),
+        None => (0, Pattern { tag: 0, ignore: 0, source }),
+    }
+}
+
+/// Copies `len` bytes to the start of `memory`.
+///
+/// # Safety
+///
+/// `from` is readable for `len` bytes, which fit the capacity, and the memory is writable.
+#[inline(always)]
+pub(super) unsafe fn fill(memory: &Memory, from: *const u8, len: usize) {
+    if memory.is_contiguous() {
+        // SAFETY: the caller's promise.
+        return unsafe { ferrofab_os::copy(from, memory.as_ptr(), len) };
+    }
+    let mut done = 0;
+    while done < len {
+        let segment = memory.destination(done);
+        let count = segment.len.min(len - done);
+        // SAFETY: the caller's promise, a segment at a time.
+        unsafe { segment.ptr.copy_from_nonoverlapping(from.add(done), count) };
+        done += count;
+    }
+}
+
+/// Who a receive is posted through.
+#[derive(Clone, Copy)]
+pub(crate) struct Poster {
+    pub(crate) context: Id<ReceiveContext>,
+    pub(crate) endpoint: Option<Id<Endpoint>>,
+}
+
+impl State {
+    /// The sender that a receive names, if it names one.
+    fn wanted_source(&mut self, poster: Poster, options: &RecvOptions) -> Result<Option<Id<Remote>>, Fault> {
+        let Some(id) = poster.endpoint else {
+            let directed =
+                invalid(&"a shared context has no peers; post a directed receive through an endpoint");
+            return options.peer.map_or(Ok(None), |_| Err(directed));
+        };
+        let endpoint = &self.endpoints[id];
+        match (endpoint.role, options.peer) {
+            _ if endpoint.closed => endpoint.check_usable().map(|()| None),
+            (Role::Rdm(vector), Some(peer)) => self.route(id, vector, peer).map(Some),
+            _ => Ok(None),
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn recv<T: Transport>(
+        &mut self,
+        transport: &mut T,
+        poster: Poster,
+        memory: Memory,
+        options: &RecvOptions,
+    ) -> Result<(), Refused> {
+        let (class, pattern) = pattern(options, ANY);
+        let context = &mut self.receive_contexts[poster.context];
+        let plain =
+            options.peer.is_none() && options.multi.is_none() && options.claim.is_none() && !options.silent;
+        if plain
+            && memory.is_contiguous()
+            && memory.is_writable()
+            && context.unexpected[class].is_empty()
+            && context.posted[class].len() < self.config.receive_depth
+            && poster.endpoint.is_none_or(|id| self.endpoints[id].ended.is_none())
+        {
+            context.posted[class]
+                .push(pattern, Receive { memory, context: options.context, multi: None, silent: false });
+            return Ok(());
+        }
+        self.recv_fully(transport, poster, memory, options)
+    }
+
+    #[inline(never)]
+    fn recv_fully<T: Transport>(
+        &mut self,
+        transport: &mut T,
+        poster: Poster,
+        memory: Memory,
+        options: &RecvOptions,
+    ) -> Result<(), Refused> {
+        let remote = match check_receive(&memory, options).and_then(|()| self.wanted_source(poster, options))
+        {
+            Ok(remote) => remote,
+            Err(fault) => return Err(Refused::new(fault, memory)),
+        };
+        let receive =
+            |memory| Receive { memory, context: options.context, multi: None, silent: options.silent };
+        if let Some(claim) = options.claim {
+            match self.take_claimed(poster.context, claim) {
+                Ok(message) => self.deliver_kept(receive(memory), message),
+                Err(fault) => return Err(Refused::new(fault, memory)),
+            }
+            return Ok(());
+        }
+        let (class, pattern) = pattern(options, remote.map_or(ANY, Id::number));
+        let context = &mut self.receive_contexts[poster.context];
+        let mut found = context.unexpected[class].find(&pattern);
+        // What arrived before a connection ended can still be received, but nothing more will come.
+        let ended = poster.endpoint.filter(|_| !context.is_shared()).and_then(|id| self.endpoints[id].ended);
+        match (found, ended) {
+            (Some(id), _) if options.multi.is_none() => {
+                let message = context.unexpected[class].remove(id);
+                self.deliver_kept(receive(memory), message);
+                return Ok(());
+            }
+            (None, Some(fault)) => return Err(Refused::new(fault, memory)),
+            (None, _) if context.posted[class].len() >= self.config.receive_depth => {
+                return Err(Refused::new(would_block(&"the receive context is full"), memory));
+            }
+            _ => {}
+        }
+        let mut receive = receive(memory);
+        if let Some(min_free) = options.multi {
+            let multi = self.open_multi(poster.context, &mut receive, min_free);
+            while let Some(id) = found {
+                let len = self.receive_contexts[poster.context].unexpected[class].get(id).arrival.len;
+                let (piece, spent) = self.carve(multi, len);
+                if let Some(piece) = piece {
+                    let message = self.receive_contexts[poster.context].unexpected[class].remove(id);
+                    self.deliver_kept(piece, message);
+                }
+                if spent {
+                    self.retire(multi, Ok(()));
+                    return Ok(());
+                }
+                found = self.receive_contexts[poster.context].unexpected[class].find(&pattern);
+            }
+            if let Some(fault) = ended {
+                self.retire(multi, Err(fault));
+                return Ok(());
+            }
+        }
+        self.receive_contexts[poster.context].posted[class].push(pattern, receive);
+        if let Some(remote) = remote {
+            self.remotes[remote].directed += 1;
+            // Only a link can tell that the peer has died.
+            if self.remotes[remote].link.is_none() {
+                self.link_to(remote);
+                self.serve(transport);
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn peek(
+        &mut self,
+        poster: Poster,
+        options: &RecvOptions,
+        action: Peek,
+    ) -> Result<Option<Envelope>, Fault> {
+        let (class, pattern) = pattern(options, self.wanted_source(poster, options)?.map_or(ANY, Id::number));
+        let context = &mut self.receive_contexts[poster.context];
+        let Some(id) = context.unexpected[class].find(&pattern) else { return Ok(None) };
+        let arrival = context.unexpected[class].get(id).arrival;
+        let mut envelope = Envelope::default();
+        (envelope.len, envelope.tag, envelope.data) = (arrival.len, arrival.tag, arrival.data());
+        envelope.peer = self.remotes[arrival.origin.remote].peer;
+        match action {
+            Peek::Claim => {
+                let claimed = context.claimed.insert(context.unexpected[class].remove(id));
+                envelope.claim = Some(Claim(context.claimed.downgrade(claimed).to_bits()));
+            }
+            Peek::Discard => {
+                let message = context.unexpected[class].remove(id);
+                self.drop_message(message);
+            }
+            _ => {}
+        }
+        Ok(Some(envelope))
+    }
+
+    pub(crate) fn discard(&mut self, context: Id<ReceiveContext>, claim: Claim) -> Result<(), Fault> {
+        self.take_claimed(context, claim).map(|message| self.drop_message(message))
+    }
+
+    fn take_claimed(&mut self, context: Id<ReceiveContext>, claim: Claim) -> Result<Message, Fault> {
+        let claimed = &mut self.receive_contexts[context].claimed;
+        let id = Weak::from_bits(claim.0).and_then(|weak| claimed.upgrade(weak));
+        id.map(|id| claimed.remove(id))
+            .ok_or(invalid(&"the claim was used already, or its endpoint was closed"))
+    }
+
+    fn drop_message(&mut self, message: Message) {
+        let weight = message.weight();
+        match message.payload {
+            Payload::Here(bytes) => {
+                self.staging.give(bytes);
+                self.acknowledge(&message.arrival);
+            }
+            Payload::Offered(_) => self.reply_done(&message.arrival),
+        }
+        self.release(message.arrival.origin, weight);
+    }
+
+    /// Drops the unmatched messages that came through an endpoint.
+    pub(super) fn purge_messages(&mut self, context: Id<ReceiveContext>, endpoint: Id<Endpoint>) {
+        let through = |message: &Message| self.remotes[message.arrival.origin.remote].endpoint == endpoint;
+        let ReceiveContext { unexpected, claimed, .. } = &mut self.receive_contexts[context];
+        let mut messages: Vec<Message> =
+            claimed.select(through).into_iter().map(|id| claimed.remove(id)).collect();
+        for queue in unexpected {
+            messages.extend(queue.select(through).into_iter().map(|id| queue.remove(id)));
+        }
+        messages.into_iter().for_each(|message| self.drop_message(message));
+    }
+
+    pub(crate) fn cancel(&mut self, poster: Poster, wanted: u64) -> bool {
+        let oldest =
+            self.receive_contexts[poster.context].posted.iter().enumerate().find_map(|(class, posted)| {
+                Some((class, *posted.select(|receive, _| receive.context == wanted).first()?))
+            });
+        match oldest {
+            Some((class, id)) => self.fail_posted(poster.context, class, id, CANCELLED),
+            None => return poster.endpoint.is_some_and(|endpoint| self.cancel_op(endpoint, wanted)),
+        }
+        true
+    }
+
+    /// Fails the posted receives whose source passes `test`.
+    pub(crate) fn fail_receives(
+        &mut self,
+        context: Id<ReceiveContext>,
+        fault: Fault,
+        test: impl Fn(&Self, Source) -> bool,
+    ) {
+        for class in 0..2 {
+            for id in self.receive_contexts[context].posted[class].select(|_, source| test(self, source)) {
+                self.fail_posted(context, class, id, fault);
+            }
+        }
+    }
+
+    pub(super) fn fail_directed(&mut self, remote: Id<Remote>, fault: Fault) {
+        if self.remotes[remote].directed > 0 {
+            let context = self.endpoints[self.remotes[remote].endpoint].bindings().receive;
+            self.fail_receives(context, fault, |_, source| source == remote.number());
+        }
+    }
+
+    /// Fails the receives that only this endpoint could have served.
+    pub(super) fn fail_receives_of(&mut self, endpoint: Id<Endpoint>, fault: Fault) {
+        let context = self.endpoints[endpoint].bindings().receive;
+        if !self.receive_contexts[context].is_shared() {
+            self.fail_receives(context, fault, |_, _| true);
+        } else if self.endpoints[endpoint].remotes.values().any(|remote| self.remotes[*remote].directed > 0) {
+            self.fail_receives(context, fault, |state, source| {
+                Id::new(source).is_some_and(|remote| state.remotes[remote].endpoint == endpoint)
+            });
+        }
+    }
+
+    fn fail_posted(
+        &mut self,
+        context: Id<ReceiveContext>,
+        class: usize,
+        id: PostedId<Receive>,
+        fault: Fault,
+    ) {
+        let (receive, remote) = self.unpost(context, class, id);
+        if let Some(multi) = receive.multi {
+            return self.retire(multi, Err(fault));
+        }
+        let ReceiveContext { queue, owner, .. } = self.receive_contexts[context];
+        let mut completion = Completion::new(Operation::Recv, receive.context, owner, receive.memory);
+        (completion.status, completion.tagged) = (Err(fault), class == 1);
+        completion.peer = remote.and_then(|remote| self.remotes[remote].peer);
+        self.queues[queue].push(completion);
+        let owner =
+            self.endpoints.iter().filter_map(|(_, endpoint)| endpoint.bindings).find(|each| each.id == owner);
+        self.count(owner.and_then(|owner| owner.receives), false);
+    }
+
+    #[inline(always)]
+    fn unpost(
+        &mut self,
+        context: Id<ReceiveContext>,
+        class: usize,
+        id: PostedId<Receive>,
+    ) -> (Receive, Option<Id<Remote>>) {
+        let (receive, source) = self.receive_contexts[context].posted[class].remove(id);
+        let remote = Id::new(source);
+        if let Some(remote) = remote {
+            self.remotes[remote].directed -= 1;
+        }
+        (receive, remote)
+    }
+
+    /// Takes the receive that a message on link `id` matches.
+    #[inline(always)]
+    pub(super) fn match_receive(&mut self, id: Id<Link>, arrival: &Arrival) -> Option<Receive> {
+        let (context, class) = (self.links[id].bindings().receive, arrival.class());
+        loop {
+            let posted = &self.receive_contexts[context].posted[class];
+            let found = posted.find(arrival.tag, arrival.origin.remote.number())?;
+            let Some(multi) = posted.get(found).multi else {
+                return Some(self.unpost(context, class, found).0);
+            };
+            let (piece, spent) = self.carve(multi, arrival.len);
+            if spent {
+                self.unpost(context, class, found);
+                self.retire(multi, Ok(()));
+            }
+            if piece.is_some() {
+                return piece;
+            }
+        }
+    }
+
+    /// Handles an eager message that is all there.
+    ///
+    /// # Safety
+    ///
+    /// `payload` is readable for the header's `len`.
+    #[inline(always)]
+    pub(super) unsafe fn on_whole_eager(
+        &mut self,
+        id: Id<Link>,
+        header: &Header,
+        payload: *const u8,
+    ) -> Result<(), Fault> {
+        let len = header.len as usize;
+        self.take_credit(id, header);
+        self.spend(id, len)?;
+        let arrival = Arrival::new(self.origin(id), header, len);
+        match self.match_receive(id, &arrival) {
+            // SAFETY: the caller's promise.
+            Some(receive) => unsafe { self.deliver(receive, &arrival, payload) },
+            None => {
+                let mut bytes = self.staging.take(len);
+                // SAFETY: the buffer has room for `len` bytes, which the copy initialises.
+                unsafe {
+                    bytes.as_mut_ptr().copy_from_nonoverlapping(payload, len);
+                    bytes.set_len(len);
+                }
+                self.keep(id, Message { arrival, payload: Payload::Here(bytes) });
+            }
+        }
+        Ok(())
+    }
+
+    /// Finds a place for an eager payload that is still arriving.
+    pub(super) fn begin_eager(&mut self, id: Id<Link>, header: &Header) -> Result<Target, Fault> {
+        let arrival = Arrival::new(self.origin(id), header, header.len as usize);
+        self.spend(id, arrival.len)?;
+        Ok(match self.match_receive(id, &arrival) {
+            Some(receive) => Target::Landing(self.land_eager(id, receive, arrival)),
+            None => Target::Gather(self.staging.take(arrival.len)),
+        })
+    }
+
+    /// A receive may have been posted while the payload arrived, so it is matched again.
+    pub(super) fn on_gathered_eager(&mut self, id: Id<Link>, header: &Header, bytes: Vec<u8>) {
+        let arrival = Arrival::new(self.origin(id), header, bytes.len());
+        match self.match_receive(id, &arrival) {
+            Some(receive) => self.deliver_staged(receive, &arrival, bytes),
+            None => self.keep(id, Message { arrival, payload: Payload::Here(bytes) }),
+        }
+    }
+
+    #[inline(never)]
+    pub(super) fn keep(&mut self, id: Id<Link>, mut message: Message) {
+        if message.arrival.flags & flag::ACK_DELIVERY != 0 && matches!(message.payload, Payload::Here(_)) {
+            self.reply_done(&message.arrival);
+            message.arrival.flags &= !(flag::ACK_DELIVERY | flag::ACK_MATCH);
+        }
+        let arrival = message.arrival;
+        self.hold(arrival.origin, message.weight());
+        self.tally.unexpected_messages += 1;
+        let context = &mut self.receive_contexts[self.links[id].bindings().receive];
+        context.unexpected[arrival.class()].push(arrival.tag, arrival.origin.remote.number(), message);
+    }
+
+    fn deliver_kept(&mut self, receive: Receive, message: Message) {
+        let (weight, arrival) = (message.weight(), message.arrival);
+        match message.payload {
+            Payload::Here(bytes) => self.deliver_staged(receive, &arrival, bytes),
+            Payload::Offered(exposed) => self.land_offer(receive, arrival, exposed),
+        }
+        self.release(arrival.origin, weight);
+    }
+
+    fn deliver_staged(&mut self, receive: Receive, arrival: &Arrival, bytes: Vec<u8>) {
+        // SAFETY: the buffer is the whole payload.
+        unsafe { self.deliver(receive, arrival, bytes.as_ptr()) };
+        self.staging.give(bytes);
+    }
+
+    /// # Safety
+    ///
+    /// `payload` is readable for the length of the message.
+    #[inline(always)]
+    unsafe fn deliver(&mut self, mut receive: Receive, arrival: &Arrival, payload: *const u8) {
+        let len = arrival.len.min(receive.memory.capacity());
+        // SAFETY: `len` fits both sides, a receive's memory is writable, and then those bytes are filled.
+        unsafe {
+            fill(&receive.memory, payload, len);
+            receive.memory.set_filled(len);
+        }
+        self.acknowledge(arrival);
+        self.complete_receive(receive, arrival, Ok(len));
+    }
+
+    #[inline(always)]
+    pub(super) fn acknowledge(&mut self, arrival: &Arrival) {
+        if arrival.flags & (flag::ACK_DELIVERY | flag::ACK_MATCH) != 0 {
+            self.reply_done(arrival);
+        }
+    }
+
+    /// Tells the sender, if it is still there, that its send is done.
+    #[inline(never)]
+    pub(super) fn reply_done(&mut self, arrival: &Arrival) {
+        if let Some(id) = self.links.upgrade(arrival.origin.link) {
+            self.answer(id, Header::verdict(arrival.token, Verdict::Done), Vec::new());
+        }
+    }
+
+    /// Completes a matched receive, which took `outcome` bytes of the message or failed.
+    #[inline(always)]
+    pub(super) fn complete_receive(
+        &mut self,
+        receive: Receive,
+        arrival: &Arrival,
+        outcome: Result<usize, Fault>,
+    ) {
+        let remote = &self.remotes[arrival.origin.remote];
+        let bindings = self.endpoints[remote.endpoint].bindings();
+        let (queue, counter, len) = (bindings.receive_queue, bindings.receives, outcome.unwrap_or(0));
+        let mut completion = Completion::new(Operation::Recv, receive.context, bindings.id, receive.memory);
+        (completion.tagged, completion.tag, completion.data) =
+            (arrival.class() == 1, arrival.tag, arrival.data());
+        (completion.len, completion.peer) = (len, remote.peer);
+        if outcome.is_ok() && len == arrival.len && receive.multi.is_none() && !receive.silent {
+            self.queues[queue].push(completion);
+            return self.count(counter, true);
+        }
+        completion.status = outcome.map(drop);
+        if outcome.is_ok() && len < arrival.len {
+            let truncated =
+                Fault::new(ErrorKind::Truncated, &"the receive buffer is shorter than the message");
+            (completion.status, completion.lost) =
+                (Err(truncated.with_peer(&remote.address)), arrival.len - len);
+        }
+        self.count(counter, completion.status.is_ok());
+        if completion.status.is_err() || !receive.silent {
+            if receive.multi.is_some() && completion.memory.capacity() == 0 {
+                self.charge_next_entry(queue, arrival.origin);
+            }
+            self.queues[queue].push(completion);
+        }
+        if let Some(multi) = receive.multi {
+            self.piece_done(multi);
+        }
+    }
+}
+
+fn check_receive(memory: &Memory, options: &RecvOptions) -> Result<(), Fault> {
+    check_memory(memory, 0)?;
+    if !memory.is_writable() {
+        Err(READ_ONLY)
+    } else if options.silent && !memory.is_raw() {
+        Err(HOMELESS)
+    } else if options.multi.is_some()
+        && (!memory.is_contiguous() || memory.capacity() == 0 || options.claim.is_some())
+    {
+        Err(invalid(&"a multi-receive takes one buffer that is not empty, and no claim"))
+    } else {
+        Ok(())
+    }
+}

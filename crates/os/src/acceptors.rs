@@ -1,0 +1,79 @@
+//! Listening stream sockets that do not spin when descriptors run out.
+
+use std::io;
+
+use socket2::{SockAddr, Socket};
+
+use crate::{Interest, Poller, Table};
+
+/// Sets a listener's token apart from a link's number.
+const LISTENER: u64 = 1 << 32;
+
+/// A transport's listening sockets, by number. Their tokens in the [`Poller`] do not fit a `u32`.
+#[derive(Debug, Default)]
+pub struct Acceptors {
+    sockets: Table<Socket>,
+    paused: Vec<u32>,
+}
+
+impl Acceptors {
+    /// How many connections to take in one poll.
+    pub const BATCH: usize = 64;
+
+    /// The number of the listener that a token stands for.
+    pub fn owner(token: u64) -> Option<u32> {
+        token.checked_sub(LISTENER)?.try_into().ok()
+    }
+
+    /// Listens on a bound, non-blocking socket, with the longest backlog that the kernel allows.
+    pub fn listen(&mut self, poller: &Poller, number: u32, socket: Socket) -> io::Result<()> {
+        socket.listen(i32::MAX)?;
+        poller.add(&socket, LISTENER + u64::from(number), Interest::Read)?;
+        self.sockets.insert(number, socket);
+        Ok(())
+    }
+
+    /// Stops listening, even if a forked child holds the descriptor.
+    pub fn close(&mut self, poller: &Poller, number: u32) {
+        self.paused.retain(|paused| *paused != number);
+        if let Some(socket) = self.sockets.remove(number) {
+            poller.remove(&socket);
+            let _ = socket.shutdown(std::net::Shutdown::Both);
+        }
+    }
+
+    /// The next connection, non-blocking. After an error, the listener rests until [`resume`](Self::resume),
+    /// and its connections wait in the kernel.
+    pub fn accept(&mut self, poller: &Poller, number: u32) -> io::Result<Option<(Socket, SockAddr)>> {
+        let Some(listener) = self.sockets.get(number) else { return Ok(None) };
+        match listener
+            .accept()
+            .and_then(|(socket, from)| socket.set_nonblocking(true).map(|()| (socket, from)))
+        {
+            Ok(accepted) => Ok(Some(accepted)),
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted | io::ErrorKind::ConnectionAborted
+                ) =>
+            {
+                Ok(None)
+            }
+            Err(error) => {
+                poller.remove(listener);
+                self.paused.push(number);
+                Err(error)
+            }
+        }
+    }
+
+    /// Watches the resting listeners again.
+    pub fn resume(&mut self, poller: &Poller) {
+        let watch = |number: u32| {
+            self.sockets
+                .get(number)
+                .map(|socket| poller.add(socket, LISTENER + u64::from(number), Interest::Read))
+        };
+        self.paused.retain(|number| matches!(watch(*number), Some(Err(_))));
+    }
+}
