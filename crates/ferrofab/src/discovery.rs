@@ -1,0 +1,69 @@
+//! The providers of this build, and choosing among them.
+
+use std::sync::Arc;
+
+use ferrofab_core::settings::PROVIDER;
+use ferrofab_core::{Error, ErrorKind, Fabric, Hints, Info, Provider, Result};
+
+/// The providers of this build, best first. [`Hints::ask`] gives one's offers, or says why it has none.
+pub fn providers() -> Vec<Arc<dyn Provider>> {
+    vec![
+        #[cfg(not(feature = "verbs"))]
+        Arc::new(crate::no_verbs::NoVerbs),
+        Arc::new(ferrofab_tcp::Tcp),
+    ]
+}
+
+/// Everything that fits `hints`, best first. If nothing does, the error says which provider refused which hint.
+pub fn discover(hints: &Hints) -> Result<Vec<Info>> {
+    let mut providers = providers();
+    check_setting_names(hints, &providers)?;
+    if let Some(wanted) = hints.provider.clone().or(hints.settings.get(&PROVIDER)?) {
+        let names: Vec<String> = providers.iter().map(|provider| provider.name().to_owned()).collect();
+        providers.retain(|provider| provider.name().eq_ignore_ascii_case(wanted.trim()));
+        if providers.is_empty() {
+            let origin = if hints.provider.is_some() {
+                String::new()
+            } else {
+                format!(" (from {})", PROVIDER.variable())
+            };
+            let message =
+                format!("there is no provider {wanted:?}{origin}; the providers are {}", names.join(", "));
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+    }
+    let (mut offers, mut refusals) = (Vec::new(), String::new());
+    for provider in providers {
+        match hints.ask(&*provider) {
+            Ok(found) => offers.extend(found),
+            Err(error) if error.kind() == ErrorKind::InvalidArgument => return Err(error),
+            Err(error) => refusals += &format!("\n  {}: {}", provider.name(), error.message()),
+        }
+    }
+    if offers.is_empty() {
+        return Err(Error::new(ErrorKind::Unsupported, format!("no provider fits the hints{refusals}")));
+    }
+    Ok(offers)
+}
+
+/// Opens the best fabric that fits `hints`.
+pub fn open(hints: &Hints) -> Result<Arc<dyn Fabric>> {
+    discover(hints)?[0].open()
+}
+
+/// A misspelt setting would otherwise do nothing, silently.
+fn check_setting_names(hints: &Hints, providers: &[Arc<dyn Provider>]) -> Result<()> {
+    let known: Vec<_> =
+        providers.iter().flat_map(|provider| provider.settings()).chain([&PROVIDER]).collect();
+    // A program may tune verbs whether or not this build has it.
+    let excused = |name: &str| !cfg!(feature = "verbs") && name.starts_with("verbs_");
+    match hints
+        .settings
+        .names()
+        .find(|name| !excused(name) && known.iter().all(|setting| setting.name != *name))
+    {
+        Some(name) => Err(Error::new(ErrorKind::InvalidArgument, format!("there is no setting {name:?}"))
+            .advise("`fabtest info` lists them")),
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,227 @@
+//! The bytes of one socket, in as few system calls as can be.
+
+use std::io::{self, IoSlice};
+use std::mem::MaybeUninit;
+use std::time::Duration;
+
+use ferrofab_core::{ErrorKind, Fault};
+use ferrofab_engine::{LinkId, Sink};
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, SendFlags};
+use socket2::{MaybeUninitSlice, Socket};
+
+/// A payload this long is written from where it is, since copying it would cost more than a system call saves.
+pub(crate) const DIRECT_WRITE: usize = 32 << 10;
+/// A burst is written once this much of it has gathered.
+pub(crate) const STAGE_LIMIT: usize = 128 << 10;
+/// With this much of a payload to come, it is read straight into place.
+pub(crate) const DIRECT_READ: usize = 16 << 10;
+/// What is read beyond such a payload: enough for the next header, too little to be worth a copy.
+const LOOKAHEAD: usize = 256;
+/// The reads that one socket gets in one poll.
+const READS_PER_POLL: usize = 16;
+
+/// What all of a transport's connections use in turn, so that an idle one holds no buffer.
+#[derive(Default)]
+pub(crate) struct Scratch {
+    inbox: Vec<u8>,
+    spare_stages: Vec<Vec<u8>>,
+    pub(crate) reads: u64,
+    pub(crate) writes: u64,
+}
+
+impl Scratch {
+    const INBOX: usize = 128 << 10;
+    const SPARE_STAGES: usize = 64;
+
+    fn recycle(&mut self, mut stage: Vec<u8>) {
+        if stage.capacity() > 0 && self.spare_stages.len() < Self::SPARE_STAGES {
+            stage.clear();
+            self.spare_stages.push(stage);
+        }
+    }
+}
+
+pub(crate) struct Connection {
+    pub(crate) socket: Socket,
+    /// Bytes that the kernel has not taken yet, from `sent` on.
+    stage: Vec<u8>,
+    sent: usize,
+    /// The kernel has no room, or the dial is under way.
+    pub(crate) full: bool,
+    /// Whether epoll watches for room.
+    pub(crate) watching_room: bool,
+    /// The deadline of a dial that is under way.
+    pub(crate) dialling_until: Option<Duration>,
+    /// A write has failed. What had arrived is still read before the link ends.
+    write_error: Option<Errno>,
+    /// Bytes have been written since the kernel last had none outstanding.
+    pub(crate) unconfirmed: bool,
+    /// The last payload was a long one, so the next probably is too.
+    bulky: bool,
+}
+
+impl Connection {
+    pub(crate) fn new(socket: Socket) -> Self {
+        Self {
+            socket,
+            stage: Vec::new(),
+            sent: 0,
+            full: false,
+            watching_room: false,
+            dialling_until: None,
+            write_error: None,
+            unconfirmed: false,
+            bulky: false,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn held(&self) -> usize {
+        self.stage.len() - self.sent
+    }
+
+    #[inline]
+    pub(crate) fn stage(&mut self, scratch: &mut Scratch, bytes: &[u8]) {
+        if self.stage.capacity() == 0 {
+            self.stage = scratch.spare_stages.pop().unwrap_or_default();
+        }
+        self.stage.extend_from_slice(bytes);
+    }
+
+    #[inline]
+    pub(crate) fn send(&mut self, scratch: &mut Scratch, head: &[u8], body: &[u8]) -> Option<usize> {
+        if self.stage.len() >= STAGE_LIMIT {
+            self.flush(scratch);
+        }
+        if self.full {
+            return None;
+        }
+        self.stage(scratch, head);
+        if body.len() < DIRECT_WRITE {
+            self.stage.extend_from_slice(body);
+            return Some(body.len());
+        }
+        Some(self.write(scratch, body))
+    }
+
+    #[inline]
+    pub(crate) fn flush(&mut self, scratch: &mut Scratch) {
+        if self.held() > 0 && !self.full {
+            self.write(scratch, &[]);
+        }
+    }
+
+    /// Writes the stage and then `body`. Returns how much of `body` went.
+    fn write(&mut self, scratch: &mut Scratch, body: &[u8]) -> usize {
+        let staged = &self.stage[self.sent..];
+        scratch.writes += 1;
+        let outcome = rustix::io::retry_on_intr(|| match body {
+            [] => rustix::net::send(&self.socket, staged, SendFlags::NOSIGNAL),
+            _ => {
+                let parts = [IoSlice::new(staged), IoSlice::new(body)];
+                rustix::net::sendmsg(&self.socket, &parts, &mut Default::default(), SendFlags::NOSIGNAL)
+            }
+        });
+        let written = outcome.unwrap_or_else(|errno| {
+            self.write_error = self.write_error.or(Some(errno).filter(|errno| *errno != Errno::AGAIN));
+            0
+        });
+        let from_stage = written.min(staged.len());
+        self.full = written < staged.len() + body.len();
+        self.unconfirmed = true;
+        self.sent += from_stage;
+        if self.held() == 0 {
+            self.sent = 0;
+            scratch.recycle(std::mem::take(&mut self.stage));
+        }
+        written - from_stage
+    }
+
+    /// Whether the link must end even if the socket never becomes readable.
+    pub(crate) fn has_failed(&self) -> bool {
+        self.write_error.is_some()
+    }
+
+    /// Reads what has arrived. Returns whether there was any, or why the link has ended.
+    #[inline]
+    pub(crate) fn receive(
+        &mut self,
+        scratch: &mut Scratch,
+        link: LinkId,
+        sink: &mut impl Sink,
+    ) -> Result<bool, Fault> {
+        if scratch.inbox.capacity() == 0 {
+            scratch.inbox.reserve_exact(Scratch::INBOX);
+        }
+        for turn in 0..READS_PER_POLL {
+            scratch.reads += 1;
+            let (asked, outcome) = match sink.destination(link).filter(|(_, room)| *room >= DIRECT_READ) {
+                Some((ptr, room)) => (room + LOOKAHEAD, self.read_into_place(link, sink, ptr, room)),
+                None => {
+                    let asked = if std::mem::take(&mut self.bulky) { DIRECT_READ } else { Scratch::INBOX };
+                    let inbox = &mut scratch.inbox.spare_capacity_mut()[..asked];
+                    let read = rustix::net::recv(&self.socket, inbox, RecvFlags::empty());
+                    (
+                        asked,
+                        read.map_err(io::Error::from)
+                            .map(|((bytes, _), len)| (sink.received(link, bytes), len).1),
+                    )
+                }
+            };
+            let error = match outcome {
+                Ok(len) if len == asked => continue,
+                Ok(1..) => break,
+                Ok(0) => None,
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock && !self.has_failed() => {
+                    return Ok(turn > 0);
+                }
+                Err(error) => Some(error),
+            };
+            return Err(match self.write_error.map(io::Error::from).or(error) {
+                Some(error) if error.kind() == io::ErrorKind::TimedOut => crate::liveness::SILENT,
+                Some(error) => Fault::os(&"the connection broke", &error).with_kind(ErrorKind::PeerLost),
+                None => Fault::new(ErrorKind::PeerLost, &"the connection ended without a goodbye"),
+            });
+        }
+        Ok(true)
+    }
+
+    fn read_into_place(
+        &mut self,
+        link: LinkId,
+        sink: &mut impl Sink,
+        ptr: *mut u8,
+        room: usize,
+    ) -> io::Result<usize> {
+        let mut ahead = [0; LOOKAHEAD];
+        // SAFETY: the sink lends the range until its next call, and only the kernel writes through this
+        // slice. `ahead` is only ever given initialised bytes.
+        let (place, beyond) = unsafe {
+            let beyond = &mut *std::ptr::from_mut::<[u8; LOOKAHEAD]>(&mut ahead)
+                .cast::<[MaybeUninit<u8>; LOOKAHEAD]>();
+            (std::slice::from_raw_parts_mut(ptr.cast::<MaybeUninit<u8>>(), room), beyond)
+        };
+        let (len, _) =
+            self.socket.recv_vectored(&mut [MaybeUninitSlice::new(place), MaybeUninitSlice::new(beyond)])?;
+        self.bulky = true;
+        // SAFETY: the kernel fills the first range before the second.
+        unsafe { sink.placed(link, len.min(room)) };
+        sink.received(link, &ahead[..len.saturating_sub(room)]);
+        Ok(len)
+    }
+
+    pub(crate) fn close(self, scratch: &mut Scratch) {
+        scratch.recycle(self.stage);
+        // Closing with unread bytes sends a reset, which would throw away what is still on its way out.
+        let mut unread = [MaybeUninit::uninit(); 4096];
+        for _ in 0..READS_PER_POLL {
+            if !matches!(self.socket.recv(&mut unread), Ok(1..)) {
+                break;
+            }
+        }
+        // A forked child may hold the descriptor too, and must not keep the connection alive.
+        let _ = self.socket.shutdown(std::net::Shutdown::Both);
+    }
+}

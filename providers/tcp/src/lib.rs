@@ -1,0 +1,111 @@
+//! ferrofab's provider for TCP, over IPv4 and IPv6.
+
+mod connection;
+mod liveness;
+mod transport;
+
+use ferrofab_core::settings::Setting;
+use ferrofab_core::{Capabilities, Error, ErrorKind, Hints, Info, Provider, Result};
+use ferrofab_engine::{Profile, Timeouts};
+use ferrofab_os::interfaces::{self, Interface};
+pub use transport::TcpTransport;
+
+static INTERFACE: Setting = Setting::new("tcp_interface", "", "The network interface to use, such as eth0.");
+static SOCKET_BUFFER: Setting = Setting::new(
+    "tcp_socket_buffer",
+    "",
+    "Each socket's send and receive buffer. Unset, the kernel tunes them.",
+);
+
+/// The tcp provider.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Tcp;
+
+/// An address of an interface, with the settings to use it by. Other providers build on this.
+#[derive(Clone, Debug)]
+pub struct Device {
+    interface: Interface,
+    /// Whether connections must leave from the interface's address, and not wherever the route says.
+    pinned: bool,
+    socket_buffer: Option<usize>,
+    timeouts: Timeouts,
+}
+
+impl Tcp {
+    /// The devices for the source, destination and settings in `hints`, best first.
+    pub fn devices(hints: &Hints) -> Result<Vec<Device>> {
+        let socket_buffer = hints.settings.get_optional_within(&SOCKET_BUFFER, 1, i32::MAX as usize)?;
+        let timeouts = Timeouts::read(&hints.settings)?;
+        let wanted: Option<String> = hints.settings.get(&INTERFACE)?;
+        let mut found = interfaces::matching(hints)?;
+        if let Some(wanted) = wanted.as_ref().filter(|_| hints.device.is_none()) {
+            let mut names: Vec<String> = found.iter().map(|interface| interface.name.clone()).collect();
+            names.dedup();
+            found.retain(|interface| interface.name.eq_ignore_ascii_case(wanted));
+            if found.is_empty() {
+                let message = format!(
+                    "the setting tcp_interface names {wanted:?}, but only {} would do",
+                    names.join(", ")
+                );
+                return Err(Error::new(ErrorKind::Unsupported, message));
+            }
+        }
+        let chosen = wanted.is_some() || hints.device.is_some() || hints.source.is_some();
+        let device = |interface: Interface| Device {
+            pinned: chosen && !interface.wildcard,
+            interface,
+            socket_buffer,
+            timeouts,
+        };
+        Ok(found.into_iter().map(device).collect())
+    }
+}
+
+impl Device {
+    /// The interface and its address.
+    pub fn interface(&self) -> &Interface {
+        &self.interface
+    }
+
+    /// What the engine needs to know.
+    pub fn profile(&self) -> Profile {
+        let mut profile = Profile::default();
+        profile.capabilities = Capabilities::LOCAL_COMM | Capabilities::REMOTE_COMM;
+        profile.eager_limit = transport::EAGER_LIMIT;
+        profile.thresholds = vec![connection::DIRECT_READ, connection::DIRECT_WRITE, connection::STAGE_LIMIT];
+        profile
+    }
+
+    /// A transport with no links.
+    pub fn open(&self) -> Result<TcpTransport> {
+        TcpTransport::new(self.clone())
+    }
+}
+
+impl Provider for Tcp {
+    fn name(&self) -> &str {
+        "tcp"
+    }
+
+    fn settings(&self) -> Vec<&'static Setting> {
+        [ferrofab_engine::settings(), vec![&INTERFACE, &SOCKET_BUFFER]].concat()
+    }
+
+    fn discover(&self, hints: &Hints) -> Result<Vec<Info>> {
+        let offer = |device: Device| {
+            let (interface, profile) = (device.interface.clone(), device.profile());
+            let address = interface.listen_address().into();
+            let mut info = ferrofab_engine::offer(
+                "tcp",
+                &interface.name,
+                address,
+                profile,
+                &hints.settings,
+                move || device.open(),
+            )?;
+            info.fabric = interface.network;
+            Ok(info)
+        };
+        Self::devices(hints)?.into_iter().map(offer).collect()
+    }
+}
