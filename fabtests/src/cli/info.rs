@@ -110,10 +110,10 @@ fn describe(out: &mut impl Write, provider: &dyn Provider, answer: &Answer) -> i
     writeln!(out)
 }
 
-/// The value in force. A key is a secret, and this output gets pasted into bug reports.
+/// The value in force, unless it is a secret: this output gets pasted into bug reports.
 fn value(settings: &Settings, setting: &Setting) -> String {
     let text = settings.text(setting);
-    if setting.name.ends_with("_key") && !text.is_empty() { "(hidden)".into() } else { printable(&text) }
+    if setting.secret && !text.is_empty() { "(hidden)".into() } else { printable(&text) }
 }
 
 fn list_settings(out: &mut impl Write, providers: &[Arc<dyn Provider>], values: &Settings) -> io::Result<()> {
