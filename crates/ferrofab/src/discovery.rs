@@ -8,6 +8,8 @@ use ferrofab_core::{Error, ErrorKind, Fabric, Hints, Info, Provider, Result};
 /// The providers of this build, best first. [`Hints::ask`] gives one's offers, or says why it has none.
 pub fn providers() -> Vec<Arc<dyn Provider>> {
     vec![
+        #[cfg(feature = "verbs")]
+        Arc::new(ferrofab_verbs::Verbs),
         #[cfg(not(feature = "verbs"))]
         Arc::new(crate::no_verbs::NoVerbs),
         Arc::new(ferrofab_tcp::Tcp),

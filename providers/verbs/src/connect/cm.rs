@@ -1,0 +1,410 @@
+//! Setting links up through `rdma_cm`.
+//!
+//! The peer's program answers a request, so silence may mean a dead host or a program that is busy. A *probe*
+//! tells them apart: it is a request to port 0, where nobody can listen, and a live kernel rejects it.
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use ferrofab_core::{Error, ErrorKind, Fault, Result};
+use ferrofab_engine::{LinkId, ListenerId};
+use ferrofab_os::{Interest, Poller};
+use hashbrown::{HashMap, HashSet};
+use rdma_mummy_sys::rdma_cm_event_type::*;
+
+use super::hello::{self, Hello};
+use super::{ABANDONED, Connector, MISPLACED, NO_ANSWER, Pending, Report, is_overdue, with_port};
+use crate::links::Links;
+use crate::sys::cm::{Channel, Event, Id, Key, Terms};
+use crate::{Device, faults};
+
+/// The private data that a request and a rejection carry.
+const REQUEST_DATA: usize = 56;
+const REJECTION_DATA: usize = 148;
+
+pub(crate) const MAX_GREETING: usize = REQUEST_DATA - hello::HEADER;
+
+/// The kernel's own limit.
+const BACKLOG: u16 = 1024;
+
+/// The most events in one poll.
+const EVENTS: usize = 64;
+
+/// The reasons for a rejection, as InfiniBand numbers them.
+const NO_LISTENER: i32 = 8;
+const BY_THE_PROGRAM: i32 = 28;
+
+/// The ticks of silence before a probe, and before another. The first may come at once.
+const PATIENCE: u32 = 2;
+
+/// A probe names a queue pair that no connection has. A real one's would be taken for stale and disconnected.
+const PROBE_QUEUE_PAIR: u32 = 1;
+
+const NOBODY_LISTENS: Fault = Fault::new(ErrorKind::Unreachable, &"nobody listens on that RDMA port number");
+
+/// A connection request that has not been answered.
+pub(super) struct Request {
+    id: Id,
+    peer_buffer: usize,
+    reads: u8,
+}
+
+enum Phase {
+    Incoming { peer_buffer: usize, reads: u8 },
+    Dialling { hello: Vec<u8> },
+    Accepting { peer_buffer: usize },
+    Established,
+}
+
+struct Connection {
+    id: Id,
+    phase: Phase,
+}
+
+/// The peer of a link that is being dialled or accepted.
+struct Watch {
+    from: SocketAddr,
+    to: SocketAddr,
+    /// Ticks since its host was last heard from.
+    silence: u32,
+    probe: Option<Id>,
+    /// The silence at which the probe's request went out.
+    asked_at: Option<u32>,
+    /// The connection manager has given up. A probe decides whether to try again.
+    expired: bool,
+}
+
+#[derive(Clone, Copy)]
+enum Owner {
+    Listener(ListenerId),
+    Link(LinkId),
+    Probe(LinkId),
+}
+
+pub(super) struct Cm {
+    owners: HashMap<Key, Owner>,
+    listeners: HashMap<ListenerId, Id>,
+    connections: HashMap<LinkId, Connection>,
+    watches: HashMap<LinkId, Watch>,
+    /// Listeners that have been warned about, so that a stranger cannot fill the log.
+    warned: HashSet<ListenerId>,
+    channel: Arc<Channel>,
+    device: Arc<Device>,
+}
+
+impl Cm {
+    pub(super) fn new(device: &Arc<Device>, poller: &Poller) -> io::Result<Self> {
+        let channel = Channel::new()?;
+        poller.add(&*channel, super::TOKEN, Interest::Read)?;
+        Ok(Self {
+            owners: HashMap::new(),
+            listeners: HashMap::new(),
+            connections: HashMap::new(),
+            watches: HashMap::new(),
+            warned: HashSet::new(),
+            channel,
+            device: Arc::clone(device),
+        })
+    }
+
+    fn new_id(&self) -> io::Result<Id> {
+        Id::new(&self.channel, self.device.config.type_of_service)
+    }
+
+    /// An id that has started to look for `to`.
+    fn resolving(&self, from: SocketAddr, to: SocketAddr) -> io::Result<Id> {
+        let id = self.new_id()?;
+        id.resolve_address(from, to, self.device.config.timeouts.connect)?;
+        Ok(id)
+    }
+
+    fn is_on_this_port(&self, id: &Id) -> bool {
+        id.binding().is_some_and(|bound| bound.device == self.device.name() && bound.port == self.device.port)
+    }
+
+    fn hello(&self, payload: &[u8], limit: usize) -> Result<Vec<u8>, Fault> {
+        Hello { buffer_size: self.device.config.buffer_size, payload }.encode(limit)
+    }
+
+    fn terms<'a>(&self, queue_pair: u32, reads: u8, data: &'a [u8]) -> Terms<'a> {
+        Terms { queue_pair, reads, retry_count: self.device.config.retries.count, data }
+    }
+
+    fn insert(&mut self, link: LinkId, id: Id, phase: Phase) {
+        self.owners.insert(id.key(), Owner::Link(link));
+        self.connections.insert(link, Connection { id, phase });
+    }
+
+    fn remove(&mut self, link: LinkId) -> Option<Connection> {
+        self.unwatch(link);
+        self.connections.remove(&link).inspect(|connection| _ = self.owners.remove(&connection.id.key()))
+    }
+
+    fn watch(&mut self, link: LinkId, from: SocketAddr, to: SocketAddr) {
+        let [from, to] = [from, to].map(|address| with_port(address, 0));
+        self.watches
+            .insert(link, Watch { from, to, silence: 0, probe: None, asked_at: None, expired: false });
+    }
+
+    fn unwatch(&mut self, link: LinkId) {
+        self.end_probe(link);
+        self.watches.remove(&link);
+    }
+
+    fn end_probe(&mut self, link: LinkId) {
+        if let Some(watch) = self.watches.get_mut(&link)
+            && let Some(probe) = watch.probe.take()
+        {
+            watch.asked_at = None;
+            self.owners.remove(&probe.key());
+        }
+    }
+
+    fn fail(&mut self, link: LinkId, fault: Fault, report: &mut Report<'_>) {
+        match self.remove(link).map(|connection| connection.phase) {
+            Some(Phase::Incoming { .. }) => report.sink.closed(link, fault),
+            Some(_) => report.fail(link, fault),
+            None => {}
+        }
+    }
+
+    fn on_request(&mut self, listener: ListenerId, event: Event, report: &mut Report<'_>) {
+        let Some((from, id)) = event.request.and_then(|id| Some((id.peer_address()?, id))) else { return };
+        let Ok(Hello { buffer_size, payload }) = Hello::decode(&event.data) else {
+            if self.warned.insert(listener) {
+                tracing::warn!(%from, cause = %hello::FOREIGN, "refused a connection");
+            }
+            // Another version can tell from our header why it was refused.
+            let _ = id.reject(&self.hello(&[], REJECTION_DATA).unwrap_or_default());
+            return;
+        };
+        let link = report.sink.incoming(listener, from.into());
+        self.insert(link, id, Phase::Incoming { peer_buffer: buffer_size, reads: event.reads });
+        report.sink.received(link, payload);
+    }
+
+    fn on_link_event(&mut self, link: LinkId, event: &Event, report: &mut Report<'_>) -> Result<(), Fault> {
+        let Some(Connection { id, phase }) = self.connections.get(&link) else { return Ok(()) };
+        let (config, reads) = (&self.device.config, self.device.limits.reads);
+        let pair = report.links.as_ref().and_then(|links| links.pair(link));
+        let peer_buffer = match (event.kind, phase, pair) {
+            (RDMA_CM_EVENT_ADDR_RESOLVED, ..) if !self.is_on_this_port(id) => {
+                let reason = &"the route to the peer leaves from another RDMA port than the domain's";
+                return Err(Fault::new(ErrorKind::Unreachable, reason));
+            }
+            (RDMA_CM_EVENT_ADDR_RESOLVED, ..) => {
+                return id.resolve_route(config.timeouts.connect).map_err(no_route);
+            }
+            (RDMA_CM_EVENT_ROUTE_RESOLVED, Phase::Dialling { hello }, Some(pair)) => {
+                return id.connect(&self.terms(pair.number, reads, hello)).map_err(no_route);
+            }
+            (RDMA_CM_EVENT_ADDR_ERROR | RDMA_CM_EVENT_ROUTE_ERROR, ..) => {
+                return Err(no_route(io::Error::from_raw_os_error(event.status.saturating_abs())));
+            }
+            (RDMA_CM_EVENT_CONNECT_RESPONSE, Phase::Dialling { .. }, Some(pair)) => {
+                let peer_buffer = Hello::decode(&event.data)?.buffer_size;
+                pair.connect(config.retries, reads.min(event.reads), |stage| id.transition(stage))
+                    .and_then(|()| id.establish())
+                    .map_err(abandoned)?;
+                peer_buffer
+            }
+            (RDMA_CM_EVENT_ESTABLISHED, Phase::Accepting { peer_buffer }, _) => *peer_buffer,
+            (RDMA_CM_EVENT_REJECTED, Phase::Dialling { .. }, _) => {
+                return Err(rejection(link, event, report));
+            }
+            (RDMA_CM_EVENT_UNREACHABLE, Phase::Dialling { .. }, _) => {
+                self.watches.entry(link).and_modify(|watch| watch.expired = true);
+                return Ok(());
+            }
+            (RDMA_CM_EVENT_REJECTED | RDMA_CM_EVENT_UNREACHABLE | RDMA_CM_EVENT_CONNECT_ERROR, ..) => {
+                return Err(ABANDONED);
+            }
+            (RDMA_CM_EVENT_DISCONNECTED, ..) => return Err(faults::DISCONNECTED),
+            _ => return Ok(()),
+        };
+        if let Some(links) = &mut report.links {
+            links.establish(link, id.local_address(), peer_buffer);
+        }
+        self.connections.entry(link).and_modify(|connection| connection.phase = Phase::Established);
+        self.unwatch(link);
+        Ok(())
+    }
+
+    fn on_probe_event(&mut self, link: LinkId, event: &Event) -> Result<(), Fault> {
+        let terms = self.terms(PROBE_QUEUE_PAIR, 0, &[]);
+        let Some(watch) = self.watches.get_mut(&link) else { return Ok(()) };
+        let goes_on = match (event.kind, &watch.probe) {
+            (RDMA_CM_EVENT_ADDR_RESOLVED, Some(id)) => {
+                id.resolve_route(self.device.config.timeouts.connect).is_ok()
+            }
+            (RDMA_CM_EVENT_ROUTE_RESOLVED, Some(id)) => {
+                watch.asked_at = Some(watch.silence);
+                id.connect(&terms).is_ok()
+            }
+            (RDMA_CM_EVENT_REJECTED, _) if watch.expired => return Err(ABANDONED),
+            (RDMA_CM_EVENT_REJECTED, _) => {
+                watch.silence = 0;
+                false
+            }
+            _ => false,
+        };
+        if !goes_on {
+            self.end_probe(link);
+        }
+        Ok(())
+    }
+}
+
+fn no_route(error: io::Error) -> Fault {
+    let reason = &"finding an RDMA path to the peer (check its address, and that its host is up)";
+    Fault::os(reason, &error).with_kind(ErrorKind::Unreachable)
+}
+
+fn abandoned(error: io::Error) -> Fault {
+    Fault::os(&"completing the connection, which the peer may have given up", &error)
+        .with_kind(ErrorKind::PeerLost)
+}
+
+/// Passes on the parting of a rejection, and says what it means.
+fn rejection(link: LinkId, event: &Event, report: &mut Report<'_>) -> Fault {
+    if event.status == NO_LISTENER {
+        return NOBODY_LISTENS;
+    }
+    // A full backlog, a dropped request and a listener that ends all reject with no data.
+    if event.status == BY_THE_PROGRAM && event.data.iter().any(|byte| *byte != 0) {
+        match Hello::decode(&event.data) {
+            Ok(hello) => report.sink.received(link, hello.payload),
+            Err(fault) => return fault,
+        }
+    }
+    ABANDONED
+}
+
+impl Connector for Cm {
+    fn listen(&mut self, listener: ListenerId, address: SocketAddr) -> Result<SocketAddr> {
+        let failed = |error| Error::os(format_args!("listening on {address} with rdma_cm"), error);
+        let id = self.new_id().map_err(failed)?;
+        match id.bind(address) {
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse => return Err(failed(error)),
+            Ok(()) if !address.ip().is_loopback() && self.is_on_this_port(&id) => {}
+            _ => {
+                let (name, own) = (self.device.name(), self.device.interface().address.ip());
+                let message = format!("cannot listen on {address}, which is not an address of {name}");
+                return Err(Error::new(ErrorKind::InvalidArgument, message).advise(format_args!("use {own}")));
+            }
+        }
+        id.listen(BACKLOG).map_err(failed)?;
+        let bound = id.local_address().unwrap_or(address);
+        self.owners.insert(id.key(), Owner::Listener(listener));
+        self.listeners.insert(listener, id);
+        Ok(bound)
+    }
+
+    fn unlisten(&mut self, listener: ListenerId) {
+        self.warned.remove(&listener);
+        if let Some(id) = self.listeners.remove(&listener) {
+            self.owners.remove(&id.key());
+        }
+    }
+
+    fn dial(&mut self, link: LinkId, from: SocketAddr, to: SocketAddr, greeting: &[u8]) -> Result<(), Fault> {
+        if to.ip().is_loopback() {
+            let reason = &"RDMA cannot use a loopback address; dial the address of the RDMA interface";
+            return Err(Fault::new(ErrorKind::Unreachable, reason));
+        }
+        let hello = self.hello(greeting, REQUEST_DATA)?;
+        let id = self.resolving(from, to).map_err(no_route)?;
+        self.insert(link, id, Phase::Dialling { hello });
+        self.watch(link, from, to);
+        Ok(())
+    }
+
+    fn detach(&mut self, link: LinkId) -> Option<Pending> {
+        let Connection { id, phase: Phase::Incoming { peer_buffer, reads } } = self.remove(link)? else {
+            return None;
+        };
+        Some(Pending(super::Request::Cm(Request { id, peer_buffer, reads })))
+    }
+
+    fn accept(&mut self, link: LinkId, pending: Pending, links: &Links) -> Result<(), Fault> {
+        let super::Request::Cm(Request { mut id, peer_buffer, reads }) = pending.0 else {
+            return Err(MISPLACED);
+        };
+        if !self.is_on_this_port(&id) {
+            return Err(MISPLACED);
+        }
+        let (from, to) = id.local_address().zip(id.peer_address()).ok_or(ABANDONED)?;
+        let (pair, hello) = (links.pair(link).ok_or(ABANDONED)?, self.hello(&[], REQUEST_DATA)?);
+        let reads = reads.min(self.device.limits.reads);
+        id.migrate(&self.channel)
+            .and_then(|()| pair.connect(self.device.config.retries, reads, |stage| id.transition(stage)))
+            .and_then(|()| id.accept(&self.terms(pair.number, reads, &hello)))
+            .map_err(abandoned)?;
+        self.insert(link, id, Phase::Accepting { peer_buffer });
+        self.watch(link, from, to);
+        Ok(())
+    }
+
+    fn reject(&mut self, link: LinkId, parting: &[u8]) {
+        if let (Some(connection), Ok(data)) = (self.remove(link), self.hello(parting, REJECTION_DATA)) {
+            // It fails if the dialler has gone.
+            let _ = connection.id.reject(&data);
+        }
+    }
+
+    fn close(&mut self, link: LinkId) {
+        self.remove(link);
+    }
+
+    fn poll(&mut self, report: &mut Report<'_>) {
+        for _ in 0..EVENTS {
+            let Some(event) = self.channel.next_event() else { break };
+            let removed = event.kind == RDMA_CM_EVENT_DEVICE_REMOVAL;
+            report.device_gone |= removed;
+            // An id with no owner has been detached. Accepting it finds out what became of it.
+            let (link, outcome) = match self.owners.get(&event.key).copied() {
+                None => continue,
+                Some(Owner::Listener(listener)) if removed => {
+                    tracing::warn!(device = self.device.name(), "a listener's RDMA device was removed");
+                    self.unlisten(listener);
+                    continue;
+                }
+                Some(Owner::Listener(listener)) => {
+                    self.on_request(listener, event, report);
+                    continue;
+                }
+                Some(Owner::Link(link) | Owner::Probe(link)) if removed => (link, Err(faults::DEVICE_GONE)),
+                Some(Owner::Link(link)) => (link, self.on_link_event(link, &event, report)),
+                Some(Owner::Probe(link)) => (link, self.on_probe_event(link, &event)),
+            };
+            if let Err(fault) = outcome {
+                self.fail(link, fault, report);
+            }
+        }
+    }
+
+    fn is_busy(&self) -> bool {
+        !self.watches.is_empty()
+    }
+
+    fn tick(&mut self, report: &mut Report<'_>) {
+        for link in self.watches.keys().copied().collect::<Vec<_>>() {
+            let Some(watch) = self.watches.get_mut(&link) else { continue };
+            watch.silence += 1;
+            let (from, to) = (watch.from, watch.to);
+            // The kernel repeats a lost request only after seconds, which may be past the deadline.
+            let lost = watch.asked_at.is_some_and(|at| watch.silence >= at + PATIENCE);
+            if is_overdue(&self.device, watch.silence) {
+                self.fail(link, NO_ANSWER, report);
+            } else if watch.silence >= PATIENCE
+                && (watch.probe.is_none() || lost)
+                && let Ok(probe) = self.resolving(from, to)
+            {
+                self.end_probe(link);
+                self.owners.insert(probe.key(), Owner::Probe(link));
+                self.watches.entry(link).and_modify(|watch| watch.probe = Some(probe));
+            }
+        }
+    }
+}

@@ -1,0 +1,62 @@
+//! ferrofab over InfiniBand and RoCE, through libibverbs and librdmacm.
+//!
+//! Programs get this provider from the `verbs` feature of the `ferrofab` crate. Both libraries are loaded
+//! when the program starts, so it also runs on a host that has neither.
+
+mod connect;
+mod device;
+mod faults;
+mod inbox;
+mod ledger;
+mod links;
+mod outbox;
+mod settings;
+mod sys;
+mod ticker;
+mod transport;
+
+use ferrofab_core::settings::Setting;
+use ferrofab_core::{Hints, Info, Provider, Result};
+
+pub use connect::Pending;
+pub use device::Device;
+pub use transport::VerbsTransport;
+
+const NAME: &str = "verbs";
+
+/// The verbs provider.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Verbs;
+
+impl Verbs {
+    /// The devices that fit the source, destination and settings of `hints`, best first.
+    ///
+    /// There is at least one. With none, the error says why and what to do.
+    pub fn devices(hints: &Hints) -> Result<Vec<Device>> {
+        device::find(hints)
+    }
+}
+
+impl Provider for Verbs {
+    fn name(&self) -> &str {
+        NAME
+    }
+
+    fn settings(&self) -> Vec<&'static Setting> {
+        [&ferrofab_engine::settings(), settings::ALL].concat()
+    }
+
+    fn discover(&self, hints: &Hints) -> Result<Vec<Info>> {
+        let offer = |device: Device| {
+            let (name, interface) = (device.name().to_owned(), device.interface().clone());
+            let (address, profile) = (interface.address.into(), device.profile());
+            let mut info =
+                ferrofab_engine::offer(NAME, &name, address, profile, &hints.settings, move || {
+                    device.open()
+                })?;
+            info.fabric = interface.network;
+            Ok(info)
+        };
+        Self::devices(hints)?.into_iter().map(offer).collect()
+    }
+}

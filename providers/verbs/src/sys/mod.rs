@@ -1,0 +1,131 @@
+//! Owning wrappers of the objects of libibverbs and librdmacm. Every call into either library is here.
+
+pub(crate) mod cm;
+pub(crate) mod device;
+pub(crate) mod memory;
+pub(crate) mod queue_pair;
+pub(crate) mod queues;
+
+use std::ffi::c_int;
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::ptr::NonNull;
+use std::sync::Once;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use rdma_mummy_sys as ffi;
+
+/// How many forks lie between the first process and this one.
+static FORKS: AtomicU32 = AtomicU32::new(0);
+
+/// The process that made an object. A forked child shares its descriptors and rings, and must leave them be.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Process(u32);
+
+impl Process {
+    pub(crate) fn current() -> Self {
+        Self(FORKS.load(Ordering::Relaxed))
+    }
+
+    #[inline]
+    pub(crate) fn is_current(self) -> bool {
+        self.0 == FORKS.load(Ordering::Relaxed)
+    }
+}
+
+/// Makes `fork` harmless. It must come before the first registration.
+fn prepare_for_forks() {
+    extern "C" fn in_child() {
+        FORKS.fetch_add(1, Ordering::Relaxed);
+    }
+    static ONCE: Once = Once::new();
+    // SAFETY: the handler only touches an atomic, and the other calls take no arguments.
+    ONCE.call_once(|| unsafe {
+        libc::pthread_atfork(None, None, Some(in_child));
+        // Before Linux 5.12, a fork left the device with the child's copy of a registered page.
+        if ffi::ibv_is_fork_initialized() == ffi::IBV_FORK_DISABLED
+            && let Err(error) = check(ffi::ibv_fork_init())
+        {
+            tracing::warn!(%error, "registered memory is not safe from fork; set RDMAV_FORK_SAFE=1");
+        }
+    });
+}
+
+/// Reads a return code. Some calls return the error's number, and others -1 with `errno` set.
+fn check(code: c_int) -> io::Result<()> {
+    match code {
+        0 => Ok(()),
+        1.. => Err(io::Error::from_raw_os_error(code)),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+fn set_nonblocking(fd: BorrowedFd<'_>) -> io::Result<()> {
+    Ok(rustix::io::ioctl_fionbio(fd, true)?)
+}
+
+/// A C structure with every field zero.
+///
+/// # Safety
+///
+/// `T` holds only integers, raw pointers, and unions and arrays of them.
+unsafe fn blank<T>() -> T {
+    // SAFETY: zero is a value of each of those.
+    unsafe { std::mem::zeroed() }
+}
+
+type Destroy<T> = unsafe extern "C" fn(*mut T) -> c_int;
+
+/// An object of one of the libraries, and the call that destroys it.
+struct Handle<T> {
+    raw: NonNull<T>,
+    destroy: Option<Destroy<T>>,
+    process: Process,
+}
+
+// SAFETY: both libraries may be called from any thread, and lock their objects themselves.
+unsafe impl<T> Send for Handle<T> {}
+// SAFETY: as above.
+unsafe impl<T> Sync for Handle<T> {}
+
+impl<T> Handle<T> {
+    /// Takes what a call has just returned, or its `errno` if that was null.
+    ///
+    /// # Safety
+    ///
+    /// `raw` is null or a new object that `destroy` destroys, and what it was made from outlives the handle.
+    unsafe fn new(raw: *mut T, destroy: Destroy<T>) -> io::Result<Self> {
+        let raw = NonNull::new(raw).ok_or_else(io::Error::last_os_error)?;
+        Ok(Self { raw, destroy: Some(destroy), process: Process::current() })
+    }
+
+    #[inline]
+    fn ptr(&self) -> *mut T {
+        self.raw.as_ptr()
+    }
+
+    /// Destroys the object, and returns whether the device has let go of it.
+    fn release(mut self) -> bool {
+        self.destroy()
+    }
+
+    fn destroy(&mut self) -> bool {
+        let Some(destroy) = self.destroy.take().filter(|_| self.process.is_current()) else { return true };
+        // SAFETY: the object is alive, and both callers end the handle.
+        match check(unsafe { destroy(self.ptr()) }) {
+            Ok(()) => true,
+            // The kernel answers so once it has taken a removed device's objects away itself.
+            Err(error) if error.raw_os_error() == Some(libc::EIO) => true,
+            Err(error) => {
+                tracing::warn!(%error, object = std::any::type_name::<T>(), "cannot destroy an RDMA object");
+                false
+            }
+        }
+    }
+}
+
+impl<T> Drop for Handle<T> {
+    fn drop(&mut self) {
+        self.destroy();
+    }
+}
