@@ -11,14 +11,17 @@ use crate::{Case, Failure, Link, Outcome, Pattern, Queue, Side};
 
 cases! { __shared_ctx;
     /// Endpoints exchange messages through one shared transmit and one shared receive context.
-    shared_ctx: Case::new(as_asked).needs(Can::MSG).set("transmit_depth", OWN_DEPTH);
+    shared_ctx: lowered(Case::new(as_asked));
     /// `shared_ctx` with both contexts shared, each alone and neither, on 1, 8 and 64 endpoints.
-    shared_ctx_matrix: Case::new(matrix).needs(Can::MSG | Can::SHARED_TRANSMIT | Can::SHARED_RECEIVE)
-        .set("transmit_depth", OWN_DEPTH);
+    shared_ctx_matrix: lowered(Case::new(matrix)).needs(Can::SHARED_TRANSMIT | Can::SHARED_RECEIVE);
 }
 
-/// No number of endpoints has budgets of this that add up to the shared one.
-const OWN_DEPTH: &str = "10";
+/// No number of endpoints has own depths that add up to the shared one, and [`SIZES`] straddle the eager limit.
+fn lowered(case: Case) -> Case {
+    case.needs(Can::MSG).set("transmit_depth", "10").set("eager_limit", "4k")
+}
+
+const SIZES: [usize; 2] = [1000, 20_001];
 const SHARED_DEPTH: usize = 16;
 /// Small enough to go at once, since a send that waits for its match leaves the budget.
 const SMALL: usize = 24;
@@ -45,7 +48,7 @@ fn matrix(side: &Side) -> Outcome {
 
 fn scenario(side: &Side, count: usize, share_transmit: bool, share_receive: bool) -> Outcome {
     let mut group = Group::open(side, count, share_transmit, share_receive)?;
-    let sizes = if side.options.sizes.is_empty() { &[1000, 70_001][..] } else { &side.options.sizes };
+    let sizes = if side.options.sizes.is_empty() { &SIZES[..] } else { &side.options.sizes };
     for _ in 0..side.options.iterations.unwrap_or(1) {
         for &size in sizes {
             group.exchange(&vec![1; count], size).map_err(|failure| failure.during("one message a pair"))?;

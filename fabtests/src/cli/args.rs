@@ -34,7 +34,7 @@ pub struct Args {
     /// A case from `fabtest list`, or one of: run, list, info
     pub test: String,
     /// The server, as HOST or HOST:PORT. For `run`, parts of names come first: `rma,tagged`, or `all`
-    #[arg(value_name = "FILTER|HOST", num_args = 0..=2)]
+    #[arg(value_name = "FILTER|HOST")]
     pub operands: Vec<String>,
 
     /// The provider [default: FERROFAB_PROVIDER, or else each usable one]

@@ -147,11 +147,9 @@ impl Partner {
 
     /// Tells a server that there are no more cases, and lets a child exit by itself.
     pub fn part(mut self) {
-        let said = self.channel.send(Kind::Goodbye, &[]);
-        let closed = said
-            .and_then(|()| self.channel.receive())
-            .is_err_and(|it| it.kind() == io::ErrorKind::UnexpectedEof);
-        if let Some(child) = self.child.as_mut().filter(|_| closed) {
+        if let (Ok(()), Some(child)) = (self.channel.send(Kind::Goodbye, &[]), &mut self.child)
+            && self.channel.receive().is_err_and(|error| error.kind() == io::ErrorKind::UnexpectedEof)
+        {
             let _ = child.wait();
         }
     }

@@ -51,9 +51,11 @@ impl<'a> Plan<'a> {
             (true, &[host]) if host.contains(['.', ':']) || host.eq_ignore_ascii_case("localhost") => {
                 (crate::cases(), Some(host))
             }
-            (true, _) => (select(operands.first().copied(), args.exact)?, operands.get(1).copied()),
+            (true, [] | [_] | [_, _]) => {
+                (select(operands.first().copied(), args.exact)?, operands.get(1).copied())
+            }
             (false, [] | [_]) => (vec![named(&args.test)?], operands.first().copied()),
-            (false, [.., extra]) => return Err(Stop::usage(format!("unexpected argument {extra:?}"))),
+            (_, [.., extra]) => return Err(Stop::usage(format!("unexpected argument {extra:?}"))),
         };
         let place = match host {
             _ if args.child => Place::Child,

@@ -83,7 +83,8 @@ impl<'a> Report<'a> {
         self.bar.set_message(self.current.to_string());
     }
 
-    pub fn measured(&mut self, measurement: &Measurement) {
+    /// Returns whether the output is still open.
+    pub fn measured(&mut self, measurement: &Measurement) -> bool {
         let printed = if self.plan.args.json {
             let measurement = Some(measurement);
             self.json(&JsonLine {
@@ -100,6 +101,7 @@ impl<'a> Report<'a> {
         if self.printed.is_ok() {
             self.printed = printed;
         }
+        self.printed.is_ok()
     }
 
     fn row(&self, measurement: &Measurement) -> io::Result<()> {

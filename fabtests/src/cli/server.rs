@@ -10,10 +10,9 @@ use super::meeting::Partner;
 use super::plan::{Plan, Request};
 use super::report::Report;
 use super::{Status, Stop};
-use crate::harness::Measurement;
 use crate::harness::channel::{Kind, readable};
 use crate::harness::failure::Weight;
-use crate::harness::supervisor::{Ending, Job, Role, decline, supervise};
+use crate::harness::supervisor::{Ending, Job, Observer, Role, decline, supervise};
 use crate::{Failure, Options, Outcome, Target};
 
 pub fn serve_client(plan: &Plan<'_>, report: &mut Report<'_>) -> Result<(), Stop> {
@@ -41,7 +40,7 @@ pub fn serve_parent(plan: &Plan<'_>) -> Result<Status, Stop> {
         // The parent may be held up for long by whatever reads its output.
         while !readable(&[server.partner.channel.as_fd()], Duration::from_secs(3600)) {}
         match server.next() {
-            Ok(Some(request)) if server.answer(&request, &mut drop).other.is_ok() => {}
+            Ok(Some(request)) if server.answer(&request, &mut |_| true).other.is_ok() => {}
             Ok(None) => return Ok(Status::Passed),
             _ => return Ok(Status::Failed),
         }
@@ -64,7 +63,7 @@ impl Server<'_> {
         }
     }
 
-    fn answer(&mut self, request: &Request, measured: &mut dyn FnMut(Measurement)) -> Ending {
+    fn answer(&mut self, request: &Request, measured: Observer<'_>) -> Ending {
         match self.job(request) {
             Ok(job) => supervise(&job, Role::Server, &self.partner.channel, measured),
             Err(why) => decline(&self.partner.channel, why),

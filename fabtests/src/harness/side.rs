@@ -109,7 +109,7 @@ impl Side {
         self.pattern(id).and(self.is_server().into())
     }
 
-    /// The sizes that were asked for, or else a few from empty to rendezvous.
+    /// The sizes that were asked for, or else a few from empty to several chunks.
     pub fn sizes(&self) -> Vec<usize> {
         if !self.options.sizes.is_empty() {
             return self.options.sizes.clone();

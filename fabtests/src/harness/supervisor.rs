@@ -177,6 +177,9 @@ fn play(job: &Job, role: Role, line: &Arc<Line>) {
     line.tell(News::CleanedUp);
 }
 
+/// Takes each measurement, and returns whether anybody wants more.
+pub(crate) type Observer<'a> = &'a mut dyn FnMut(Measurement) -> bool;
+
 /// How both sides of a case ended.
 pub(crate) struct Ending {
     pub own: Outcome,
@@ -195,12 +198,7 @@ impl Ending {
 }
 
 /// Runs one side of `job` until both sides have an outcome.
-pub(crate) fn supervise(
-    job: &Job,
-    role: Role,
-    channel: &Arc<Channel>,
-    measured: &mut dyn FnMut(Measurement),
-) -> Ending {
+pub(crate) fn supervise(job: &Job, role: Role, channel: &Arc<Channel>, measured: Observer<'_>) -> Ending {
     match start(job, role, channel) {
         Ok((line, news)) => watch(&line, &news, channel, job.options.timeout, measured),
         Err(error) => decline(channel, Failure::from(error).during("starting the case")),
@@ -248,7 +246,7 @@ fn watch(
     news: &mpsc::Receiver<News>,
     channel: &Channel,
     timeout: Duration,
-    measured: &mut dyn FnMut(Measurement),
+    measured: Observer<'_>,
 ) -> Ending {
     let (mut own, mut other): (Option<Outcome>, Option<io::Result<Outcome>>) = (None, None);
     let (mut told, mut cleaned_up, mut failed_at) = (false, false, None::<Instant>);
@@ -262,7 +260,11 @@ fn watch(
         line.attention.clear();
         for each in news.try_iter() {
             match each {
-                News::Measured(measurement) => measured(measurement),
+                News::Measured(measurement) => {
+                    if !measured(measurement) {
+                        own = own.or(Some(Err(Failure::plain(Weight::Cause, "its output is closed"))));
+                    }
+                }
                 News::Ended(outcome) => own = own.or(Some(outcome)),
                 News::CleanedUp => cleaned_up = true,
             }

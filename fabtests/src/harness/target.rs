@@ -43,8 +43,8 @@ impl Target {
             Err(error) => return Verdict::Failed(format!("opening the channel between the sides: {error}")),
         };
         thread::scope(|scope| {
-            scope.spawn(|| supervise(&job, Role::Server, &server, &mut drop));
-            supervise(&job, Role::Client, &client, &mut drop).verdict(Role::Client)
+            scope.spawn(|| supervise(&job, Role::Server, &server, &mut |_| true));
+            supervise(&job, Role::Client, &client, &mut |_| true).verdict(Role::Client)
         })
     }
 

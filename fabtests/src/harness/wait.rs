@@ -24,13 +24,14 @@ pub(super) const SILENCE: Duration = Duration::from_millis(20);
 pub(crate) struct Deadline<'a> {
     line: &'a Line,
     timeout: Duration,
+    grace: Duration,
     since: Instant,
     advances: u64,
 }
 
 impl Deadline<'_> {
     pub(super) fn later(mut self, by: Duration) -> Self {
-        self.timeout += by;
+        self.grace = by;
         self
     }
 
@@ -45,7 +46,7 @@ impl Deadline<'_> {
         if advances != self.advances {
             (self.advances, self.since) = (advances, Instant::now());
         }
-        match self.timeout.checked_sub(self.since.elapsed()) {
+        match self.timeout.saturating_add(self.grace).checked_sub(self.since.elapsed()) {
             Some(left) => Ok(left.min(SLICE)),
             None => Err(Failure::here(
                 Weight::Symptom,
@@ -58,7 +59,13 @@ impl Deadline<'_> {
 impl Side {
     pub(crate) fn deadline(&self) -> Deadline<'_> {
         let (line, timeout) = (&*self.line, self.options.timeout);
-        Deadline { line, timeout, since: Instant::now(), advances: line.advances.load(Relaxed) }
+        Deadline {
+            line,
+            timeout,
+            grace: Duration::ZERO,
+            since: Instant::now(),
+            advances: line.advances.load(Relaxed),
+        }
     }
 
     /// Notes that the case is getting somewhere, which puts off both sides' deadlines. The harness's waits
