@@ -114,22 +114,25 @@ impl Waiters {
         if let found @ Some(_) = look() {
             return Ok(found);
         }
-        let start = Instant::now();
-        while start.elapsed() < self.spin_time.min(timeout.unwrap_or(Duration::MAX)) {
-            if let found @ Some(_) = look() {
-                return Ok(found);
-            }
-        }
+        // It joins before it spins, since a signal ends a wait that has not slept yet too.
         let Some(bell) = self.join()? else { return Ok(None) };
+        let start = Instant::now();
         let outcome = loop {
-            bell.clear();
+            let waited = start.elapsed();
+            let spinning = waited < self.spin_time;
+            if !spinning {
+                bell.clear();
+            }
             let found = look();
-            let left = timeout.map(|timeout| timeout.saturating_sub(start.elapsed()));
+            let left = timeout.map(|timeout| timeout.saturating_sub(waited));
             let signalled = || {
                 self.bells().waiting.iter().any(|(each, signalled)| *signalled && Arc::ptr_eq(each, &bell))
             };
             if found.is_some() || left == Some(Duration::ZERO) || signalled() {
                 break Ok(found);
+            }
+            if spinning {
+                continue;
             }
             let sources = sources();
             let nap = enlist_all(&sources, wake, &bell).into_iter().chain(left).min();
