@@ -13,6 +13,7 @@ pub fn providers() -> Vec<Arc<dyn Provider>> {
         #[cfg(not(feature = "verbs"))]
         Arc::new(crate::no_verbs::NoVerbs),
         Arc::new(ferrofab_tcp::Tcp),
+        Arc::new(ferrofab_shm::Shm),
     ]
 }
 

@@ -19,6 +19,16 @@ pub struct Interface {
 }
 
 impl Interface {
+    /// `127.0.0.1`, with any port.
+    pub fn loopback() -> Self {
+        Self {
+            name: "lo".into(),
+            network: "127.0.0.0/8".into(),
+            address: (Ipv4Addr::LOCALHOST, 0).into(),
+            wildcard: false,
+        }
+    }
+
     /// Where to listen: [`address`](Self::address), or every address of its family.
     pub fn listen_address(&self) -> SocketAddr {
         match self.address {
@@ -60,6 +70,11 @@ pub fn all() -> Result<Vec<Interface>> {
         Interface { name: each.name, network, address, wildcard: false }
     };
     Ok(found.into_iter().map(describe).collect())
+}
+
+/// Whether `ip` is one of this host's.
+pub fn is_local(ip: IpAddr) -> bool {
+    ip.is_loopback() || if_addrs::get_if_addrs().is_ok_and(|found| found.iter().any(|each| each.ip() == ip))
 }
 
 /// The addresses that fit the source and destination of `hints`, best first.

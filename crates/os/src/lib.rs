@@ -6,6 +6,7 @@ pub mod clock;
 mod copy;
 pub mod interfaces;
 mod lock;
+mod pace;
 mod poller;
 mod table;
 
@@ -13,6 +14,7 @@ pub use acceptors::Acceptors;
 pub use bell::{Bell, sleep};
 pub use copy::copy;
 pub use lock::{BiasedLock, Guard};
+pub use pace::Pace;
 pub use poller::{Interest, Poller, Ready};
 pub use table::Table;
 

@@ -1,0 +1,60 @@
+//! ferrofab's provider for peers on the same host, over shared memory.
+
+mod link;
+mod ring;
+mod segment;
+mod socket;
+mod transport;
+
+use ferrofab_core::settings::Setting;
+use ferrofab_core::{Address, Error, ErrorKind, Hints, Info, Provider, Result};
+use ferrofab_engine::Profile;
+use ferrofab_os::interfaces::{self, Interface};
+pub use transport::ShmTransport;
+
+/// The shm provider.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Shm;
+
+impl Shm {
+    /// What the engine needs to know.
+    pub fn profile() -> Profile {
+        let mut profile = Profile::default();
+        profile.eager_limit = transport::EAGER_LIMIT;
+        profile.thresholds = vec![ring::INLINE - ferrofab_engine::PARTING_OVERHEAD, ring::PIECE, ring::ARENA];
+        profile
+    }
+}
+
+/// The address that endpoints are named by. No packet is sent to it, so loopback need not even be up.
+fn home(hints: &Hints) -> Result<Interface> {
+    if let Some(destination) = &hints.destination {
+        let addresses = Address::resolve(destination)?;
+        if !addresses.iter().filter_map(Address::socket).any(|socket| interfaces::is_local(socket.ip())) {
+            let message =
+                format!("the destination {destination:?} is another host, and shm reaches only this one");
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+    }
+    if hints.source.is_none() && hints.destination.is_none() {
+        return Ok(Interface::loopback());
+    }
+    Ok(interfaces::matching(hints)?.remove(0))
+}
+
+impl Provider for Shm {
+    fn name(&self) -> &str {
+        "shm"
+    }
+
+    fn settings(&self) -> Vec<&'static Setting> {
+        ferrofab_engine::settings()
+    }
+
+    fn discover(&self, hints: &Hints) -> Result<Vec<Info>> {
+        let home = home(hints)?;
+        let address = home.listen_address().into();
+        let open = move || ShmTransport::new("shm", home.clone());
+        Ok(vec![ferrofab_engine::offer("shm", "shm", address, Self::profile(), &hints.settings, open)?])
+    }
+}

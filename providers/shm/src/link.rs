@@ -1,0 +1,124 @@
+//! One link: a socket, and once it is accepted, two rings.
+
+use std::io;
+use std::os::fd::OwnedFd;
+
+use ferrofab_core::{ErrorKind, Fault};
+use ferrofab_engine::{LinkId, Sink};
+use socket2::Socket;
+
+use crate::ring::{Corrupt, Reader, Writer};
+use crate::segment::Segment;
+use crate::socket::{self, MAX_PACKET, packet};
+
+pub(crate) const SCRIBBLED: Fault =
+    Fault::new(ErrorKind::Protocol, &"the peer wrote nonsense into the shared ring");
+
+/// The packets that one socket gets in one poll.
+const PACKETS_PER_POLL: usize = 16;
+
+pub(crate) struct Rings {
+    pub(crate) writer: Writer,
+    pub(crate) reader: Reader,
+    _segment: Segment,
+}
+
+impl From<Segment> for Rings {
+    fn from(segment: Segment) -> Self {
+        // SAFETY: the ends and the segment are dropped together, and never taken apart.
+        let (writer, reader) = unsafe { segment.ends() };
+        Self { writer, reader, _segment: segment }
+    }
+}
+
+pub(crate) struct Link {
+    pub(crate) rings: Option<Rings>,
+    /// It has carried something since the last look for idle links.
+    pub(crate) used: bool,
+    /// It is among those that every poll reads.
+    pub(crate) active: bool,
+    dialled: bool,
+    pub(crate) socket: Socket,
+}
+
+impl Link {
+    pub(crate) fn new(socket: Socket, dialled: bool, rings: Option<Rings>) -> Self {
+        Self { rings, used: false, active: false, dialled, socket }
+    }
+
+    #[cold]
+    pub(crate) fn ring_doorbell(&self) {
+        // A full socket has doorbells enough, and a broken one is found by reading it.
+        let _ = socket::send(&self.socket, packet::DOORBELL, &[], None);
+    }
+
+    #[inline(always)]
+    pub(crate) fn read_ring(&mut self, id: LinkId, sink: &mut impl Sink) {
+        let Some(rings) = &mut self.rings else { return };
+        self.used = true;
+        let outcome = rings.reader.read(
+            #[inline(always)]
+            |ptr, len| {
+                // SAFETY: a record stays mapped during the call.
+                unsafe { sink.received_shared(id, ptr, len) }
+            },
+        );
+        match outcome {
+            Ok(false) => {}
+            Ok(true) => self.ring_doorbell(),
+            Err(Corrupt) => sink.closed(id, SCRIBBLED),
+        }
+    }
+
+    /// Reads the socket, and then the ring, so that the end comes after all that was written before it.
+    pub(crate) fn read_socket(&mut self, id: LinkId, sink: &mut impl Sink) {
+        let outcome = self.read_packets(id, sink);
+        self.read_ring(id, sink);
+        if let Err(fault) = outcome {
+            sink.closed(id, fault);
+        }
+    }
+
+    fn read_packets(&mut self, id: LinkId, sink: &mut impl Sink) -> Result<(), Fault> {
+        let mut buffer = [0; MAX_PACKET];
+        for _ in 0..PACKETS_PER_POLL {
+            match socket::receive(&self.socket, &mut buffer) {
+                Ok(([], _)) => {
+                    return Err(Fault::new(
+                        ErrorKind::PeerLost,
+                        &"the peer's process ended, or closed without a goodbye",
+                    ));
+                }
+                Ok(([packet::DOORBELL], None)) if self.rings.is_some() => {}
+                Ok(([packet::BYTES, bytes @ ..], None)) if self.rings.is_none() => sink.received(id, bytes),
+                Ok(([packet::MEMORY], Some(file))) if self.dialled && self.rings.is_none() => {
+                    self.map(&file)?
+                }
+                Ok(_) => {
+                    return Err(Fault::new(
+                        ErrorKind::Protocol,
+                        &"the peer does not speak this version of ferrofab's shm protocol",
+                    ));
+                }
+                Err(error)
+                    if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) =>
+                {
+                    break;
+                }
+                Err(error) => return Err(Fault::os(&"cannot read the link's socket", &error)),
+            }
+        }
+        Ok(())
+    }
+
+    fn map(&mut self, file: &OwnedFd) -> Result<(), Fault> {
+        let segment = Segment::open(file).map_err(|error| match error.kind() {
+            io::ErrorKind::InvalidData => {
+                Fault::new(ErrorKind::Protocol, &"the peer's memory is unsealed or of the wrong size")
+            }
+            _ => Fault::os(&"cannot map the link's memory", &error),
+        })?;
+        self.rings = Some(segment.into());
+        Ok(())
+    }
+}

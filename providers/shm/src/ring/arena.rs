@@ -1,0 +1,77 @@
+//! The writer's allocator for records that do not fit a cell. Only the writer knows its state.
+//!
+//! The arena is mapped in full, but its pages exist only up to a limit that grows with the traffic, so a link
+//! that carries short messages costs little.
+
+use std::collections::VecDeque;
+
+/// The bytes that are mapped.
+pub(crate) const ARENA: usize = 512 << 10;
+/// The bytes that exist from the start.
+pub(crate) const SMALLEST: usize = 8 << 10;
+/// A payload is cut into pieces of this size, so that the reader copies one while the writer copies the next.
+pub(crate) const PIECE: usize = 16 << 10;
+const LINE: usize = 64;
+
+/// Makes the pages of a range of the arena exist, or says that memory has run out.
+pub(crate) type Populate = Box<dyn FnMut(std::ops::Range<usize>) -> bool + Send>;
+
+pub(crate) struct Arena {
+    limit: usize,
+    /// Where the last record ends.
+    head: usize,
+    /// The unread records, oldest first: each one's count in the ring, and where it starts.
+    unread: VecDeque<(u32, usize)>,
+    /// `None` once the arena can grow no more.
+    populate: Option<Populate>,
+}
+
+impl Arena {
+    pub(crate) const INITIAL: usize = SMALLEST;
+
+    /// An arena whose first [`INITIAL`](Self::INITIAL) bytes exist.
+    pub(crate) fn new(populate: Populate) -> Self {
+        Self { limit: SMALLEST, head: 0, unread: VecDeque::new(), populate: Some(populate) }
+    }
+
+    /// Finds room for record `count`: `head` bytes and the start of `body` bytes, which begin a cache line.
+    /// Returns the record's offset, and how much of the body it takes.
+    #[inline]
+    pub(super) fn reserve(&mut self, count: u32, head: usize, body: usize) -> Option<(usize, usize)> {
+        while self.limit < body.saturating_mul(8) && self.grow() {}
+        let (lead, len) = (head.next_multiple_of(LINE), body.min(PIECE).min(self.limit / 4));
+        let size = lead + len.next_multiple_of(LINE);
+        let tail = self.unread.front().map(|(_, start)| *start);
+        let start = match tail {
+            Some(tail) if self.head <= tail => Some(self.head).filter(|start| start + size <= tail)?,
+            _ if self.head + size <= self.limit => self.head,
+            _ if tail.is_none_or(|tail| size <= tail) => 0,
+            _ => return None,
+        };
+        self.head = start + size;
+        self.unread.push_back((count, start));
+        Some((start + lead - head, len))
+    }
+
+    /// Frees the `gain` records from count `first` on.
+    pub(super) fn reclaim(&mut self, first: u32, gain: u32) {
+        let read = self.unread.partition_point(|(count, _)| count.wrapping_sub(first) < gain);
+        self.unread.drain(..read);
+    }
+
+    /// Grows if that makes room now, which it does not while the records have wrapped round.
+    pub(super) fn grow_when_full(&mut self) -> bool {
+        self.unread.front().is_some_and(|(_, tail)| self.head > *tail) && self.grow()
+    }
+
+    #[inline]
+    fn grow(&mut self) -> bool {
+        let Some(populate) = &mut self.populate else { return false };
+        let grown = populate(self.limit..2 * self.limit);
+        if grown {
+            self.limit *= 2;
+        }
+        self.populate.take_if(|_| !grown || self.limit == ARENA);
+        grown
+    }
+}

@@ -1,0 +1,300 @@
+//! One direction of a link: a ring with one writer and one reader, in memory that both map.
+//!
+//! The ring is a row of cache-line *cells*. A short record is all in its cell, so it crosses between cores as
+//! one line. A longer one is in the [`Arena`], and its cell says where. The reader trusts nothing in either.
+//!
+//! # Sleeping
+//!
+//! A side that stops looking sets its flag, fences, and looks once more. The other side stores, fences, and
+//! reads the flag. So either the last look finds the store, or the flag is seen and a doorbell is rung.
+
+mod arena;
+#[cfg(all(test, loom))]
+mod model;
+mod sync;
+#[cfg(all(test, not(loom)))]
+mod tests;
+
+use std::ptr::NonNull;
+
+pub(crate) use arena::{ARENA, Arena, PIECE};
+use sync::{AtomicU32, AtomicU64, Fence, Ordering, UnsafeCell, fence};
+
+const CELLS: u32 = if cfg!(all(test, loom)) { 2 } else { 256 };
+/// The longest record that fits a cell.
+pub(crate) const INLINE: usize = 56;
+/// A writer without room has at least this much unread, so a reader checks on it once in this much.
+const CHECK_EVERY: usize = arena::SMALLEST / 4;
+
+/// The peer wrote something that no honest one does.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct Corrupt;
+
+/// Alone in its pair of cache lines, which the processor fetches together.
+#[derive(Default)]
+#[repr(C, align(128))]
+struct Apart(AtomicU32);
+
+#[repr(C, align(64))]
+struct Cell {
+    /// A [`Stamp`]. Storing it publishes the record.
+    stamp: AtomicU64,
+    bytes: UnsafeCell<[u8; INLINE]>,
+}
+
+/// The shared part of a ring. It starts as all zeros, and any bits are a valid value.
+#[repr(C)]
+pub(crate) struct Shared {
+    /// The records that the reader has finished with.
+    consumed: Apart,
+    reader_sleeps: Apart,
+    writer_sleeps: Apart,
+    cells: [Cell; CELLS as usize],
+}
+
+/// The lap of the ring in 16 bits, then the length in 24, then one more than the arena offset, or 0.
+#[derive(Clone, Copy)]
+struct Stamp(u64);
+
+impl Stamp {
+    #[inline(always)]
+    fn lap_of(count: u32) -> u16 {
+        ((count / CELLS) as u16).wrapping_add(1)
+    }
+
+    #[inline(always)]
+    fn new(count: u32, len: usize, offset: Option<usize>) -> Self {
+        Self(
+            u64::from(Self::lap_of(count))
+                | (len as u64) << 16
+                | offset.map_or(0, |offset| offset as u64 + 1) << 40,
+        )
+    }
+
+    #[inline(always)]
+    fn lap(self) -> u16 {
+        self.0 as u16
+    }
+
+    #[inline(always)]
+    fn len(self) -> usize {
+        (self.0 >> 16) as usize & 0xff_ffff
+    }
+
+    #[inline(always)]
+    fn offset(self) -> Option<usize> {
+        ((self.0 >> 40) as usize).checked_sub(1)
+    }
+}
+
+/// Where a ring is mapped.
+#[derive(Clone, Copy)]
+pub(crate) struct Place {
+    shared: NonNull<Shared>,
+    arena: NonNull<u8>,
+}
+
+// SAFETY: the memory is shared with another process already, and is reached only by atomics and raw copies.
+unsafe impl Send for Place {}
+
+impl Place {
+    /// # Safety
+    ///
+    /// `shared`, and [`ARENA`] bytes at `arena`, stay mapped for as long as any copy of the result is used.
+    pub(crate) unsafe fn new(shared: NonNull<Shared>, arena: NonNull<u8>) -> Self {
+        Self { shared, arena }
+    }
+
+    #[inline(always)]
+    fn shared(&self) -> &Shared {
+        // SAFETY: it is mapped, and all of it is interior-mutable.
+        unsafe { self.shared.as_ref() }
+    }
+
+    #[inline(always)]
+    fn cell(&self, count: u32) -> &Cell {
+        &self.shared().cells[(count % CELLS) as usize]
+    }
+}
+
+/// Takes a sleeper's flag. Whoever gets `true` must ring the doorbell.
+#[inline(always)]
+fn take_flag(flag: &Apart) -> bool {
+    flag.0.load(Ordering::Relaxed) != 0 && flag.0.swap(0, Ordering::Relaxed) != 0
+}
+
+pub(crate) struct Writer {
+    place: Place,
+    produced: u32,
+    /// The reader's count when it was last looked at.
+    consumed: u32,
+    /// The count at the last check for a sleeping reader.
+    announced: u32,
+    arena: Arena,
+    /// The last write found no room.
+    pub(crate) blocked: bool,
+    pub(crate) corrupt: bool,
+}
+
+impl Writer {
+    pub(crate) fn new(place: Place, arena: Arena) -> Self {
+        Self { place, produced: 0, consumed: 0, announced: 0, arena, blocked: false, corrupt: false }
+    }
+
+    /// Writes all of `head`, which is at most a cache line, and the start of `body`. Returns how much of it.
+    #[inline(always)]
+    pub(crate) fn write(&mut self, head: &[u8], body: &[u8]) -> Option<usize> {
+        if head.len() + body.len() > INLINE {
+            return self.write_pieces(head, body);
+        }
+        if self.produced.wrapping_sub(self.consumed) == CELLS && !self.refresh() {
+            return None;
+        }
+        self.place.cell(self.produced).bytes.with_mut(|to| {
+            // SAFETY: both parts fit the cell, which the reader has finished with.
+            unsafe {
+                ferrofab_os::copy(head.as_ptr(), to.cast(), head.len());
+                ferrofab_os::copy(body.as_ptr(), to.cast::<u8>().add(head.len()), body.len());
+            }
+        });
+        self.publish(head.len() + body.len(), None);
+        Some(body.len())
+    }
+
+    #[inline(never)]
+    fn write_pieces(&mut self, mut head: &[u8], body: &[u8]) -> Option<usize> {
+        let mut taken = None;
+        while taken != Some(body.len()) {
+            let rest = &body[taken.unwrap_or(0)..];
+            let Some((offset, len)) = self.reserve(head.len(), rest.len()) else { break };
+            // SAFETY: the arena gave a range for the head and `len` bytes, which the reader has finished with.
+            unsafe {
+                let to = self.place.arena.as_ptr().add(offset);
+                ferrofab_os::copy(head.as_ptr(), to, head.len());
+                to.add(head.len()).copy_from_nonoverlapping(rest.as_ptr(), len);
+            }
+            self.publish(head.len() + len, Some(offset));
+            (head, taken) = (&[], Some(taken.unwrap_or(0) + len));
+        }
+        taken
+    }
+
+    fn reserve(&mut self, head: usize, body: usize) -> Option<(usize, usize)> {
+        loop {
+            if self.produced.wrapping_sub(self.consumed) < CELLS
+                && let found @ Some(_) = self.arena.reserve(self.produced, head, body)
+            {
+                return found;
+            }
+            if !self.refresh()
+                && (self.produced.wrapping_sub(self.consumed) == CELLS || !self.arena.grow_when_full())
+            {
+                return None;
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn publish(&mut self, len: usize, offset: Option<usize>) {
+        // Pairs with the acquire in `Reader::read`.
+        self.place.cell(self.produced).stamp.store(Stamp::new(self.produced, len, offset).0, sync::release());
+        self.produced = self.produced.wrapping_add(1);
+        self.blocked = false;
+    }
+
+    /// Looks at the reader's count. Returns whether it has moved; if not, the writer is blocked.
+    #[inline(never)]
+    fn refresh(&mut self) -> bool {
+        // Pairs with the release in `Reader::read`.
+        let consumed = self.place.shared().consumed.0.load(Ordering::Acquire);
+        let gain = consumed.wrapping_sub(self.consumed);
+        self.corrupt |= gain > self.produced.wrapping_sub(self.consumed);
+        self.blocked = gain == 0 || self.corrupt;
+        if !self.blocked {
+            self.arena.reclaim(self.consumed, gain);
+            self.consumed = consumed;
+        }
+        !self.blocked
+    }
+
+    /// Whether the reader must be woken for the records written since the last call.
+    #[inline(always)]
+    pub(crate) fn must_ring(&mut self) -> bool {
+        if std::mem::replace(&mut self.announced, self.produced) == self.produced {
+            return false;
+        }
+        fence(Fence::AfterWriting);
+        take_flag(&self.place.shared().reader_sleeps)
+    }
+
+    /// Asks a reader to ring when it makes room. Returns `false` if it already has made some.
+    pub(crate) fn arm(&mut self) -> bool {
+        self.place.shared().writer_sleeps.0.store(1, Ordering::Relaxed);
+        fence(Fence::BeforeWriterSleeps);
+        !self.refresh()
+    }
+}
+
+pub(crate) struct Reader {
+    place: Place,
+    consumed: u32,
+    /// The weight of the records read since the last check for a sleeping writer.
+    unchecked: usize,
+}
+
+impl Reader {
+    pub(crate) fn new(place: Place) -> Self {
+        Self { place, consumed: 0, unchecked: 0 }
+    }
+
+    /// Whether [`read`](Self::read) has something to report.
+    #[inline(always)]
+    pub(crate) fn is_ready(&self) -> bool {
+        let stamp = Stamp(self.place.cell(self.consumed).stamp.load(Ordering::Relaxed));
+        stamp.lap() != Stamp::lap_of(self.consumed).wrapping_sub(1)
+    }
+
+    /// Gives `take` each record that is there, up to one lap. The bytes stay mapped during the call, but a
+    /// hostile writer may change them. Returns whether the writer must be woken.
+    #[inline(always)]
+    pub(crate) fn read(&mut self, mut take: impl FnMut(*const u8, usize)) -> Result<bool, Corrupt> {
+        for _ in 0..CELLS {
+            let (cell, lap) = (self.place.cell(self.consumed), Stamp::lap_of(self.consumed));
+            // Pairs with the release in `Writer::publish`.
+            let stamp = Stamp(cell.stamp.load(Ordering::Acquire));
+            if stamp.lap() == lap.wrapping_sub(1) {
+                break;
+            }
+            let len = stamp.len();
+            match stamp.offset() {
+                _ if stamp.lap() != lap => return Err(Corrupt),
+                None if len <= INLINE => {}
+                Some(offset) if offset + len <= ARENA => self.unchecked += len,
+                _ => return Err(Corrupt),
+            }
+            let arena =
+                stamp.offset().map(|offset| self.place.arena.as_ptr().wrapping_add(offset).cast_const());
+            cell.bytes.with(
+                #[inline(always)]
+                |inline| take(arena.unwrap_or(inline.cast()), len),
+            );
+            self.consumed = self.consumed.wrapping_add(1);
+            self.unchecked += CHECK_EVERY.div_ceil(CELLS as usize / 2);
+            // Pairs with the acquire in `Writer::refresh`. The line stays here until the writer runs short.
+            self.place.shared().consumed.0.store(self.consumed, sync::release());
+        }
+        if self.unchecked < CHECK_EVERY {
+            return Ok(false);
+        }
+        self.unchecked = 0;
+        fence(Fence::AfterReading);
+        Ok(take_flag(&self.place.shared().writer_sleeps))
+    }
+
+    /// Asks the writer to ring for its next record. Returns `false` if one is there already.
+    pub(crate) fn arm(&self) -> bool {
+        self.place.shared().reader_sleeps.0.store(1, Ordering::Relaxed);
+        fence(Fence::BeforeReaderSleeps);
+        !self.is_ready()
+    }
+}

@@ -1,0 +1,100 @@
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::*;
+use crate::segment::Segment;
+
+/// A ring as both processes see it. The segments keep it mapped.
+fn ring() -> ([Segment; 2], Writer, Reader) {
+    let (listener, file) = Segment::create().unwrap();
+    let dialler = Segment::open(&file).unwrap();
+    // SAFETY: the segments are returned with the ends.
+    let ((writer, _), (_, reader)) = unsafe { (listener.ends(), dialler.ends()) };
+    ([listener, dialler], writer, reader)
+}
+
+fn drain(reader: &mut Reader, into: &mut Vec<u8>) -> Result<bool, Corrupt> {
+    // SAFETY: the writer is this thread, so the record is still.
+    reader.read(|ptr, len| into.extend_from_slice(unsafe { std::slice::from_raw_parts(ptr, len) }))
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 32, rng_seed: RngSeed::Fixed(2), failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn the_stream_is_exact_and_a_blocked_writer_is_woken(
+        writes in prop::collection::vec((0..=64_usize, prop_oneof![0..80_usize, 0..3000_usize, 0..200_000_usize], 0..40_u8), 1..200),
+        largest in prop_oneof![Just(24_usize), Just(900), Just(usize::MAX)],
+    ) {
+        let (_mapped, mut writer, mut reader) = ring();
+        let source: Vec<u8> = (0..300_000_u32).map(|at| (at.wrapping_mul(0x9e37_79b1) >> 24) as u8).collect();
+        let (mut sent, mut seen) = (Vec::new(), Vec::new());
+        for (index, (head, body, luck)) in writes.into_iter().enumerate() {
+            let (head, body) = (&source[index..index + head], &source[index * 3..][..body.min(largest)]);
+            match writer.write(head, body) {
+                Some(taken) => sent.extend([head, &body[..taken]].concat()),
+                None => prop_assert!(writer.blocked),
+            }
+            if writer.blocked {
+                prop_assert!(writer.arm());
+                prop_assert_eq!(drain(&mut reader, &mut seen), Ok(true));
+            } else if luck == 0 {
+                drain(&mut reader, &mut seen).unwrap();
+            }
+        }
+        drain(&mut reader, &mut seen).unwrap();
+        prop_assert!(sent == seen);
+    }
+}
+
+#[test]
+fn the_counts_wrap_round() {
+    let (_mapped, mut writer, mut reader) = ring();
+    let near_end = 0_u32.wrapping_sub(CELLS);
+    (writer.produced, writer.consumed, reader.consumed) = (near_end, near_end, near_end);
+    writer.place.shared().consumed.0.store(near_end, Ordering::Relaxed);
+    for cell in &writer.place.shared().cells {
+        cell.stamp.store(Stamp::new(near_end - 1, 0, None).0, Ordering::Relaxed);
+    }
+    for value in 0..3 * CELLS {
+        let mut seen = Vec::new();
+        assert_eq!(writer.write(&[], &value.to_le_bytes()), Some(4));
+        drain(&mut reader, &mut seen).unwrap();
+        assert_eq!(seen, value.to_le_bytes());
+    }
+}
+
+#[test]
+fn a_scribbled_stamp_is_found_and_nothing_is_read() {
+    for stamp in [
+        Stamp(0x7777),
+        Stamp::new(0, INLINE + 1, None),
+        Stamp::new(0, 2, Some(ARENA - 1)),
+        Stamp(u64::MAX << 16 | 1),
+    ] {
+        let (_mapped, writer, mut reader) = ring();
+        writer.place.cell(0).stamp.store(stamp.0, Ordering::Relaxed);
+        assert!(reader.is_ready());
+        assert_eq!(reader.read(|_, _| panic!("a record was read")), Err(Corrupt));
+    }
+}
+
+#[test]
+fn a_scribbled_count_stops_the_writer() {
+    let (_mapped, mut writer, _) = ring();
+    writer.place.shared().consumed.0.store(CELLS + 1, Ordering::Relaxed);
+    assert_eq!(std::iter::from_fn(|| writer.write(&[], &[1])).count(), CELLS as usize);
+    assert!(writer.corrupt);
+}
+
+#[test]
+fn an_arena_that_cannot_grow_still_carries_everything() {
+    let (_mapped, mut writer, mut reader) = ring();
+    writer.arena = Arena::new(Box::new(|_| false));
+    let (body, mut seen) = (Vec::from_iter((0..100_000_u32).map(|at| (at % 251) as u8)), Vec::new());
+    while seen.len() < body.len() {
+        assert!(writer.write(&[], &body[seen.len()..]).unwrap() <= Arena::INITIAL);
+        drain(&mut reader, &mut seen).unwrap();
+    }
+    assert!(seen == body);
+}

@@ -1,0 +1,104 @@
+//! The Unix socket beside each link. It carries the greeting, the link's memory and doorbells, and its end is
+//! how a peer's death is seen. Its name is abstract, so no file is ever left behind.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::fd::{BorrowedFd, OwnedFd};
+
+use rustix::net::{
+    self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, SocketAddrUnix,
+};
+use socket2::{Domain, Socket, Type};
+
+/// The first byte of each packet. A new layout of the memory takes a new number.
+pub(crate) mod packet {
+    /// Bytes of the stream, before the link has memory.
+    pub(crate) const BYTES: u8 = 1;
+    /// Comes with the file of a link's memory, in layout 1.
+    pub(crate) const MEMORY: u8 = 2;
+    pub(crate) const DOORBELL: u8 = 3;
+}
+
+pub(crate) const MAX_PACKET: usize = 512;
+
+/// The ports that a listener chooses from.
+const PORTS: std::ops::Range<u32> = 1024..65536;
+
+fn name(realm: &str, address: SocketAddr) -> io::Result<SocketAddrUnix> {
+    let address = SocketAddr::new(address.ip(), address.port());
+    Ok(SocketAddrUnix::new_abstract_name(format!("ferrofab/{realm}/{address}").as_bytes())?)
+}
+
+fn new_socket() -> io::Result<Socket> {
+    Socket::new(Domain::UNIX, Type::SEQPACKET.nonblocking(), None)
+}
+
+/// Binds `address`, or a free port of its host if its port is 0.
+pub(crate) fn bind(realm: &str, mut address: SocketAddr) -> io::Result<(Socket, SocketAddr)> {
+    let socket = new_socket()?;
+    let (first, tries) = match address.port() {
+        0 => (u32::from_le_bytes(ferrofab_os::random()?) >> 1, PORTS.len() as u32),
+        _ => return Ok(net::bind(&socket, &name(realm, address)?).map(|()| (socket, address))?),
+    };
+    for step in 0..tries {
+        address.set_port((PORTS.start + (first + step) % tries) as u16);
+        match net::bind(&socket, &name(realm, address)?) {
+            Err(rustix::io::Errno::ADDRINUSE) => {}
+            outcome => return Ok(outcome.map(|()| (socket, address))?),
+        }
+    }
+    Err(io::ErrorKind::AddrInUse.into())
+}
+
+/// Connects to the listener at a local `address`, or else to one on every address with its port.
+pub(crate) fn connect(realm: &str, address: SocketAddr) -> io::Result<Socket> {
+    let socket = new_socket()?;
+    let any: IpAddr =
+        if address.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    match net::connect(&socket, &name(realm, address)?) {
+        Err(rustix::io::Errno::CONNREFUSED) => {
+            net::connect(&socket, &name(realm, (any, address.port()).into())?)?
+        }
+        outcome => outcome?,
+    }
+    Ok(socket)
+}
+
+/// Whether the other end belongs to this process's user.
+pub(crate) fn is_same_user(socket: &Socket) -> bool {
+    net::sockopt::socket_peercred(socket).is_ok_and(|peer| peer.uid == rustix::process::geteuid())
+}
+
+pub(crate) fn send(socket: &Socket, kind: u8, bytes: &[u8], file: Option<BorrowedFd<'_>>) -> io::Result<()> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    if file.is_some() {
+        control.push(SendAncillaryMessage::ScmRights(file.as_slice()));
+    }
+    net::sendmsg(socket, &[IoSlice::new(&[kind]), IoSlice::new(bytes)], &mut control, SendFlags::NOSIGNAL)?;
+    Ok(())
+}
+
+/// The next packet, and the file that came with it. An empty packet is the end.
+pub(crate) fn receive<'a>(
+    socket: &Socket,
+    buffer: &'a mut [u8; MAX_PACKET],
+) -> io::Result<(&'a [u8], Option<OwnedFd>)> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let mut receive =
+        || net::recvmsg(socket, &mut [IoSliceMut::new(buffer)], &mut control, RecvFlags::CMSG_CLOEXEC);
+    // A peer that closed with doorbells unread is reported once, ahead of the packets that it had sent.
+    let message = receive()
+        .or_else(|errno| if errno == rustix::io::Errno::CONNRESET { receive() } else { Err(errno) })?;
+    if message.flags.contains(ReturnFlags::CTRUNC) {
+        return Err(rustix::io::Errno::MFILE.into());
+    }
+    let file = control.drain().find_map(|message| match message {
+        RecvAncillaryMessage::ScmRights(mut files) => files.next(),
+        _ => None,
+    });
+    Ok((&buffer[..message.bytes], file))
+}

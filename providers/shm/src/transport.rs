@@ -1,0 +1,312 @@
+//! Making links, and polling only those that carry traffic.
+
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
+
+use ferrofab_core::{Address, Error, ErrorKind, Fault, Result, Statistics};
+use ferrofab_engine::{LinkId, ListenerId, Path, Sink, Transport};
+use ferrofab_os::interfaces::{self, Interface};
+use ferrofab_os::{Acceptors, Interest, Pace, Poller, Ready, Table, clock};
+use socket2::Socket;
+
+use crate::link::{Link, SCRIBBLED};
+use crate::segment::Segment;
+use crate::socket::{self, packet};
+
+/// Beyond this, the round trip of a rendezvous is lost in the time of the copy.
+pub(crate) const EAGER_LIMIT: usize = 128 << 10;
+/// A link that carries nothing for this long is no longer polled, and its peer rings a doorbell.
+const IDLE_TIME: Duration = Duration::from_millis(10);
+/// This many links are polled however idle they are.
+const ALWAYS_POLLED: usize = 2;
+/// How long a listener rests when descriptors have run out.
+const REST: Duration = Duration::from_millis(100);
+
+/// The links of one domain.
+pub struct ShmTransport {
+    links: Table<Link>,
+    /// The links whose rings every poll reads.
+    active: Vec<u32>,
+    /// The links whose last write found no room.
+    blocked: Vec<u32>,
+    pace: Pace,
+    pruned_at: Duration,
+    poller: Poller,
+    ready: Vec<Ready>,
+    acceptors: Acceptors,
+    realm: &'static str,
+    home: Interface,
+    doorbells: u64,
+}
+
+impl ShmTransport {
+    /// A transport that meets only others of the same `realm`, and that names wildcard listeners by `home`.
+    pub fn new(realm: &'static str, home: Interface) -> Result<Self> {
+        Ok(Self {
+            links: Table::default(),
+            active: Vec::new(),
+            blocked: Vec::new(),
+            pace: Pace::default(),
+            pruned_at: Duration::ZERO,
+            poller: Poller::new().map_err(|error| Error::os("making an epoll set", error))?,
+            ready: Vec::new(),
+            acceptors: Acceptors::default(),
+            realm,
+            home,
+            doorbells: 0,
+        })
+    }
+
+    /// Reads the rings, with no system call. Returns whether any had something.
+    #[inline(always)]
+    pub fn poll_rings(&mut self, sink: &mut impl Sink) -> bool {
+        let mut found = false;
+        for &number in &self.active {
+            if let Some(link) = self.links.get_mut(number)
+                && link.rings.as_ref().is_some_and(|rings| rings.reader.is_ready())
+            {
+                link.read_ring(LinkId(number), sink);
+                found = true;
+            }
+        }
+        found
+    }
+
+    /// Looks for new links, doorbells and deaths, which takes a system call.
+    #[inline(never)]
+    pub fn poll_sockets(&mut self, sink: &mut impl Sink) {
+        self.poller.poll(&mut self.ready);
+        for index in 0..self.ready.len() {
+            let token = self.ready[index].token;
+            if let Ok(number) = u32::try_from(token) {
+                self.read_socket(number, sink);
+            } else if let Some(listener) = Acceptors::owner(token) {
+                self.accept_all(ListenerId(listener), sink);
+            } else {
+                self.poller.set_timer(None);
+                self.acceptors.resume(&self.poller);
+            }
+        }
+        self.blocked.retain(|&number| {
+            let writer =
+                self.links.get(number).and_then(|link| link.rings.as_ref()).map(|rings| &rings.writer);
+            if writer.is_some_and(|writer| writer.corrupt) {
+                sink.closed(LinkId(number), SCRIBBLED);
+            }
+            writer.is_some_and(|writer| writer.blocked)
+        });
+        if self.active.len() > ALWAYS_POLLED && clock::coarse() >= self.pruned_at + IDLE_TIME {
+            self.prune();
+        }
+    }
+
+    /// Whether the two sides of a link have come to share memory.
+    pub fn has_memory(&self, link: LinkId) -> bool {
+        self.links.get(link.0).is_some_and(|link| link.rings.is_some())
+    }
+
+    fn prune(&mut self) {
+        self.pruned_at = clock::coarse();
+        self.active.retain(|&number| {
+            let Some(link) = self.links.get_mut(number) else { return false };
+            link.active = std::mem::take(&mut link.used)
+                || link.rings.as_ref().is_some_and(|rings| !rings.reader.arm());
+            link.active
+        });
+    }
+
+    fn activate(&mut self, number: u32) {
+        if let Some(link) = self.links.get_mut(number).filter(|link| link.rings.is_some() && !link.active) {
+            (link.active, link.used) = (true, true);
+            self.active.push(number);
+        }
+    }
+
+    fn read_socket(&mut self, number: u32, sink: &mut impl Sink) {
+        if let Some(link) = self.links.get_mut(number) {
+            link.read_socket(LinkId(number), sink);
+            self.activate(number);
+        }
+    }
+
+    fn accept_all(&mut self, listener: ListenerId, sink: &mut impl Sink) {
+        for _ in 0..Acceptors::BATCH {
+            match self.acceptors.accept(&self.poller, listener.0) {
+                Ok(Some((socket, _))) if !socket::is_same_user(&socket) => {
+                    tracing::warn!("refused a connection from another user")
+                }
+                Ok(Some((socket, _))) => {
+                    let link = sink.incoming(listener, SocketAddr::new(self.home.address.ip(), 0).into());
+                    match self.adopt(link, Link::new(socket, false, None)) {
+                        Ok(()) => self.read_socket(link.0, sink),
+                        Err(fault) => sink.closed(link, fault),
+                    }
+                }
+                Ok(None) => return,
+                Err(error) => {
+                    tracing::warn!(%error, "cannot accept a connection for now");
+                    sink.crowded();
+                    return self.poller.set_timer(Some(REST));
+                }
+            }
+        }
+    }
+
+    fn adopt(&mut self, id: LinkId, link: Link) -> Result<(), Fault> {
+        self.poller
+            .add(&link.socket, id.0.into(), Interest::Read)
+            .map_err(|error| Fault::os(&"cannot watch the link's socket", &error))?;
+        self.links.insert(id.0, link);
+        self.activate(id.0);
+        Ok(())
+    }
+
+    fn take(&mut self, id: LinkId) -> Option<Link> {
+        let link = self.links.remove(id.0)?;
+        self.poller.remove(&link.socket);
+        if link.active {
+            self.active.retain(|number| *number != id.0);
+        }
+        self.blocked.retain(|number| *number != id.0);
+        Some(link)
+    }
+
+    #[cold]
+    fn note_blocked(&mut self, id: LinkId) {
+        if !self.blocked.contains(&id.0) {
+            self.blocked.push(id.0);
+        }
+    }
+}
+
+fn dial_fault(error: io::Error) -> Fault {
+    match error.kind() {
+        // The listener's backlog is full, or it has just gone.
+        io::ErrorKind::WouldBlock => {
+            Fault::new(ErrorKind::PeerLost, &"the listener has too many connections waiting")
+        }
+        _ => Fault::os(&"cannot connect", &error),
+    }
+}
+
+// SAFETY: it has no one-sided access, and `poller` lives as long as it does.
+unsafe impl Transport for ShmTransport {
+    type Pending = Socket;
+
+    fn listen(&mut self, listener: ListenerId, address: &Address) -> Result<Address> {
+        let mut listen = || {
+            let wanted = address
+                .socket()
+                .filter(|socket| socket.ip().is_unspecified() || interfaces::is_local(socket.ip()));
+            let (socket, bound) = socket::bind(self.realm, wanted.ok_or(io::ErrorKind::AddrNotAvailable)?)?;
+            self.acceptors.listen(&self.poller, listener.0, socket)?;
+            io::Result::Ok(self.home.advertise(bound).into())
+        };
+        listen().map_err(|error| Error::os(format_args!("shm cannot listen at {address}"), error))
+    }
+
+    fn unlisten(&mut self, listener: ListenerId) {
+        self.acceptors.close(&self.poller, listener.0);
+    }
+
+    fn connect(
+        &mut self,
+        link: LinkId,
+        _: Option<&Address>,
+        to: &Address,
+        greeting: &[u8],
+    ) -> Result<(), Fault> {
+        let elsewhere =
+            Fault::new(ErrorKind::Unreachable, &"the peer is on another host, and shm reaches only this one");
+        let to = to.socket().filter(|to| interfaces::is_local(to.ip())).ok_or(elsewhere)?;
+        let socket = socket::connect(self.realm, to).map_err(dial_fault)?;
+        if !socket::is_same_user(&socket) {
+            return Err(Fault::new(ErrorKind::Unauthorised, &"the listener belongs to another user"));
+        }
+        socket::send(&socket, packet::BYTES, greeting, None).map_err(dial_fault)?;
+        self.pace.hurry();
+        self.adopt(link, Link::new(socket, true, None))
+    }
+
+    fn detach(&mut self, link: LinkId) -> Option<Socket> {
+        self.take(link).map(|link| link.socket)
+    }
+
+    fn accept(&mut self, link: LinkId, socket: Socket) -> Result<(), Fault> {
+        let (segment, file) =
+            Segment::create().map_err(|error| Fault::os(&"cannot make the link's memory", &error))?;
+        socket::send(&socket, packet::MEMORY, &[], Some(file.as_fd()))
+            .map_err(|error| Fault::os(&"cannot pass the link's memory", &error))?;
+        self.adopt(link, Link::new(socket, false, Some(segment.into())))
+    }
+
+    fn reject(&mut self, link: LinkId, parting: &[u8]) {
+        // If this fails, the dialler has gone.
+        self.links.get(link.0).map(|link| socket::send(&link.socket, packet::BYTES, parting, None));
+    }
+
+    fn close(&mut self, link: LinkId) -> bool {
+        // A forked child may hold the descriptor too, and must not keep the link alive.
+        self.take(link).map(|link| link.socket.shutdown(std::net::Shutdown::Both));
+        true
+    }
+
+    fn path(&self, _: LinkId) -> Path {
+        let mut path = Path::new("shm");
+        (path.eager_limit, path.lingers) = (Some(EAGER_LIMIT), true);
+        path.local = Some(SocketAddr::new(self.home.address.ip(), 0).into());
+        path
+    }
+
+    #[inline(always)]
+    fn send(&mut self, link: LinkId, head: &[u8], body: &[u8]) -> Option<usize> {
+        let taken = self.links.get_mut(link.0)?.rings.as_mut()?.writer.write(head, body);
+        if taken != Some(body.len()) {
+            self.note_blocked(link);
+        }
+        taken
+    }
+
+    #[inline(always)]
+    fn flush(&mut self, link: LinkId) {
+        if let Some(link) = self.links.get_mut(link.0)
+            && link.rings.as_mut().is_some_and(|rings| rings.writer.must_ring())
+        {
+            link.ring_doorbell();
+            self.doorbells += 1;
+        }
+    }
+
+    #[inline(always)]
+    fn poll(&mut self, sink: &mut impl Sink) {
+        let found = self.poll_rings(sink);
+        if self.pace.is_due(found) {
+            self.poll_sockets(sink);
+        }
+    }
+
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        self.poller.as_fd()
+    }
+
+    fn arm(&mut self) -> bool {
+        self.pace.hurry();
+        let links = &mut self.links;
+        let mut all = |numbers: &[u32], arm: fn(&mut crate::link::Rings) -> bool| {
+            numbers
+                .iter()
+                .all(|number| links.get_mut(*number).and_then(|link| link.rings.as_mut()).is_none_or(arm))
+        };
+        all(&self.active, |rings| rings.reader.arm())
+            && all(&self.blocked, |rings| {
+                !rings.writer.corrupt && (!rings.writer.blocked || rings.writer.arm())
+            })
+    }
+
+    fn statistics(&self, statistics: &mut Statistics) {
+        statistics.add("shm_wakeups", self.doorbells);
+        statistics.add("shm_links_polled", self.active.len() as u64);
+    }
+}
