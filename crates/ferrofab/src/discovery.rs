@@ -8,6 +8,7 @@ use ferrofab_core::{Error, ErrorKind, Fabric, Hints, Info, Provider, Result};
 /// The providers of this build, best first. [`Hints::ask`] gives one's offers, or says why it has none.
 pub fn providers() -> Vec<Arc<dyn Provider>> {
     vec![
+        Arc::new(ferrofab_auto::Auto),
         #[cfg(feature = "verbs")]
         Arc::new(ferrofab_verbs::Verbs),
         #[cfg(not(feature = "verbs"))]
