@@ -299,6 +299,13 @@ pub unsafe trait Transport: Send + 'static {
         ferrofab_os::clock::now()
     }
 
+    /// A simulation moves its clock here, by `most` at most, in place of a sleep on the descriptor, and
+    /// returns how far. It may stop early. After `None`, the caller really sleeps.
+    fn skip(&mut self, most: Option<Duration>) -> Option<Duration> {
+        let _ = most;
+        None
+    }
+
     /// The secret that the domain's nonces and window keys grow from. A simulation has its own.
     fn entropy(&mut self) -> std::io::Result<[u8; 32]> {
         ferrofab_os::random()

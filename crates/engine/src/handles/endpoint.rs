@@ -120,7 +120,10 @@ fn close<T: Transport>(shared: &Shared<T>, id: Id<protocol::Endpoint>) -> Result
     }
     while shared.enter(|state, _| state.has_links(id)) {
         // No descriptor says when bytes have arrived, so this sleeps briefly whatever happens.
-        let _ = ferrofab_os::sleep([shared.descriptor()], Some(Duration::from_micros(500)));
+        let nap = Some(Duration::from_micros(500));
+        if shared.skip(nap).is_none() {
+            let _ = ferrofab_os::sleep([shared.descriptor()], nap);
+        }
         shared.enter(|state, transport| {
             // Arming makes the next poll look at everything.
             transport.arm();

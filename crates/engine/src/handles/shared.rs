@@ -135,7 +135,14 @@ impl<T: Transport> Source for Shared<T> {
         core.sleepers.retain(|sleeper| !Arc::ptr_eq(&sleeper.bell, bell));
         core.sleepers.push(Sleeper { wake, bell: Arc::clone(bell), deadline });
         core.attend();
+        if !core.sleepers.last().is_some_and(|sleeper| Arc::ptr_eq(&sleeper.bell, bell)) {
+            return Some(Duration::ZERO);
+        }
         deadline.map(|deadline| deadline.saturating_sub(core.transport.now()))
+    }
+
+    fn skip(&self, most: Option<Duration>) -> Option<Duration> {
+        self.core.lock().transport.skip(most)
     }
 
     fn dismiss(&self, bell: &Arc<Bell>) {

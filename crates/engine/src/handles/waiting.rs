@@ -43,6 +43,8 @@ pub(super) trait Source: Send + Sync {
     fn enlist(&self, wake: Wake, bell: &Arc<Bell>) -> Option<Duration>;
     fn dismiss(&self, bell: &Arc<Bell>);
     fn descriptor(&self) -> BorrowedFd<'_>;
+    /// See [`Transport::skip`](crate::Transport::skip).
+    fn skip(&self, most: Option<Duration>) -> Option<Duration>;
 }
 
 pub(super) type Sources = SmallVec<[Arc<dyn Source>; 2]>;
@@ -117,9 +119,12 @@ impl Waiters {
         // It joins before it spins, since a signal ends a wait that has not slept yet too.
         let Some(bell) = self.join()? else { return Ok(None) };
         let start = Instant::now();
+        // In a simulation the timeout runs on its clock, and a spin would find nothing new.
+        let skip = |sources: &Sources, most| sources.iter().find_map(|source| source.skip(most));
+        let mut skipped = skip(&sources(), Some(Duration::ZERO));
         let outcome = loop {
-            let waited = start.elapsed();
-            let spinning = waited < self.spin_time;
+            let waited = skipped.unwrap_or_else(|| start.elapsed());
+            let spinning = skipped.is_none() && waited < self.spin_time;
             if !spinning {
                 bell.clear();
             }
@@ -136,10 +141,9 @@ impl Waiters {
             }
             let sources = sources();
             let nap = enlist_all(&sources, wake, &bell).into_iter().chain(left).min();
-            let slept = ferrofab_os::sleep(
-                sources.iter().map(|source| source.descriptor()).chain([bell.as_fd()]),
-                nap,
-            );
+            skipped = skipped.and_then(|before| Some(before + skip(&sources, nap)?));
+            let descriptors = sources.iter().map(|source| source.descriptor()).chain([bell.as_fd()]);
+            let slept = if skipped.is_some() { Ok(()) } else { ferrofab_os::sleep(descriptors, nap) };
             sources.iter().for_each(|source| source.dismiss(&bell));
             if let Err(error) = slept {
                 break Err(Error::os("sleeping", error));
