@@ -1,5 +1,7 @@
 //! One host's part in a trial.
 
+use std::fs::File;
+use std::io::{self, Seek};
 use std::net::{SocketAddr, TcpListener};
 use std::process::{Child, Stdio};
 use std::time::Duration;
@@ -28,11 +30,13 @@ pub struct Host<'a> {
     tools: &'a Tools,
     side: Side,
     server: Option<Helper>,
+    /// The server's diagnostics, which are worth showing only if its trial fails.
+    diagnostics: Option<File>,
 }
 
 impl<'a> Host<'a> {
     pub fn new(tools: &'a Tools, side: Side) -> Self {
-        Self { tools, side, server: None }
+        Self { tools, side, server: None, diagnostics: None }
     }
 
     /// Runs a trial as its client, and returns the microseconds a transfer.
@@ -48,6 +52,7 @@ impl Server for Host<'_> {
     fn start(&mut self, trial: Trial) -> Result<SocketAddr> {
         let address = TcpListener::bind((self.side.address, 0))?.local_addr()?;
         let mut command = self.tools.command(trial, self.side, Role::Server(address.port()))?.bounded(LIMIT);
+        command.stderr(self.diagnostics.insert(tempfile::tempfile()?).try_clone()?);
         let server = self.server.insert(Helper(command.stdout(Stdio::null()).spawn()?));
         // A connection would be taken for the client's, so the kernel's table is asked instead.
         let table = if address.is_ipv4() { "/proc/net/tcp" } else { "/proc/net/tcp6" };
@@ -63,7 +68,16 @@ impl Server for Host<'_> {
     fn finish(&mut self) -> Result<()> {
         let status = self.server.take().context("no trial was started")?.0.wait()?;
         ensure!(status.success(), "the server failed ({status})");
+        self.diagnostics = None;
         Ok(())
+    }
+}
+
+impl Drop for Host<'_> {
+    fn drop(&mut self) {
+        if let Some(file) = &mut self.diagnostics {
+            let _ = file.rewind().and_then(|()| io::copy(file, &mut io::stderr()));
+        }
     }
 }
 
