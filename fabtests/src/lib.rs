@@ -31,6 +31,7 @@ mod bench;
 pub mod cli;
 mod functional;
 mod shared_ctx;
+mod sweep;
 mod unit;
 
 pub use harness::{
@@ -39,7 +40,7 @@ pub use harness::{
 
 /// Every case, in the order that `fabtest run` takes them.
 pub fn cases() -> Vec<Case> {
-    [unit::cases(), functional::cases(), shared_ctx::cases(), bench::cases()].concat()
+    [unit::cases(), functional::cases(), sweep::cases(), shared_ctx::cases(), bench::cases()].concat()
 }
 
 /// The case of this name, typed in any letter case, with `-` or `_`, and with or without `fi_`.
@@ -60,6 +61,7 @@ macro_rules! conformance {
         }
         $crate::__unit! {}
         $crate::__functional! {}
+        $crate::__sweep! {}
         $crate::__shared_ctx! {}
         $crate::__bench! {}
     };

@@ -1,14 +1,168 @@
 //! Cases in which the two sides exchange data.
 
+mod atomic;
+mod atomic_model;
 mod basic;
+mod completion;
+mod connection;
+mod flow;
+mod matching;
+mod multi_recv;
+mod peers;
+mod protection;
+mod rma;
+pub(crate) mod support;
 
 use ferrofab_core::Capabilities as Can;
+use support::lowered;
 
-use crate::Case;
+use crate::{Case, Outcome, Side};
+
+fn plain(body: fn(&Side) -> Outcome) -> Case {
+    Case::new(body).needs(Can::MSG)
+}
+
+/// Also for a case that peeks to learn that its messages have arrived.
+fn tagged(body: fn(&Side) -> Outcome) -> Case {
+    plain(body).needs(Can::TAGGED)
+}
+
+fn remote(body: fn(&Side) -> Outcome) -> Case {
+    plain(body).needs(Can::RMA)
+}
+
+fn atomics(body: fn(&Side) -> Outcome) -> Case {
+    remote(body).needs(Can::ATOMIC)
+}
 
 cases! { __functional;
     /// A message of each size crosses a connection, each way.
-    msg: Case::new(basic::each_way).msg().needs(Can::MSG);
+    msg: plain(basic::each_way).msg();
     /// A message of each size crosses between two RDM endpoints, each way.
-    rdm: Case::new(basic::each_way).rdm().needs(Can::MSG);
+    rdm: plain(basic::each_way).rdm();
+    /// Under lowered limits, a message of each size crosses in many chunks.
+    chunked_msg: lowered(plain(basic::each_way));
+    /// Messages of several megabytes cross each way at once.
+    large_msg: plain(basic::large_message);
+    /// Pool, shared, raw and `Vec` memory carry messages, and each finds its way home.
+    buffer_kinds: plain(basic::buffer_kinds);
+    /// An inject is copied at once, has no completion, and arrives without further polling.
+    inject_test: plain(basic::inject);
+    /// All 64 bits of remote completion data arrive, and their absence does too.
+    cq_data: tagged(basic::remote_data).needs(Can::REMOTE_DATA);
+    /// Lists of any shape send to lists of any other.
+    scatter_gather: tagged(basic::scatter_gather);
+    /// Under lowered limits, the parts of lists straddle chunks.
+    chunked_scatter_gather: lowered(tagged(basic::scatter_gather));
+    /// A short receive fails with the received and the lost length, and the endpoint carries on.
+    truncation: tagged(basic::truncation).needs(Can::REMOTE_DATA);
+    /// Under lowered limits, a message is truncated in the middle of a chunk.
+    chunked_truncation: lowered(tagged(basic::truncation)).needs(Can::REMOTE_DATA);
+
+    /// An epoll loop over two completion queues drives a connection.
+    msg_epoll: plain(connection::event_loop).msg().needs(Can::WAIT_DESCRIPTOR);
+    /// An epoll loop over two completion queues drives RDM endpoints, first contact included.
+    rdm_epoll: plain(connection::event_loop).rdm().needs(Can::WAIT_DESCRIPTOR);
+    /// The two ends of a connection agree on its addresses, and it outlives its listener.
+    msg_sockets: plain(connection::sockets).msg();
+    /// Private data crosses in connect, accept and reject.
+    cm_data: Case::new(connection::private_data).msg();
+    /// A shutdown delivers completed sends, fails posted receives, and tells each side once.
+    msg_shutdown: tagged(connection::shutdown).msg();
+
+    /// Transfers go on after a peer is removed from the address vector and inserted again.
+    av_xfer: plain(peers::address_vector).rdm().needs(Can::DIRECTED_RECV | Can::SOURCE);
+    /// A completion names its endpoint, and its peer if the address vector has it.
+    recv_source: plain(peers::source).needs(Can::SOURCE);
+    /// Several endpoints, with shared and own queues, keep their messages apart.
+    multi_ep: plain(peers::many_endpoints);
+    /// Both sides send before either has heard from the other.
+    both_send_first: plain(peers::both_send_first);
+    /// One endpoint serves clients that it did not know, as they come and go.
+    rdm_multi_client: plain(peers::many_clients).rdm().needs(Can::DIRECTED_RECV);
+    /// A side sends to itself.
+    send_to_self: plain(peers::to_oneself).needs(Can::LOCAL_COMM | Can::DIRECTED_RECV | Can::SOURCE);
+    /// Closing delivers every completed send and inject, even to a peer that sleeps.
+    close_delivers: plain(peers::close_delivers);
+
+    /// Exact and masked receives match in the order posted, and messages in the order sent.
+    tagged_ignore: tagged(matching::ignore_masks);
+    /// Directed and any-source receives share out two senders' messages in order.
+    rdm_directed_recv: tagged(matching::directed).rdm().needs(Can::DIRECTED_RECV | Can::SOURCE);
+    /// A connection ignores the peer that a post names.
+    msg_directed_recv: tagged(matching::peer_is_ignored).msg();
+    /// Peek, claim and discard work on eager and rendezvous messages.
+    rdm_tagged_peek: tagged(matching::peek_claim_discard).rdm().needs(Can::REMOTE_DATA | Can::SOURCE);
+    /// Peek, claim and discard work on a connection.
+    msg_tagged_peek: tagged(matching::peek_claim_discard).msg().needs(Can::REMOTE_DATA);
+    /// Messages that came before their receives can be taken in any order.
+    unexpected_msg: tagged(matching::unexpected);
+    /// A cancelled receive gives its buffer back, and the next one takes the message.
+    recv_cancel: tagged(matching::cancel_receive);
+    /// A send that has not started can be cancelled, and never arrives.
+    send_cancel: plain(matching::cancel_send).needs(Can::FENCE);
+    /// A multi-receive buffer packs eager and rendezvous messages, and is released once, after the last.
+    multi_recv: tagged(multi_recv::packing).needs(Can::MULTI_RECV | Can::REMOTE_DATA);
+    /// Under lowered limits, a multi-receive buffer takes chunked messages.
+    chunked_multi_recv: lowered(tagged(multi_recv::packing)).needs(Can::MULTI_RECV | Can::REMOTE_DATA);
+    /// A multi-receive buffer that truncates or is cancelled is released once too.
+    multi_recv_endings: plain(multi_recv::endings).needs(Can::MULTI_RECV);
+
+    /// Both sides send far ahead of the other's receives, and everything arrives in order.
+    flood: plain(flow::flood);
+    /// Under lowered limits, a flood runs out of credit again and again.
+    flood_low_credit: lowered(plain(flow::flood));
+    /// A sender whose messages are not taken would block, holds up no other, and recovers.
+    credit_exhaustion: lowered(tagged(flow::credit_exhaustion)).needs(Can::SHARED_RECEIVE);
+
+    /// Silent sends and receives report only failures.
+    silent_completion: tagged(completion::silent).needs(Can::FENCE);
+    /// A buffer can be overwritten as soon as its send completes.
+    level_reusable: plain(completion::reusable);
+    /// A delivered send completes once the peer's library holds the payload, and no sooner.
+    level_delivered: tagged(completion::delivered);
+    /// A matched send completes once it is received or discarded, and no sooner.
+    level_matched: tagged(completion::matched);
+    /// Posts flagged "more" leave on a flush, the next inject or progress.
+    more_flag: plain(completion::more);
+    /// A fenced send waits for every earlier one, and later ones wait behind it.
+    fence: tagged(completion::fence).needs(Can::FENCE);
+    /// Counters count each kind of local operation, silent and injected ones too, and failures apart.
+    local_counters: atomics(completion::local_counters).needs(Can::COUNTERS);
+    /// Counters of an RDM endpoint and of a window count the peer's operations.
+    rdm_rma_event: atomics(completion::remote_counters).rdm().needs(Can::RMA_EVENT);
+    /// Counters of a connection and of a window count the peer's operations.
+    msg_rma_event: atomics(completion::remote_counters).msg().needs(Can::RMA_EVENT);
+    /// A progress thread serves messages, RMA and atomics while the program computes.
+    auto_progress: atomics(completion::automatic_progress).needs(Can::AUTO_PROGRESS);
+
+    /// Writes and reads of vectors, pools, lists and injects touch exactly their range.
+    rma_read_write: remote(rma::read_write);
+    /// Under lowered limits, writes and reads go in many chunks.
+    chunked_rma: lowered(remote(rma::read_write));
+    /// Many windows, with the provider's keys and the caller's, are kept apart.
+    multi_mr: remote(rma::many_windows);
+    /// Whatever follows a write or an atomic operation sees its effect, on any mix of windows.
+    rma_order: atomics(rma::order).needs(Can::FENCE);
+    /// A write with data completes at the target once its bytes are there, and uses no receive.
+    rma_write_data: remote(rma::write_with_data).needs(Can::REMOTE_DATA | Can::SOURCE);
+    /// RMA to a one-sided window completes while the target sleeps, and to any other once it wakes.
+    rma_sleeping_target: atomics(rma::sleeping_target);
+    /// A wrong key, a closed window, a missing right or a bad range touches no memory and spares the link.
+    rma_refused: atomics(protection::refused).needs(Can::REMOTE_DATA);
+    /// An edited descriptor gets past no check, the device's included.
+    rma_edited_descriptor: atomics(protection::refused_by_device).needs(Can::REMOTE_DATA);
+    /// Closing a window stops the transfers that are under way.
+    rma_window_close: remote(protection::closed_in_mid_transfer);
+
+    /// Every atomic operation on every datatype, plain and fetching, agrees with a model.
+    rdm_atomic: atomics(atomic::every_operation).rdm();
+    /// Every atomic operation agrees with a model on a connection.
+    msg_atomic: atomics(atomic::every_operation).msg();
+    /// The longest array that the query allows works, and a longer one is refused.
+    atomic_limit: atomics(atomic::longest_array);
+    /// A window for word atomics takes 64-bit sum and compare-swap, and nothing else.
+    atomic_words: atomics(atomic::words);
+    /// No update is lost when several endpoints and the owner add to one word.
+    atomic_contention: atomics(atomic::contention);
 }

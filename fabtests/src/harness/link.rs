@@ -17,7 +17,7 @@ use super::{Failure, Outcome, Queue, Side};
 #[derive(Clone)]
 #[non_exhaustive]
 pub struct Link<'a> {
-    side: &'a Side,
+    pub(crate) side: &'a Side,
     /// The provider's endpoint.
     pub endpoint: Arc<dyn Endpoint>,
     /// Where its sends complete, and its receives unless the case gave those another queue.
