@@ -16,9 +16,9 @@ use crate::wire::Refusal;
 /// How many handshakes a listener may drop before a dial fails.
 const MAX_DROPPED: u32 = 16;
 /// How often a closing link asks whether its bytes have arrived, which no descriptor announces.
-const CLOSING_TICK: Duration = Duration::from_millis(1);
+pub(super) const CLOSING_TICK: Duration = Duration::from_millis(1);
 /// How long a closing link waits for its goodbye to arrive, where closing would lose it.
-const GOODBYE_TIME: Duration = Duration::from_millis(500);
+pub(super) const GOODBYE_TIME: Duration = Duration::from_millis(500);
 
 impl State {
     /// Stops all input and output on a link. It is torn down when it is next served.
@@ -42,7 +42,7 @@ impl State {
             self.set_deadline(id, None);
             match self.links[id].stage {
                 Stage::Resting => self.links[id].stage = Stage::Undialled,
-                Stage::Closing => {}
+                Stage::Closing | Stage::Refusing => {}
                 // A stranger's first timer only tells it the time.
                 _ if deadline.is_zero() => self.set_deadline(id, Some(now + self.config.timeouts.connect)),
                 _ => self

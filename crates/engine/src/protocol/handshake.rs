@@ -21,6 +21,7 @@ use ferrofab_core::{Address, ErrorKind, Event, Fault};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::endpoint::{Notice, Role};
+use super::failure::{CLOSING_TICK, GOODBYE_TIME};
 use super::link::Stage;
 use super::{Link, State, violation};
 use crate::Transport;
@@ -387,14 +388,20 @@ impl State {
         let handshake = self.handshake(id);
         let parting = std::mem::take(&mut handshake.data);
         let accepted = matches!(handshake.reached, Stage::Challenged | Stage::Parked);
-        let link = &mut self.links[id];
-        if accepted {
+        if !accepted {
+            transport.reject(id.into(), &parting);
+        } else if !parting.is_empty() {
             // A new link has room for this. If it does not arrive, the dialler still sees the end.
             transport.send(id.into(), &parting, &[]);
             transport.flush(id.into());
-        } else {
-            transport.reject(id.into(), &parting);
         }
-        link.stage = Stage::Ended;
+        // Where closing would lose the refusal, the dialler would take the end for a reason to dial again.
+        if accepted && !transport.path(id.into()).lingers && transport.in_transit(id.into()) > 0 {
+            let now = transport.now();
+            if now < *self.links[id].closing_since.get_or_insert(now) + GOODBYE_TIME {
+                return self.set_deadline(id, Some(now + CLOSING_TICK));
+            }
+        }
+        self.links[id].stage = Stage::Ended;
     }
 }

@@ -1,7 +1,8 @@
-//! The transport on a real device, without the engine. With no device, these tests fail.
+//! The provider on a real device, mostly without the engine. With no device, these tests fail.
 
 mod connecting;
 mod discovery;
+mod engine;
 mod failure;
 mod network;
 mod node;

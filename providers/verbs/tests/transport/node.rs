@@ -8,7 +8,7 @@ use ferrofab_engine::{LinkId, ListenerId, Sink, Transport};
 use ferrofab_verbs::{Verbs, VerbsTransport};
 
 /// Only a failing test waits this long.
-const DEADLINE: Duration = Duration::from_secs(40);
+pub const DEADLINE: Duration = Duration::from_secs(40);
 
 /// Incoming links are numbered from here until they are accepted.
 const STRANGERS: u32 = 1000;
