@@ -1,12 +1,14 @@
 //! The settings that hold on every provider.
 
+use std::fs::File;
+use std::io::Read;
 use std::time::Duration;
 
 use ferrofab_core::settings::{Setting, Settings};
 use ferrofab_core::{Error, ErrorKind, Result};
 
 use crate::Profile;
-use crate::limits::{MAX_DEPTH, MAX_PAYLOAD, MAX_PRIVATE_DATA};
+use crate::limits::{MAX_DEPTH, MAX_KEY_FILE, MAX_PAYLOAD, MAX_PRIVATE_DATA};
 use crate::protocol::Amount;
 
 /// Declares each setting, and the list of them all.
@@ -112,7 +114,13 @@ fn job_key(settings: &Settings) -> Result<Vec<u8>> {
     if !key.is_empty() {
         return Err(invalid("job_key is set too; set only one".into()));
     }
-    let contents = std::fs::read(&path).map_err(|error| invalid(format!("cannot read {path:?}: {error}")))?;
+    let mut contents = Vec::new();
+    File::open(&path)
+        .and_then(|file| file.take(MAX_KEY_FILE as u64 + 1).read_to_end(&mut contents))
+        .map_err(|error| invalid(format!("cannot read {path:?}: {error}")))?;
+    if contents.len() > MAX_KEY_FILE {
+        return Err(invalid(format!("{path:?} is longer than {MAX_KEY_FILE} bytes")));
+    }
     match contents.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&contents).trim_ascii() {
         [] => Err(invalid(format!("{path:?} holds no key"))),
         key => Ok(key.to_vec()),
