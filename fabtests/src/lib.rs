@@ -29,6 +29,7 @@ mod harness;
 mod bench;
 #[cfg(feature = "cli")]
 pub mod cli;
+mod faults;
 mod functional;
 mod shared_ctx;
 mod sweep;
@@ -40,7 +41,8 @@ pub use harness::{
 
 /// Every case, in the order that `fabtest run` takes them.
 pub fn cases() -> Vec<Case> {
-    [unit::cases(), functional::cases(), sweep::cases(), shared_ctx::cases(), bench::cases()].concat()
+    [unit::cases(), functional::cases(), sweep::cases(), shared_ctx::cases(), faults::cases(), bench::cases()]
+        .concat()
 }
 
 /// The case of this name, typed in any letter case, with `-` or `_`, and with or without `fi_`.
@@ -63,6 +65,7 @@ macro_rules! conformance {
         $crate::__functional! {}
         $crate::__sweep! {}
         $crate::__shared_ctx! {}
+        $crate::__faults! {}
         $crate::__bench! {}
     };
 }

@@ -11,7 +11,7 @@ use ferrofab_core::{
 use super::channel::Kind;
 use super::failure::Weight;
 use super::supervisor::{GRACE, Job, Line, Role, lock};
-use super::{Failure, Options, Outcome, Pattern};
+use super::{Case, Failure, Options, Outcome, Pattern, Target};
 
 /// One side of a running case, with a fabric and a domain of its own.
 ///
@@ -58,6 +58,14 @@ impl Side {
         let (idle, kept) = (Mutex::new(vec![domain.completion_queue()?]), Mutex::default());
         let provider = target.provider;
         Ok(Self { provider, hints, info, endpoint_type, options, domain, fabric, role, line, idle, kept })
+    }
+
+    /// This side again, in a fabric that is opened with further settings. The two do not progress each other.
+    pub(crate) fn reopen(&self, settings: &[(&str, &str)]) -> Outcome<Self> {
+        let hints = settings.iter().fold(self.hints.clone(), |hints, (name, value)| hints.set(name, value));
+        let (case, target) = (Case::new(|_| Ok(())), Target { provider: Arc::clone(&self.provider), hints });
+        let job = Job { case, target, endpoint_type: self.endpoint_type, options: self.options.clone() };
+        Self::open(&job, self.role, Arc::clone(&self.line))
     }
 
     /// Whether this is the side that connects, and that leads a benchmark.

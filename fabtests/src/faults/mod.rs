@@ -1,0 +1,72 @@
+//! Cases in which a peer is absent, busy, flooded or not to be trusted, or the program makes a mistake.
+
+mod absent;
+mod busy;
+mod flood;
+mod handles;
+mod keys;
+mod misuse;
+mod restart;
+mod station;
+
+use ferrofab_core::Capabilities as Can;
+
+use crate::Case;
+
+/// What the cases about restarts and busy peers need.
+const DIRECTED: Can = Can::TAGGED.union(Can::DIRECTED_RECV);
+
+/// A case whose deadlines are all [`busy::DEADLINE`].
+fn hasty(body: fn(&crate::Side) -> crate::Outcome) -> Case {
+    Case::new(body).set("connect_timeout", "1s").set("peer_timeout", "1s")
+}
+
+cases! { __faults;
+    /// Every kind of operation towards nobody fails and names the address, which works once the peer is up.
+    nobody_listens: hasty(absent::nobody_listens).rdm().needs(DIRECTED.union(Can::RMA).union(Can::ATOMIC));
+    /// A connection to nobody fails and names the address, which works once the listener is up.
+    nobody_accepts: Case::new(absent::nobody_accepts).msg().needs(Can::MSG);
+    /// A name that cannot be resolved is an error that quotes it.
+    bad_names: Case::new(absent::bad_names).rdm();
+    /// A peer restarts at its address: old operations fail, and new messages arrive once and in order.
+    restart: Case::new(restart::one_side).rdm().needs(DIRECTED);
+    /// A peer restarts, and then both sides send first at once.
+    restart_crossing: Case::new(restart::crossing).rdm().needs(DIRECTED);
+    /// Both sides restart, and both send first at once.
+    restart_both: Case::new(restart::both_sides).rdm().needs(DIRECTED);
+    /// Nothing fails while a peer computes past every deadline, and the transfers resume.
+    busy_peer: hasty(busy::with_a_link).needs(DIRECTED);
+    /// First contact waits for a listener that computes past every deadline.
+    busy_listener: hasty(busy::listener).needs(Can::MSG);
+    /// First contact survives a dialler that computes past every deadline.
+    busy_dialler: hasty(busy::dialler).needs(Can::MSG);
+    /// A flood is slowed towards its receiver only, and then all of it arrives.
+    flood: Case::new(flood::slows_one_peer)
+        .needs(Can::TAGGED.union(Can::SHARED_TRANSMIT).union(Can::SHARED_RECEIVE))
+        .set("unexpected_messages", "512").set("unexpected_bytes", "64k").set("transmit_depth", "64");
+    /// A message is received from behind 20,000 unmatched ones, and then they all arrive.
+    flood_overtaken: Case::new(flood::overtaken).needs(Can::TAGGED).set("unexpected_bytes", "512k");
+    /// An unknown or removed peer is refused by every kind of post.
+    unknown_peer: Case::new(misuse::unknown_peer).rdm().needs(DIRECTED.union(Can::RMA).union(Can::ATOMIC));
+    /// A call that comes too early or too late is refused.
+    call_order: Case::new(misuse::call_order).needs(Can::MSG);
+    /// A size past its limit is refused at once, and one at the limit works.
+    size_limits: Case::new(misuse::size_limits).needs(Can::MSG.union(Can::RMA).union(Can::ATOMIC));
+    /// A post past a context's depth would block, until an operation ends.
+    depth_limits: Case::new(misuse::depth_limits).rdm().needs(Can::MSG)
+        .set("transmit_depth", "8").set("receive_depth", "8");
+    /// A bad setting is an error that names it.
+    bad_settings: Case::new(misuse::bad_settings).rdm();
+    /// An endpoint is dropped with work in flight, and every operation on both sides ends once.
+    dropped_endpoint: Case::new(handles::dropped_endpoint).needs(DIRECTED.union(Can::RMA));
+    /// Every handle is dropped with work in flight, in any order, and the peer's operations all end.
+    dropped_handles: Case::new(handles::dropped_in_any_order).needs(DIRECTED.union(Can::RMA));
+    /// A handle that is never dropped keeps alive all that its work needs.
+    forgotten_endpoint: Case::new(handles::forgotten_endpoint).needs(Can::MSG);
+    /// A job key in code admits a peer whose key is in a file, whatever its line end.
+    job_key: Case::new(keys::right_key).needs(Can::MSG);
+    /// A peer with another job key, or none, is refused before any message or RMA.
+    job_key_wrong: Case::new(keys::wrong_key).needs(Can::MSG.union(Can::RMA));
+    /// The keys of engine-served windows follow no pattern.
+    window_keys: Case::new(keys::window_keys).rdm().needs(Can::RMA);
+}
