@@ -122,7 +122,7 @@ pub trait Sink {
     /// A stranger has connected to `listener`. Returns the name of the new link.
     fn incoming(&mut self, listener: ListenerId, from: Address) -> LinkId;
 
-    /// A connection could not be taken for lack of descriptors. The engine closes its oldest stranger.
+    /// A connection could not be taken for lack of descriptors. The engine closes the strangers that linger.
     fn crowded(&mut self);
 
     /// The next bytes of `link`. The sink always takes them all.

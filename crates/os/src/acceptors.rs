@@ -1,6 +1,7 @@
 //! Listening stream sockets that do not spin when descriptors run out.
 
 use std::io;
+use std::time::Duration;
 
 use socket2::{SockAddr, Socket};
 
@@ -19,6 +20,9 @@ pub struct Acceptors {
 impl Acceptors {
     /// How many connections to take in one poll.
     pub const BATCH: usize = 64;
+
+    /// How long a listener should rest after an error.
+    pub const REST: Duration = Duration::from_millis(100);
 
     /// The number of the listener that a token stands for.
     pub fn owner(token: u64) -> Option<u32> {

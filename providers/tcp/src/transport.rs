@@ -200,7 +200,8 @@ impl TcpTransport {
                 Err(error) => {
                     tracing::warn!(%error, "cannot accept a connection for now");
                     sink.crowded();
-                    return self.start_timer();
+                    self.timer_running = true;
+                    return self.poller.set_timer(Some(Acceptors::REST.min(self.tick())));
                 }
             }
         }

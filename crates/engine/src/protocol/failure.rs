@@ -15,6 +15,8 @@ use crate::wire::Refusal;
 
 /// How many handshakes a listener may drop before a dial fails.
 const MAX_DROPPED: u32 = 16;
+/// How long a stranger may take over its handshake while descriptors are short.
+const CROWDED_GRACE: Duration = Duration::from_millis(50);
 /// How often a closing link asks whether its bytes have arrived, which no descriptor announces.
 pub(super) const CLOSING_TICK: Duration = Duration::from_millis(1);
 /// How long a closing link waits for its goodbye to arrive, where closing would lose it.
@@ -50,17 +52,28 @@ impl State {
             }
             self.mark_busy(id);
         }
-        let excess =
-            self.strangers.saturating_sub(MAX_STRANGERS).max(std::mem::take(&mut self.crowded).into());
-        if excess > 0 {
-            let by_age = self.timers.iter().filter_map(|(_, number)| Id::new(*number));
-            let oldest: Vec<_> = by_age.filter(|id| self.links[*id].stranger).take(excess).collect();
-            for id in oldest {
-                self.end_link(
-                    id,
-                    Fault::new(ErrorKind::Exhausted, &"a newer connection needed this stranger's place"),
-                );
-            }
+        if self.crowded || self.strangers > MAX_STRANGERS {
+            self.evict_strangers(now);
+        }
+    }
+
+    /// Closes the oldest strangers past their limit. With descriptors short, real peers may be queueing behind
+    /// any number of them, so every one goes that has had time to prove itself.
+    fn evict_strangers(&mut self, now: Duration) {
+        let (excess, crowded) =
+            (self.strangers.saturating_sub(MAX_STRANGERS), std::mem::take(&mut self.crowded));
+        let overdue = |deadline| crowded && deadline + CROWDED_GRACE <= now + self.config.timeouts.connect;
+        let by_age = self.timers.iter().filter_map(|&(deadline, number)| Some((deadline, Id::new(number)?)));
+        let evicted: Vec<_> = by_age
+            .filter(|(_, id)| self.links[*id].stranger)
+            .enumerate()
+            .map_while(|(older, (deadline, id))| (older < excess || overdue(deadline)).then_some(id))
+            .collect();
+        for id in evicted {
+            self.end_link(
+                id,
+                Fault::new(ErrorKind::Exhausted, &"a newer connection needed this stranger's place"),
+            );
         }
     }
 

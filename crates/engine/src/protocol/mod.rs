@@ -70,7 +70,7 @@ pub(crate) struct State {
     /// Each link's deadline, soonest first.
     timers: BTreeSet<(Duration, u32)>,
     strangers: usize,
-    /// A stranger should make room for a new connection.
+    /// Strangers should make room for new connections.
     crowded: bool,
     ops_posted: u64,
     secret: [u8; 32],
