@@ -22,7 +22,7 @@ const LIMIT: Duration = Duration::from_secs(20 * 60);
 pub const ON_DEVICE: &str = "test-on-device";
 
 /// What the tests themselves run, besides the verbs libraries.
-const PACKAGES: &[&str] = &["iproute2", "nftables"];
+const PACKAGES: &[&str] = &["iproute2", "nftables", "util-linux"];
 
 /// The parts that can be asked for by name.
 pub const PARTS: [&str; 4] = ["workspace", "suite", "loom", "verbs"];
@@ -71,7 +71,9 @@ fn loom(workspace: &Workspace) -> Result<()> {
 
 fn verbs(xtask: &Path) -> Result<()> {
     let built = build()?;
-    let programs = [vec![built.binary("fabtest")?], built.tests(&workspace::provider("verbs"))].concat();
+    let programs =
+        [vec![built.binary("fabtest")?, built.test("faults")?], built.tests(&workspace::provider("verbs"))]
+            .concat();
     if has_active_port(Path::new(DEVICES)) {
         return on_device(&programs);
     }
@@ -82,10 +84,10 @@ fn verbs(xtask: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Runs the tests that need an RDMA device. `programs` is fabtest, and then the provider's test binaries.
+/// Runs the tests that need an RDMA device. `programs` is fabtest, its `faults`, and the provider's tests.
 pub fn on_device(programs: &[PathBuf]) -> Result<()> {
     ensure!(has_active_port(Path::new(DEVICES)), "no RDMA device has an active port");
-    let (fabtest, tests) = programs.split_first().context("no programs were named")?;
+    let ([fabtest, faults], tests) = programs.split_first_chunk().context("too few programs were named")?;
     let mut list = Checklist::default();
     list.step("ferrofab-verbs tests", || {
         // They share one device, and some take it away, so no two run at once.
@@ -97,6 +99,9 @@ pub fn on_device(programs: &[PathBuf]) -> Result<()> {
         tally::all_ran(&outputs.into_iter().collect::<Result<String>>()?)
     });
     list.step("suite on verbs", || suite(fabtest, "verbs"));
+    list.step("faults on verbs", || {
+        tally::all_ran(&Command::new(faults).env("FERROFAB_PROVIDER", "verbs").bounded(LIMIT).tee()?)
+    });
     list.step("shared_ctx on verbs", || {
         command!(fabtest, "shared_ctx", "--ep-count", "8", "-p", "verbs").bounded(LIMIT).run()
     });

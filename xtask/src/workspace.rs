@@ -83,7 +83,16 @@ impl Built {
 
     /// The binary called `name`.
     pub fn binary(&self, name: &str) -> Result<PathBuf> {
-        let found = self.executables(false).find(|(message, _)| message["target"]["name"] == name);
+        self.named(false, name)
+    }
+
+    /// The test program called `name`.
+    pub fn test(&self, name: &str) -> Result<PathBuf> {
+        self.named(true, name)
+    }
+
+    fn named(&self, tests: bool, name: &str) -> Result<PathBuf> {
+        let found = self.executables(tests).find(|(message, _)| message["target"]["name"] == name);
         Ok(found.with_context(|| format!("the build made no {name}"))?.1)
     }
 
