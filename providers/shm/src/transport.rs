@@ -21,8 +21,6 @@ pub(crate) const EAGER_LIMIT: usize = 128 << 10;
 const IDLE_TIME: Duration = Duration::from_millis(10);
 /// This many links are polled however idle they are.
 const ALWAYS_POLLED: usize = 2;
-/// How long a listener rests when descriptors have run out.
-const REST: Duration = Duration::from_millis(100);
 
 /// The links of one domain.
 pub struct ShmTransport {
@@ -148,7 +146,7 @@ impl ShmTransport {
                 Err(error) => {
                     tracing::warn!(%error, "cannot accept a connection for now");
                     sink.crowded();
-                    return self.poller.set_timer(Some(REST));
+                    return self.poller.set_timer(Some(Acceptors::REST));
                 }
             }
         }
