@@ -41,7 +41,7 @@ cases! { __faults;
     /// First contact survives a dialler that computes past every deadline.
     busy_dialler: hasty(busy::dialler).needs(Can::MSG);
     /// A flood is slowed towards its receiver only, and then all of it arrives.
-    flood: Case::new(flood::slows_one_peer)
+    flood_slowed: Case::new(flood::slows_one_peer)
         .needs(Can::TAGGED.union(Can::SHARED_TRANSMIT).union(Can::SHARED_RECEIVE))
         .set("unexpected_messages", "512").set("unexpected_bytes", "64k").set("transmit_depth", "64");
     /// A message is received from behind 20,000 unmatched ones, and then they all arrive.

@@ -94,7 +94,7 @@ pub fn little_locked_memory() {
     ];
     assert!(provider() != "verbs" || too_much[0].is_err(), "the limit is not in force");
     for error in too_much.into_iter().filter_map(Result::err) {
-        assert!(error.kind() == ErrorKind::Exhausted && error.message().contains("locked memory"), "{error}");
+        assert!(error.kind() == ErrorKind::Exhausted && error.message().contains("ulimit -l"), "{error}");
     }
 
     // Transfers that are larger than the limit still work, and so do small ones once pools have taken the rest.
