@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::support::{eager_and_rendezvous, iterations};
+use super::support::{eager_and_rendezvous, iterations, least};
 use crate::{Outcome, Side};
 
 /// Both sides flood at once. Each posts receives only when its sends are all out or would block.
@@ -10,7 +10,8 @@ pub fn flood(side: &Side) -> Outcome {
     let [eager, rendezvous] = eager_and_rendezvous(side)?;
     let receives = side.queue()?;
     let link = side.link_with(|config| config.receive_queue(&receives.raw))?;
-    let (count, window) = (iterations(side, 1000), side.options.window.unwrap_or(16) as u64);
+    let enough = least(side, side.info.attributes.transmit_depth.saturating_mul(8).min(1000))?;
+    let (count, window) = (iterations(side, enough as u64), side.options.window.unwrap_or(16) as u64);
     let size = |id: u64| match side.pattern(id).number() as usize {
         _ if !side.options.sizes.is_empty() => side.options.sizes[id as usize % side.options.sizes.len()],
         choice if choice % 64 == 0 => rendezvous,
