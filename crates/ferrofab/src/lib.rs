@@ -10,6 +10,8 @@
 #![forbid(unsafe_code)]
 
 mod discovery;
+#[cfg(doctest)]
+mod misuse;
 #[cfg(not(feature = "verbs"))]
 mod no_verbs;
 
