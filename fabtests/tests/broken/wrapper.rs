@@ -39,10 +39,12 @@ pub struct Wrapped<T: ?Sized> {
     state: Arc<State>,
 }
 
+type HeldSend = (Arc<dyn Endpoint>, Memory, SendOptions);
+
 /// What the handles of one domain share.
 struct State {
     defect: Defect,
-    overtaken: Mutex<Option<(Arc<dyn Endpoint>, Memory, SendOptions)>>,
+    overtaken: Mutex<Option<HeldSend>>,
 }
 
 impl State {
