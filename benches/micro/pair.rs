@@ -1,0 +1,85 @@
+//! Two RDM endpoints with an established link.
+
+use std::sync::Arc;
+
+use ferrofab::{
+    Completion, CompletionQueue, Domain, Endpoint, EndpointConfig, Memory, Peer, RecvOptions, Result,
+    SendOptions,
+};
+
+use crate::loopback;
+
+pub struct Pair {
+    pub sender: Arc<dyn Endpoint>,
+    pub receiver: Arc<dyn Endpoint>,
+    pub sent: Arc<dyn CompletionQueue>,
+    pub received: Arc<dyn CompletionQueue>,
+    pub to: SendOptions,
+    /// The sender, as the receiver knows it.
+    pub source: Peer,
+    done: Vec<Completion>,
+}
+
+impl Pair {
+    /// Over a transport that hands over `piece` bytes at a time.
+    pub fn loopback(piece: usize) -> Result<Self> {
+        let domain = loopback::offer(piece)?.open()?.domain()?;
+        Self::open(&*domain, &*domain)
+    }
+
+    pub fn open(sending: &dyn Domain, receiving: &dyn Domain) -> Result<Self> {
+        let (sent, received) = (sending.completion_queue()?, receiving.completion_queue()?);
+        let (receivers, senders) = (sending.address_vector()?, receiving.address_vector()?);
+        let sender = sending.endpoint(&EndpointConfig::rdm(&receivers, &sent))?;
+        let receiver = receiving.endpoint(&EndpointConfig::rdm(&senders, &received))?;
+        let to = SendOptions::to(receivers.insert(&receiver.address()?)?);
+        let source = senders.insert(&sender.address()?)?;
+        let mut pair = Self { sender, receiver, sent, received, to, source, done: Vec::new() };
+        pair.receiver.recv(Memory::empty(), &RecvOptions::new())?;
+        pair.inject(&[], None);
+        pair.receive(1, drop);
+        Ok(pair)
+    }
+
+    #[inline]
+    pub fn inject(&self, bytes: &[u8], tag: Option<u64>) {
+        let mut options = self.to;
+        options.tag = tag;
+        while let Err(fault) = self.sender.inject(bytes, &options) {
+            assert!(fault.would_block(), "{fault}");
+            self.sent.read(&mut Vec::new(), 0);
+            self.received.read(&mut Vec::new(), 0);
+        }
+    }
+
+    /// Hands the next `count` completions of receives to `each`.
+    #[inline]
+    pub fn receive(&mut self, count: usize, each: impl FnMut(Completion)) {
+        collect(&*self.received, &*self.sent, &mut self.done, count, each);
+    }
+
+    /// As [`receive`](Self::receive), for sends.
+    #[inline]
+    pub fn reap(&mut self, count: usize, each: impl FnMut(Completion)) {
+        collect(&*self.sent, &*self.received, &mut self.done, count, each);
+    }
+}
+
+#[inline]
+fn collect(
+    queue: &dyn CompletionQueue,
+    other_end: &dyn CompletionQueue,
+    done: &mut Vec<Completion>,
+    count: usize,
+    mut each: impl FnMut(Completion),
+) {
+    while done.len() < count {
+        if queue.read(done, count - done.len()) == 0 {
+            other_end.read(done, 0);
+        }
+    }
+    for completion in done.drain(..) {
+        completion.status.unwrap();
+        each(completion);
+    }
+}
