@@ -159,7 +159,9 @@ impl Tcp {
     }
 
     fn resume(&mut self) {
-        self.paused = false;
+        if std::mem::take(&mut self.paused) {
+            self.poller.set_timer(None);
+        }
         self.listeners.resume(&self.poller);
     }
 
@@ -167,6 +169,7 @@ impl Tcp {
         for _ in 0..Acceptors::BATCH {
             let Ok(accepted) = self.listeners.accept(&self.poller, id.0) else {
                 self.paused = true;
+                self.poller.set_timer(Some(Acceptors::REST));
                 return report.sink.crowded();
             };
             let Some((socket, from)) = accepted else { return };
@@ -298,7 +301,9 @@ impl Connector for Tcp {
         ready.sort_unstable_by_key(|each| each.token);
         for &Ready { token, .. } in &ready {
             let link = LinkId(token as u32);
-            if let Some(listener) = Acceptors::owner(token) {
+            if token == Poller::TIMER {
+                self.resume();
+            } else if let Some(listener) = Acceptors::owner(token) {
                 self.on_listener(ListenerId(listener), report);
             } else if let Err(fault) = self.on_connection(link, report) {
                 self.fail(link, fault, report);

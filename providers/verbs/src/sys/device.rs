@@ -22,6 +22,12 @@ pub(super) unsafe fn name_of(device: *mut ffi::ibv_device) -> Option<String> {
     }
 }
 
+/// libibverbs says `ENOSYS`, "no RDMA here", whatever keeps it from opening sysfs: also a lack of descriptors.
+fn true_cause(reported: io::Error) -> io::Error {
+    let no_descriptor = |error: &io::Error| matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE));
+    std::fs::File::open("/").err().filter(no_descriptor).unwrap_or(reported)
+}
+
 /// Shows `visit` the host's InfiniBand and RoCE devices, which are valid during the call.
 fn with_devices<R>(visit: impl FnOnce(Vec<(String, *mut ffi::ibv_device)>) -> R) -> io::Result<R> {
     super::prepare_for_forks();
@@ -30,7 +36,7 @@ fn with_devices<R>(visit: impl FnOnce(Vec<(String, *mut ffi::ibv_device)>) -> R)
     unsafe {
         let list = ffi::ibv_get_device_list(&mut count);
         if list.is_null() {
-            return Err(io::Error::last_os_error());
+            return Err(true_cause(io::Error::last_os_error()));
         }
         let devices = (0..count as usize).map(|at| *list.add(at));
         let result = visit(devices.filter_map(|device| Some((name_of(device)?, device))).collect());
