@@ -226,7 +226,7 @@ pub unsafe trait Transport: Send + 'static {
         let _ = link;
     }
 
-    /// The bytes that `send` took and that would not arrive if this process never polled again.
+    /// The bytes that `send` took and that `flush` may be unable to start. Their sends do not complete yet.
     #[inline]
     fn held(&self, link: LinkId) -> usize {
         let _ = link;

@@ -270,7 +270,7 @@ unsafe impl Transport for ShmTransport {
     #[inline(always)]
     fn flush(&mut self, link: LinkId) {
         if let Some(link) = self.links.get_mut(link.0)
-            && link.rings.as_mut().is_some_and(|rings| rings.writer.must_ring())
+            && link.rings.as_mut().is_some_and(|rings| rings.writer.flush())
         {
             link.ring_doorbell();
             self.doorbells += 1;

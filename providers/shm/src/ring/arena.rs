@@ -5,13 +5,14 @@
 
 use std::collections::VecDeque;
 
+use super::LINE;
+
 /// The bytes that are mapped.
 pub(crate) const ARENA: usize = 512 << 10;
 /// The bytes that exist from the start.
 pub(crate) const SMALLEST: usize = 8 << 10;
 /// A payload is cut into pieces of this size, so that the reader copies one while the writer copies the next.
 pub(crate) const PIECE: usize = 16 << 10;
-const LINE: usize = 64;
 
 /// Makes the pages of a range of the arena exist, or says that memory has run out.
 pub(crate) type Populate = Box<dyn FnMut(std::ops::Range<usize>) -> bool + Send>;
@@ -51,6 +52,11 @@ impl Arena {
         self.head = start + size;
         self.unread.push_back((count, start));
         Some((start + lead - head, len))
+    }
+
+    /// Where a record of `len` bytes would probably start.
+    pub(super) fn next(&self, len: usize) -> usize {
+        if self.head + len <= self.limit { self.head } else { 0 }
     }
 
     /// Frees the `gain` records from count `first` on.

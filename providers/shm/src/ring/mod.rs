@@ -3,6 +3,9 @@
 //! The ring is a row of cache-line *cells*. A short record is all in its cell, so it crosses between cores as
 //! one line. A longer one is in the [`Arena`], and its cell says where. The reader trusts nothing in either.
 //!
+//! The short writes of a burst are packed into one record, a *batch*. The reader does not poll those lines while
+//! they fill, and fetches them all at once.
+//!
 //! # Sleeping
 //!
 //! A side that stops looking sets its flag, fences, and looks once more. The other side stores, fences, and
@@ -11,6 +14,7 @@
 mod arena;
 #[cfg(all(test, loom))]
 mod model;
+mod prefetch;
 mod sync;
 #[cfg(all(test, not(loom)))]
 mod tests;
@@ -23,6 +27,11 @@ use sync::{AtomicU32, AtomicU64, Fence, Ordering, UnsafeCell, fence};
 const CELLS: u32 = if cfg!(all(test, loom)) { 2 } else { 256 };
 /// The longest record that fits a cell.
 pub(crate) const INLINE: usize = 56;
+const LINE: usize = 64;
+/// The size of a batch. The reader starts on one while the writer fills the next.
+const BATCH: usize = 640;
+/// Up to this length, a record's lines are fetched ahead on both sides. Beyond it, the hardware keeps up.
+const PREFETCH: usize = 4096 + LINE;
 /// A writer without room has at least this much unread, so a reader checks on it once in this much.
 const CHECK_EVERY: usize = arena::SMALLEST / 4;
 
@@ -117,10 +126,29 @@ impl Place {
     }
 }
 
+/// # Safety
+///
+/// `to` is writable for both parts.
+#[inline(always)]
+unsafe fn copy_both(head: &[u8], body: &[u8], to: *mut u8) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        ferrofab_os::copy(head.as_ptr(), to, head.len());
+        ferrofab_os::copy(body.as_ptr(), to.add(head.len()), body.len());
+    }
+}
+
 /// Takes a sleeper's flag. Whoever gets `true` must ring the doorbell.
 #[inline(always)]
 fn take_flag(flag: &Apart) -> bool {
     flag.0.load(Ordering::Relaxed) != 0 && flag.0.swap(0, Ordering::Relaxed) != 0
+}
+
+#[derive(Clone, Copy, Default)]
+struct Batch {
+    offset: usize,
+    filled: usize,
+    left: usize,
 }
 
 pub(crate) struct Writer {
@@ -130,6 +158,10 @@ pub(crate) struct Writer {
     consumed: u32,
     /// The count at the last check for a sleeping reader.
     announced: u32,
+    /// The batch that is open: its offset, and how much of it is filled and left. All are zero if none is.
+    batch: Batch,
+    /// The length of the last write outside a batch and a cell, until the next flush.
+    last_len: usize,
     arena: Arena,
     /// The last write found no room.
     pub(crate) blocked: bool,
@@ -138,27 +170,65 @@ pub(crate) struct Writer {
 
 impl Writer {
     pub(crate) fn new(place: Place, arena: Arena) -> Self {
-        Self { place, produced: 0, consumed: 0, announced: 0, arena, blocked: false, corrupt: false }
+        Self { place, produced: 0, consumed: 0, announced: 0, batch: Batch::default(), last_len: 0, arena, blocked: false, corrupt: false }
     }
 
     /// Writes all of `head`, which is at most a cache line, and the start of `body`. Returns how much of it.
+    /// The reader may not see it before [`flush`](Self::flush).
     #[inline(always)]
     pub(crate) fn write(&mut self, head: &[u8], body: &[u8]) -> Option<usize> {
-        if head.len() + body.len() > INLINE {
-            return self.write_pieces(head, body);
+        let len = head.len() + body.len();
+        if len >= self.batch.left {
+            if self.announced != self.produced || self.batch.left > 0 {
+                if !self.next_batch(len) {
+                    return self.write_pieces(head, body);
+                }
+            } else if len > INLINE {
+                return self.write_pieces(head, body);
+            } else {
+                return self.write_cell(head, body);
+            }
         }
+        // SAFETY: the batch has room, in a range that the reader has finished with.
+        unsafe { copy_both(head, body, self.place.arena.as_ptr().add(self.batch.offset + self.batch.filled)) };
+        (self.batch.filled, self.batch.left) = (self.batch.filled + len, self.batch.left - len);
+        Some(body.len())
+    }
+
+    #[inline(always)]
+    fn write_cell(&mut self, head: &[u8], body: &[u8]) -> Option<usize> {
         if self.produced.wrapping_sub(self.consumed) == CELLS && !self.refresh() {
             return None;
         }
-        self.place.cell(self.produced).bytes.with_mut(|to| {
-            // SAFETY: both parts fit the cell, which the reader has finished with.
-            unsafe {
-                ferrofab_os::copy(head.as_ptr(), to.cast(), head.len());
-                ferrofab_os::copy(body.as_ptr(), to.cast::<u8>().add(head.len()), body.len());
-            }
-        });
+        // SAFETY: both parts fit the cell, which the reader has finished with.
+        self.place.cell(self.produced).bytes.with_mut(#[inline(always)] |to| unsafe { copy_both(head, body, to.cast()) });
         self.publish(head.len() + body.len(), None);
         Some(body.len())
+    }
+
+    /// Publishes the open batch, and opens another for a write of `len` bytes if that is worth it and fits.
+    #[inline(never)]
+    fn next_batch(&mut self, len: usize) -> bool {
+        self.close_batch();
+        let room = (len <= BATCH / 4).then(|| self.reserve(0, BATCH + 1)).flatten();
+        room.inspect(|&(offset, left)| {
+            self.batch = Batch { offset, filled: 0, left };
+            self.fetch_ahead(left);
+        })
+        .is_some()
+    }
+
+    #[inline(always)]
+    fn close_batch(&mut self) {
+        if self.batch.left > 0 {
+            let Batch { offset, filled, .. } = std::mem::take(&mut self.batch);
+            self.publish(filled, Some(offset));
+        }
+    }
+
+    /// The next record will probably be like the last, so its lines are claimed while there is time.
+    fn fetch_ahead(&self, len: usize) {
+        prefetch::for_writing(self.place.arena.as_ptr().wrapping_add(self.arena.next(len)), len);
     }
 
     #[inline(never)]
@@ -168,14 +238,11 @@ impl Writer {
             let rest = &body[taken.unwrap_or(0)..];
             let Some((offset, len)) = self.reserve(head.len(), rest.len()) else { break };
             // SAFETY: the arena gave a range for the head and `len` bytes, which the reader has finished with.
-            unsafe {
-                let to = self.place.arena.as_ptr().add(offset);
-                ferrofab_os::copy(head.as_ptr(), to, head.len());
-                to.add(head.len()).copy_from_nonoverlapping(rest.as_ptr(), len);
-            }
+            unsafe { copy_both(head, &rest[..len], self.place.arena.as_ptr().add(offset)) };
             self.publish(head.len() + len, Some(offset));
             (head, taken) = (&[], Some(taken.unwrap_or(0) + len));
         }
+        self.last_len = body.len() + LINE;
         taken
     }
 
@@ -217,13 +284,17 @@ impl Writer {
         !self.blocked
     }
 
-    /// Whether the reader must be woken for the records written since the last call.
+    /// Publishes all that was written. Returns whether the reader must be woken for it.
     #[inline(always)]
-    pub(crate) fn must_ring(&mut self) -> bool {
+    pub(crate) fn flush(&mut self) -> bool {
+        self.close_batch();
         if std::mem::replace(&mut self.announced, self.produced) == self.produced {
             return false;
         }
         fence(Fence::AfterWriting);
+        if let len @ 1..=PREFETCH = std::mem::take(&mut self.last_len) {
+            self.fetch_ahead(len);
+        }
         take_flag(&self.place.shared().reader_sleeps)
     }
 
@@ -269,7 +340,10 @@ impl Reader {
             match stamp.offset() {
                 _ if stamp.lap() != lap => return Err(Corrupt),
                 None if len <= INLINE => {}
-                Some(offset) if offset + len <= ARENA => self.unchecked += len,
+                Some(offset) if offset + len <= ARENA => {
+                    prefetch::for_reading(self.place.arena.as_ptr().wrapping_add(offset), len.min(PREFETCH));
+                    self.unchecked += len.max(BATCH);
+                }
                 _ => return Err(Corrupt),
             }
             let arena =

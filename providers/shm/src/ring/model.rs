@@ -57,7 +57,7 @@ fn records_arrive_in_order_between_two_sides_that_sleep() {
                         theirs[0].wait();
                     }
                 }
-                if writer.must_ring() {
+                if writer.flush() {
                     theirs[1].ring();
                 }
             }
@@ -80,7 +80,7 @@ fn a_reader_that_sleeps_is_woken(omitted: Option<Fence>) {
     OMITTED.set(omitted);
     loom::model(|| {
         let (_memory, mut writer, reader) = ring();
-        let writing = thread::spawn(move || writer.write(&[], &[1]).is_some() && writer.must_ring());
+        let writing = thread::spawn(move || writer.write(&[], &[1]).is_some() && writer.flush());
         let sleeps = reader.arm();
         assert!(writing.join().unwrap() || !sleeps, "a wake-up was lost");
     });
