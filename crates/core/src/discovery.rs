@@ -71,7 +71,8 @@ pub struct Attributes {
     pub max_parts: usize,
     /// The most private data in `connect`, `accept` or `reject`.
     pub max_private_data: usize,
-    /// The operations that an endpoint's own transmit context holds at once.
+    /// The operations that an endpoint's own transmit context holds at once. Those that wait to leave for one
+    /// peer take half of it at most.
     pub transmit_depth: usize,
     /// The receives that one receive context holds at once.
     pub receive_depth: usize,

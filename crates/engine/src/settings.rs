@@ -36,6 +36,7 @@ declare! {
     PEER_TIMEOUT = "peer_timeout", "30s", "How long a peer's host may be silent before its link fails.";
     CLOSE_TIMEOUT = "close_timeout", "10s", "How long closing an endpoint waits for its completed sends to leave.";
     SPIN_TIME = "spin_time", "20us", "How long a blocking wait polls before it sleeps.";
+    YIELD_AFTER = "yield_after", "4096", "The empty reads of a completion queue after which a spinning thread offers its core to others. 0 means never.";
     JOB_KEY = "job_key", "", "A secret that peers must prove before they are admitted.", secret;
     JOB_KEY_FILE = "job_key_file", "", "A file that holds the job key. White space around the key is ignored.";
 }
@@ -75,6 +76,7 @@ pub(crate) struct Config {
     pub(crate) timeouts: Timeouts,
     pub(crate) close_timeout: Duration,
     pub(crate) spin_time: Duration,
+    pub(crate) yield_after: u32,
     /// Derived from the job key, or from the empty one.
     pub(crate) proof_key: [u8; 32],
 }
@@ -99,6 +101,7 @@ impl Config {
             timeouts: Timeouts::read(settings)?,
             close_timeout: settings.get_within(&CLOSE_TIMEOUT, Duration::ZERO, YEAR)?,
             spin_time: settings.get_within(&SPIN_TIME, Duration::ZERO, YEAR)?,
+            yield_after: settings.get(&YIELD_AFTER)?,
             proof_key: blake3::derive_key("ferrofab job key, version 1", &job_key(settings)?),
         })
     }

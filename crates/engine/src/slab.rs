@@ -25,12 +25,18 @@ impl<T> Id<T> {
     }
 
     #[inline]
-    fn slot(self) -> usize {
+    pub(crate) fn slot(self) -> usize {
         self.0.get() as usize - 1
     }
 }
 
 impl<T> Weak<T> {
+    /// The place, whatever is there now.
+    #[inline(always)]
+    pub(crate) fn id(self) -> Id<T> {
+        self.0
+    }
+
     pub(crate) fn to_bits(self) -> u64 {
         u64::from(self.1) << 32 | u64::from(self.0.number())
     }
@@ -102,8 +108,15 @@ impl<T> Slab<T> {
 
     #[inline(always)]
     pub(crate) fn insert(&mut self, value: T) -> Id<T> {
+        self.insert_with(|_| value)
+    }
+
+    /// Inserts a value that knows its own place.
+    #[inline(always)]
+    pub(crate) fn insert_with(&mut self, make: impl FnOnce(Weak<T>) -> T) -> Id<T> {
         let id = self.free.unwrap_or_else(|| self.grow());
         let slot = &mut self.slots[id.slot()];
+        let value = make(Weak(id, slot.generation));
         self.free = slot.next_free;
         // A free slot holds nothing to drop.
         std::mem::forget(slot.value.replace(value));
@@ -130,6 +143,11 @@ impl<T> Slab<T> {
     #[inline]
     pub(crate) fn get(&self, id: Id<T>) -> Option<&T> {
         self.slots.get(id.slot())?.value.as_ref()
+    }
+
+    #[inline(always)]
+    pub(crate) fn get_mut(&mut self, id: Id<T>) -> Option<&mut T> {
+        self.slots.get_mut(id.slot())?.value.as_mut()
     }
 
     #[inline]

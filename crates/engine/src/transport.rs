@@ -219,6 +219,14 @@ pub unsafe trait Transport: Send + 'static {
     /// readable once there is room. A broken link is reported by `poll`, never here.
     fn send(&mut self, link: LinkId, head: &[u8], body: &[u8]) -> Option<usize>;
 
+    /// As `send`, for a transport that can add a short frame to what it holds back with no more than a copy.
+    /// It takes all or nothing, and what it takes is not [`held`](Self::held). The engine tries it first in a burst.
+    #[inline]
+    fn append(&mut self, link: LinkId, head: &[u8], body: &[u8]) -> bool {
+        let _ = (link, head, body);
+        false
+    }
+
     /// Starts all that `send` and `post` held back, as far as there is room. If bytes are still held, the
     /// descriptor becomes readable once there is more.
     #[inline]

@@ -145,6 +145,23 @@ impl Header {
         Self { kind: kind as u8, flags, token, a, b, ..Self::default() }
     }
 
+    /// The header as whole words, which are put together in registers.
+    #[inline(always)]
+    pub(crate) fn to_words(self) -> [u64; 4] {
+        let first = u64::from(self.kind) | u64::from(self.flags) << 8 | u64::from(self.grant_messages) << 16;
+        [
+            first | u64::from(self.len) << 32,
+            u64::from(self.grant_bytes) | u64::from(self.token) << 32,
+            self.a,
+            self.b,
+        ]
+    }
+
+    #[inline(always)]
+    pub(crate) fn from_words(words: [u64; 4]) -> Self {
+        zerocopy::transmute!(words)
+    }
+
     pub(crate) fn bare(kind: Kind) -> Self {
         Self::new(kind, 0, 0, 0, 0)
     }
@@ -235,6 +252,7 @@ mod tests {
         let head = header.extend([9, 10, 11]);
         let words = [0x0000_0004_0003_020b, 0x0000_0006_0000_0005, 7, 8, 9, 10, 11_u64];
         assert_eq!(&head.as_bytes()[..head.wire_len()], words.map(u64::to_le_bytes).concat());
+        assert_eq!(header.to_words(), words[..4]);
         assert_eq!([Kind::Refuse, Kind::Eager, Kind::Atomic].map(|kind| kind as u8), [1, 10, 19]);
     }
 }

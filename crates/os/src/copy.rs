@@ -1,6 +1,9 @@
 //! Copying payloads.
 
-/// Copies like `ptr::copy_nonoverlapping`, but without a call when there are 32 bytes or fewer.
+/// The most bytes that [`copy`] moves without a call.
+pub const SHORT: usize = 32;
+
+/// Copies like `ptr::copy_nonoverlapping`, but without a call when there are few bytes.
 ///
 /// # Safety
 ///
@@ -21,7 +24,11 @@ pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
         match len {
             8..=16 => ends::<8>(from, to, len),
             33.. => to.copy_from_nonoverlapping(from, len),
-            17..=32 => ends::<16>(from, to, len),
+            // Words, since a wide load of what was just stored in words would stall.
+            17..=32 => {
+                ends::<8>(from, to, 16);
+                ends::<8>(from.add(len - 16), to.add(len - 16), 16);
+            }
             4..=7 => ends::<4>(from, to, len),
             2..=3 => ends::<2>(from, to, len),
             1 => to.write(from.read()),

@@ -12,8 +12,8 @@ mod table;
 
 pub use acceptors::Acceptors;
 pub use bell::{Bell, sleep};
-pub use copy::copy;
-pub use lock::{BiasedLock, Guard};
+pub use copy::{SHORT, copy};
+pub use lock::{BiasGuard, BiasedLock, Guard};
 pub use pace::Pace;
 pub use poller::{Interest, Poller, Ready};
 pub use table::Table;

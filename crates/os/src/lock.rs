@@ -6,7 +6,6 @@
 //! which runs on every core the fence that the owner left out.
 
 use std::cell::UnsafeCell;
-use std::ops::{Deref, DerefMut};
 use std::ptr;
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize, Ordering, compiler_fence};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
@@ -72,21 +71,26 @@ impl<T> BiasedLock<T> {
     /// Waits for the lock.
     #[inline]
     pub fn lock(&self) -> Guard<'_, T> {
+        match self.lock_if_biased() {
+            Some(guard) => Guard(Held::Bias(guard)),
+            None => Guard(Held::Mutex(Locked { lock: self, streak: self.lock_mutex() })),
+        }
+    }
+
+    /// Takes the lock if this thread has the bias.
+    #[inline(always)]
+    pub fn lock_if_biased(&self) -> Option<BiasGuard<'_, T>> {
         let bias = self.bias.load(Ordering::Relaxed);
         // SAFETY: the pointer is null or into `seats`.
-        if let Some(seat) = unsafe { bias.as_ref() }
-            && seat.thread.load(Ordering::Relaxed) == this_thread()
-            && !seat.inside.load(Ordering::Relaxed)
-        {
-            seat.inside.store(true, Ordering::Relaxed);
-            // With the barrier in `revoke`: either it sees `inside`, or this sees the bias gone.
-            compiler_fence(Ordering::SeqCst);
-            if self.bias.load(Ordering::Acquire) == bias {
-                return Guard { lock: self, held: Held::Bias(seat) };
-            }
-            seat.inside.store(false, Ordering::Release);
+        let seat = unsafe { bias.as_ref() }?;
+        if seat.thread.load(Ordering::Relaxed) != this_thread() || seat.inside.load(Ordering::Relaxed) {
+            return None;
         }
-        Guard { lock: self, held: Held::Mutex(self.lock_mutex()) }
+        seat.inside.store(true, Ordering::Relaxed);
+        let guard = BiasGuard { value: &self.value, seat };
+        // With the barrier in `revoke`: either it sees `inside`, or this sees the bias gone.
+        compiler_fence(Ordering::SeqCst);
+        (self.bias.load(Ordering::Acquire) == bias).then_some(guard)
     }
 
     #[inline(never)]
@@ -107,66 +111,72 @@ impl<T> BiasedLock<T> {
         while membarrier(MembarrierCommand::PrivateExpedited).is_err() {
             std::thread::yield_now();
         }
-        // Pairs with the release in the owner's `Guard::drop`.
+        // Pairs with the release in the owner's `BiasGuard::drop`.
         while seat.inside.load(Ordering::Acquire) {
             std::thread::yield_now();
         }
     }
+}
 
-    /// Ends a turn under the mutex. The bias is given only here, so it never coexists with a guard.
+/// Access to the value of a [`BiasedLock`] by the thread that has the bias.
+pub struct BiasGuard<'a, T> {
+    value: &'a UnsafeCell<T>,
+    seat: &'a Seat,
+}
+
+impl<T> Drop for BiasGuard<'_, T> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.seat.inside.store(false, Ordering::Release);
+    }
+}
+
+struct Locked<'a, T> {
+    lock: &'a BiasedLock<T>,
+    streak: MutexGuard<'a, Streak>,
+}
+
+/// The bias is given only here, at the end of a turn, so it never coexists with the mutex's guard.
+impl<T> Drop for Locked<'_, T> {
     #[inline(never)]
-    fn unlock_mutex(&self, streak: MutexGuard<'_, Streak>) {
-        if streak.length == STREAK && can_revoke() {
-            let free_or_mine =
-                |seat: &&Seat| [0, streak.thread].contains(&seat.thread.load(Ordering::Relaxed));
-            if let Some(seat) = self.seats.iter().find(free_or_mine) {
-                seat.thread.store(streak.thread, Ordering::Relaxed);
-                self.bias.store(ptr::from_ref(seat).cast_mut(), Ordering::Release);
-            }
+    fn drop(&mut self) {
+        let Streak { thread, length } = *self.streak;
+        let free_or_mine = |seat: &&Seat| [0, thread].contains(&seat.thread.load(Ordering::Relaxed));
+        if length == STREAK
+            && can_revoke()
+            && let Some(seat) = self.lock.seats.iter().find(free_or_mine)
+        {
+            seat.thread.store(thread, Ordering::Relaxed);
+            self.lock.bias.store(ptr::from_ref(seat).cast_mut(), Ordering::Release);
         }
     }
 }
 
-enum Held<'a> {
-    Bias(&'a Seat),
-    Mutex(MutexGuard<'a, Streak>),
-    Released,
+enum Held<'a, T> {
+    Bias(BiasGuard<'a, T>),
+    Mutex(Locked<'a, T>),
 }
 
 /// Access to the value of a [`BiasedLock`].
-pub struct Guard<'a, T> {
-    lock: &'a BiasedLock<T>,
-    held: Held<'a>,
-}
+pub struct Guard<'a, T>(Held<'a, T>);
 
-// SAFETY: a shared guard gives only `&T`. Without this, the guard would be `Sync` for any `T: Send`.
-unsafe impl<T: Sync> Sync for Guard<'_, T> {}
-
-impl<T> Deref for Guard<'_, T> {
-    type Target = T;
-
-    #[inline]
-    fn deref(&self) -> &T {
+impl<T> BiasGuard<'_, T> {
+    /// The value.
+    #[inline(always)]
+    pub fn get(&mut self) -> &mut T {
         // SAFETY: this is the only guard.
-        unsafe { &*self.lock.value.get() }
+        unsafe { &mut *self.value.get() }
     }
 }
 
-impl<T> DerefMut for Guard<'_, T> {
-    #[inline]
-    fn deref_mut(&mut self) -> &mut T {
-        // SAFETY: this is the only guard.
-        unsafe { &mut *self.lock.value.get() }
-    }
-}
-
-impl<T> Drop for Guard<'_, T> {
-    #[inline]
-    fn drop(&mut self) {
-        match std::mem::replace(&mut self.held, Held::Released) {
-            Held::Bias(seat) => seat.inside.store(false, Ordering::Release),
-            Held::Mutex(streak) => self.lock.unlock_mutex(streak),
-            Held::Released => {}
+impl<T> Guard<'_, T> {
+    /// The value.
+    #[inline(always)]
+    pub fn get(&mut self) -> &mut T {
+        match &mut self.0 {
+            Held::Bias(guard) => guard.get(),
+            // SAFETY: this is the only guard.
+            Held::Mutex(locked) => unsafe { &mut *locked.lock.value.get() },
         }
     }
 }
@@ -182,9 +192,9 @@ mod tests {
     fn a_streak_earns_the_bias_and_another_thread_takes_it_away() {
         let lock = BiasedLock::new(());
         (0..STREAK).for_each(|_| drop(lock.lock()));
-        assert_eq!(matches!(lock.lock().held, Held::Bias(_)), can_revoke());
+        assert_eq!(lock.lock_if_biased().is_some(), can_revoke());
         thread::scope(|scope| drop(scope.spawn(|| drop(lock.lock()))));
-        assert!(matches!(lock.lock().held, Held::Mutex(_)));
+        assert!(lock.lock_if_biased().is_none());
     }
 
     #[test]
@@ -197,7 +207,8 @@ mod tests {
                 scope.spawn(|| {
                     for _ in 0..TURNS {
                         for _ in 0..BURST {
-                            let mut count = lock.lock();
+                            let mut guard = lock.lock();
+                            let count = guard.get();
                             *count = black_box(*count) + 1;
                         }
                         thread::sleep(std::time::Duration::from_micros(50));
@@ -205,6 +216,6 @@ mod tests {
                 });
             }
         });
-        assert_eq!(*lock.lock(), 3 * TURNS * BURST);
+        assert_eq!(*lock.lock().get(), 3 * TURNS * BURST);
     }
 }

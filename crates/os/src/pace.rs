@@ -9,27 +9,48 @@ const BUSY: u32 = 1 << 13;
 /// Polls in a row without traffic after which a look costs nobody anything.
 const IDLE: u32 = 1 << 8;
 
+/// A spinning program reads the clock once in this many polls without traffic.
+const CLOCK: u32 = 16;
+
 /// Spaces out the looks at descriptors, so that they stay out of a spinning poll's latency.
 #[derive(Debug, Default)]
 pub struct Pace {
     polls_left: u32,
     idle_polls: u32,
     looked_at: Duration,
+    /// The clock had moved when it was last read, so the next poll reads it again.
+    slow: bool,
 }
 
 impl Pace {
     /// Counts a poll that `found` traffic or did not, and says whether to look now.
     #[inline(always)]
     pub fn is_due(&mut self, found: bool) -> bool {
-        self.idle_polls = if found { 0 } else { self.idle_polls + 1 };
         self.polls_left = self.polls_left.saturating_sub(1);
-        // The clock serves a program that polls rarely. It is not read while a message waits to be returned.
-        let due =
-            self.polls_left == 0 || self.idle_polls >= IDLE || (!found && clock::coarse() != self.looked_at);
+        if found {
+            self.idle_polls = 0;
+            return self.polls_left == 0 && self.decide();
+        }
+        self.idle_polls += 1;
+        (self.polls_left == 0 || self.slow || self.idle_polls.is_multiple_of(CLOCK)) && self.decide()
+    }
+
+    /// The clock serves a program that polls too rarely for the counts to.
+    #[inline(never)]
+    fn decide(&mut self) -> bool {
+        let now = clock::coarse();
+        self.slow = now != self.looked_at;
+        let due = self.polls_left == 0 || self.idle_polls >= IDLE || self.slow;
         if due {
-            *self = Self { polls_left: BUSY, idle_polls: 0, looked_at: clock::coarse() };
+            (self.polls_left, self.idle_polls, self.looked_at) = (BUSY, 0, now);
         }
         due
+    }
+
+    /// Whether the program is waiting in a tight loop.
+    #[inline(always)]
+    pub fn is_spinning(&self) -> bool {
+        self.idle_polls > 0 && !self.slow
     }
 
     /// Makes the next poll look.

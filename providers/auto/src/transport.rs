@@ -184,6 +184,12 @@ unsafe impl<N: Transport> Transport for AutoTransport<N> {
     }
 
     #[inline(always)]
+    fn append(&mut self, link: LinkId, head: &[u8], body: &[u8]) -> bool {
+        // shm knows only its own links.
+        self.shm.append(link, head, body)
+    }
+
+    #[inline(always)]
     fn flush(&mut self, link: LinkId) {
         routed!(self.flush(link));
     }
@@ -199,7 +205,7 @@ unsafe impl<N: Transport> Transport for AutoTransport<N> {
 
     #[inline(always)]
     fn poll(&mut self, sink: &mut impl Sink) {
-        let found = self.shm.poll_rings(sink);
+        let found = self.shm.poll_rings(self.pace.is_spinning(), sink);
         if self.pace.is_due(found) {
             self.poll_everything(sink);
         } else if self.warmth > 0 {

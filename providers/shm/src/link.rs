@@ -52,11 +52,16 @@ impl Link {
         let _ = socket::send(&self.socket, packet::DOORBELL, &[], None);
     }
 
+    /// A `hurried` read is one that a program has been spinning for.
     #[inline(always)]
-    pub(crate) fn read_ring(&mut self, id: LinkId, sink: &mut impl Sink) {
+    pub(crate) fn read_ring(&mut self, id: LinkId, hurried: bool, sink: &mut impl Sink) {
         let Some(rings) = &mut self.rings else { return };
         self.used = true;
+        if hurried {
+            rings.writer.expect_write();
+        }
         let outcome = rings.reader.read(
+            hurried,
             #[inline(always)]
             |ptr, len| {
                 // SAFETY: a record stays mapped during the call.
@@ -73,7 +78,7 @@ impl Link {
     /// Reads the socket, and then the ring, so that the end comes after all that was written before it.
     pub(crate) fn read_socket(&mut self, id: LinkId, sink: &mut impl Sink) {
         let outcome = self.read_packets(id, sink);
-        self.read_ring(id, sink);
+        self.read_ring(id, false, sink);
         if let Err(fault) = outcome {
             sink.closed(id, fault);
         }

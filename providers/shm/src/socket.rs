@@ -10,7 +10,7 @@ use rustix::net::{
     self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, SocketAddrUnix,
 };
-use socket2::{Domain, Socket, Type};
+use socket2::{Domain, SockAddr, Socket, Type};
 
 /// The first byte of each packet. A new layout of the memory takes a new number.
 pub(crate) mod packet {
@@ -29,6 +29,11 @@ const PORTS: std::ops::Range<u32> = 1024..65536;
 fn name(realm: &str, address: SocketAddr) -> io::Result<SocketAddrUnix> {
     let address = SocketAddr::new(address.ip(), address.port());
     Ok(SocketAddrUnix::new_abstract_name(format!("ferrofab/{realm}/{address}").as_bytes())?)
+}
+
+/// The address that a socket's name stands for.
+pub(crate) fn address_in(name: &SockAddr) -> Option<SocketAddr> {
+    std::str::from_utf8(name.as_abstract_namespace()?).ok()?.rsplit('/').next()?.parse().ok()
 }
 
 fn new_socket() -> io::Result<Socket> {
@@ -53,8 +58,9 @@ pub(crate) fn bind(realm: &str, mut address: SocketAddr) -> io::Result<(Socket, 
 }
 
 /// Connects to the listener at a local `address`, or else to one on every address with its port.
-pub(crate) fn connect(realm: &str, address: SocketAddr) -> io::Result<Socket> {
-    let socket = new_socket()?;
+pub(crate) fn connect(realm: &str, from: SocketAddr, address: SocketAddr) -> io::Result<Socket> {
+    // As with TCP, a dialler has an address of its own, for the other side to name it by.
+    let (socket, _) = bind(&format!("{realm}/dialler"), from)?;
     let any: IpAddr =
         if address.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
     match net::connect(&socket, &name(realm, address)?) {

@@ -9,7 +9,7 @@ use ferrofab_core::{Address, Error, ErrorKind, Fault, Result, Statistics};
 use ferrofab_engine::{LinkId, ListenerId, Path, Sink, Transport};
 use ferrofab_os::interfaces::{self, Interface};
 use ferrofab_os::{Acceptors, Interest, Pace, Poller, Ready, Table, clock};
-use socket2::Socket;
+use socket2::{SockAddr, Socket};
 
 use crate::link::{Link, SCRIBBLED};
 use crate::segment::Segment;
@@ -59,13 +59,13 @@ impl ShmTransport {
 
     /// Reads the rings, with no system call. Returns whether any had something.
     #[inline(always)]
-    pub fn poll_rings(&mut self, sink: &mut impl Sink) -> bool {
+    pub fn poll_rings(&mut self, spinning: bool, sink: &mut impl Sink) -> bool {
         let mut found = false;
         for &number in &self.active {
             if let Some(link) = self.links.get_mut(number)
                 && link.rings.as_ref().is_some_and(|rings| rings.reader.is_ready())
             {
-                link.read_ring(LinkId(number), sink);
+                link.read_ring(LinkId(number), spinning, sink);
                 found = true;
             }
         }
@@ -135,8 +135,8 @@ impl ShmTransport {
                 Ok(Some((socket, _))) if !socket::is_same_user(&socket) => {
                     tracing::warn!("refused a connection from another user")
                 }
-                Ok(Some((socket, _))) => {
-                    let link = sink.incoming(listener, SocketAddr::new(self.home.address.ip(), 0).into());
+                Ok(Some((socket, from))) => {
+                    let link = sink.incoming(listener, self.address_of(&from));
                     match self.adopt(link, Link::new(socket, false, None)) {
                         Ok(()) => self.read_socket(link.0, sink),
                         Err(fault) => sink.closed(link, fault),
@@ -150,6 +150,10 @@ impl ShmTransport {
                 }
             }
         }
+    }
+
+    fn address_of(&self, name: &SockAddr) -> Address {
+        self.home.advertise(socket::address_in(name).unwrap_or(self.home.address)).into()
     }
 
     fn adopt(&mut self, id: LinkId, link: Link) -> Result<(), Fault> {
@@ -212,14 +216,15 @@ unsafe impl Transport for ShmTransport {
     fn connect(
         &mut self,
         link: LinkId,
-        _: Option<&Address>,
+        from: Option<&Address>,
         to: &Address,
         greeting: &[u8],
     ) -> Result<(), Fault> {
         let elsewhere =
             Fault::new(ErrorKind::Unreachable, &"the peer is on another host, and shm reaches only this one");
         let to = to.socket().filter(|to| interfaces::is_local(to.ip())).ok_or(elsewhere)?;
-        let socket = socket::connect(self.realm, to).map_err(dial_fault)?;
+        let from = from.and_then(Address::socket).unwrap_or(SocketAddr::new(self.home.address.ip(), 0));
+        let socket = socket::connect(self.realm, from, to).map_err(dial_fault)?;
         if !socket::is_same_user(&socket) {
             return Err(Fault::new(ErrorKind::Unauthorised, &"the listener belongs to another user"));
         }
@@ -251,10 +256,14 @@ unsafe impl Transport for ShmTransport {
         true
     }
 
-    fn path(&self, _: LinkId) -> Path {
+    fn path(&self, link: LinkId) -> Path {
         let mut path = Path::new("shm");
         (path.eager_limit, path.lingers) = (Some(EAGER_LIMIT), true);
-        path.local = Some(SocketAddr::new(self.home.address.ip(), 0).into());
+        path.local = self
+            .links
+            .get(link.0)
+            .and_then(|link| link.socket.local_addr().ok())
+            .map(|name| self.address_of(&name));
         path
     }
 
@@ -265,6 +274,14 @@ unsafe impl Transport for ShmTransport {
             self.note_blocked(link);
         }
         taken
+    }
+
+    #[inline(always)]
+    fn append(&mut self, link: LinkId, head: &[u8], body: &[u8]) -> bool {
+        self.links
+            .get_mut(link.0)
+            .and_then(|link| link.rings.as_mut())
+            .is_some_and(|rings| rings.writer.append(head, body))
     }
 
     #[inline(always)]
@@ -279,7 +296,7 @@ unsafe impl Transport for ShmTransport {
 
     #[inline(always)]
     fn poll(&mut self, sink: &mut impl Sink) {
-        let found = self.poll_rings(sink);
+        let found = self.poll_rings(self.pace.is_spinning(), sink);
         if self.pace.is_due(found) {
             self.poll_sockets(sink);
         }

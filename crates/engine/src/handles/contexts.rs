@@ -51,6 +51,13 @@ impl<T: Transport> Drop for TransmitHandle<T> {
     }
 }
 
+/// Ends a post whose memory an express lane has taken, without the test that dropping the empty rest costs.
+#[inline(always)]
+pub(super) fn taken(emptied: Memory) -> Result<(), Refused> {
+    std::mem::forget(emptied);
+    Ok(())
+}
+
 /// The receiving calls, which an endpoint and a shared context have in common.
 pub(super) struct Receiver<T: Transport> {
     pub(super) shared: Arc<Shared<T>>,
@@ -59,11 +66,25 @@ pub(super) struct Receiver<T: Transport> {
 
 impl<T: Transport> Receiver<T> {
     #[inline(always)]
-    pub(super) fn recv(&self, memory: Memory, options: &RecvOptions) -> Result<(), Refused> {
-        self.shared.enter(
+    pub(super) fn recv(&self, mut memory: Memory, options: &RecvOptions) -> Result<(), Refused> {
+        if self.shared.express(
             #[inline(always)]
-            |state, transport| state.recv(transport, self.poster, memory, options),
-        )
+            |state, _| state.express_recv::<true>(self.poster, &mut memory, options),
+        ) {
+            return taken(memory);
+        }
+        self.recv_fully(memory, options)
+    }
+
+    #[inline(never)]
+    fn recv_fully(&self, mut memory: Memory, options: &RecvOptions) -> Result<(), Refused> {
+        if self.shared.express(
+            #[inline(always)]
+            |state, _| state.express_recv::<false>(self.poster, &mut memory, options),
+        ) {
+            return taken(memory);
+        }
+        self.shared.enter(|state, transport| state.recv(transport, self.poster, memory, options))
     }
 
     pub(super) fn peek(&self, options: &RecvOptions, action: Peek) -> Result<Option<Envelope>, Fault> {

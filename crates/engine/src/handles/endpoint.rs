@@ -10,7 +10,7 @@ use ferrofab_core::{
     SendOptions,
 };
 
-use super::contexts::{ReceiveHandle, Receiver, TransmitHandle};
+use super::contexts::{ReceiveHandle, Receiver, TransmitHandle, taken};
 use super::domain::{VectorHandle, check_reachable};
 use super::events::{EventHandle, Pending};
 use super::queues::{CounterHandle, QueueHandle};
@@ -112,6 +112,28 @@ impl<T: Transport> EndpointHandle<T> {
     fn enter<R>(&self, step: impl FnOnce(&mut State, &mut T) -> R) -> R {
         self.receiver.shared.enter(step)
     }
+
+    #[inline(never)]
+    fn send_alone(&self, mut memory: Memory, options: &SendOptions) -> Result<(), Refused> {
+        let shared = &self.receiver.shared;
+        if shared.express(
+            #[inline(always)]
+            |state, transport| state.express_send(transport, self.endpoint, &mut memory, options),
+        ) {
+            return taken(memory);
+        }
+        self.send_fully(memory, options)
+    }
+
+    #[inline(never)]
+    fn send_fully(&self, memory: Memory, options: &SendOptions) -> Result<(), Refused> {
+        self.enter(|state, transport| state.send(transport, self.endpoint, memory, options))
+    }
+
+    #[inline(never)]
+    fn inject_fully(&self, bytes: &[u8], options: &SendOptions) -> Result<(), Fault> {
+        self.enter(|state, transport| state.inject(transport, self.endpoint, bytes, options))
+    }
 }
 
 fn close<T: Transport>(shared: &Shared<T>, id: Id<protocol::Endpoint>) -> Result<()> {
@@ -150,18 +172,26 @@ impl<T: Transport> Endpoint for EndpointHandle<T> {
         self.enter(|state, _| state.address(self.endpoint))
     }
 
-    fn send(&self, memory: Memory, options: &SendOptions) -> Result<(), Refused> {
-        self.enter(
+    fn send(&self, mut memory: Memory, options: &SendOptions) -> Result<(), Refused> {
+        let shared = &self.receiver.shared;
+        if shared.express(
             #[inline(always)]
-            |state, transport| state.send(transport, self.endpoint, memory, options),
-        )
+            |state, transport| state.burst_send(transport, self.endpoint, &mut memory, options),
+        ) {
+            return taken(memory);
+        }
+        self.send_alone(memory, options)
     }
 
     fn inject(&self, bytes: &[u8], options: &SendOptions) -> Result<(), Fault> {
-        self.enter(
+        let shared = &self.receiver.shared;
+        if shared.express(
             #[inline(always)]
-            |state, transport| state.inject(transport, self.endpoint, bytes, options),
-        )
+            |state, transport| state.express_inject(transport, self.endpoint, bytes, options),
+        ) {
+            return Ok(());
+        }
+        self.inject_fully(bytes, options)
     }
 
     fn recv(&self, memory: Memory, options: &RecvOptions) -> Result<(), Refused> {

@@ -2,6 +2,7 @@
 //! the clock are here, so that the protocol has none.
 
 mod contexts;
+mod courtesy;
 mod domain;
 mod endpoint;
 mod events;

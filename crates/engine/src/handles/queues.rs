@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use ferrofab_core::{Completion, CompletionQueue, Counter, Error, ErrorKind, Result, Waitable};
 
+use super::courtesy::Courtesy;
 use super::own;
 use super::shared::Shared;
 use super::waiting::{Source, Sources, Waiters, Wake};
@@ -21,6 +22,7 @@ pub(super) struct QueueHandle<T: Transport> {
     shared: Arc<Shared<T>>,
     id: Id<Queue>,
     waiters: Waiters,
+    courtesy: Courtesy,
 }
 
 impl<T: Transport> QueueHandle<T> {
@@ -29,8 +31,14 @@ impl<T: Transport> QueueHandle<T> {
         Ok(Self {
             shared: Arc::clone(shared),
             id: shared.enter(|state, _| state.queues.insert(Queue::default())),
+            courtesy: Courtesy::new(shared.network.config.yield_after),
             waiters,
         })
+    }
+
+    #[inline(never)]
+    fn read_fully(&self, into: &mut Vec<Completion>, max: usize) -> usize {
+        self.shared.enter(|state, transport| state.read_queue(transport, self.id, into, max))
     }
 
     pub(super) fn id_in(shared: &Arc<Shared<T>>, queue: &Arc<dyn CompletionQueue>) -> Result<Id<Queue>> {
@@ -56,14 +64,26 @@ impl<T: Transport> Waitable for QueueHandle<T> {
 impl<T: Transport> CompletionQueue for QueueHandle<T> {
     #[inline(never)]
     fn read(&self, into: &mut Vec<Completion>, max: usize) -> usize {
-        self.shared.enter(|state, transport| state.read_queue(transport, self.id, into, max))
+        let mut count = 0;
+        let biased = self.shared.express(
+            #[inline(always)]
+            |state, transport| {
+                count = state.read_queue(transport, self.id, into, max);
+                true
+            },
+        );
+        if !biased {
+            count = self.read_fully(into, max);
+        }
+        self.courtesy.after_read(count > 0);
+        count
     }
 
     fn wait(&self, into: &mut Vec<Completion>, max: usize, timeout: Option<Duration>) -> Result<usize> {
         if max == 0 {
             return Err(Error::new(ErrorKind::InvalidArgument, "cannot wait for at most 0 completions"));
         }
-        let look = || Some(self.read(into, max)).filter(|count| *count > 0);
+        let look = || Some(self.read_fully(into, max)).filter(|count| *count > 0);
         Ok(self.waiters.wait(timeout, Wake::Entries(self.id), || only(&self.shared), look)?.unwrap_or(0))
     }
 }
@@ -122,7 +142,7 @@ impl<T: Transport> Counter for CounterHandle<T> {
     }
 
     fn add(&self, amount: u64) {
-        self.change(|count| count.successes = count.successes.wrapping_add(amount));
+        self.change(|count| count.add(amount));
     }
 
     fn set(&self, value: u64) {

@@ -72,12 +72,22 @@ impl<T: Transport> Shared<T> {
     /// Runs `step` under the lock.
     #[inline(always)]
     pub(super) fn enter<R>(&self, step: impl FnOnce(&mut State, &mut T) -> R) -> R {
-        let core = &mut *self.core.lock();
+        let mut guard = self.core.lock();
+        let core = guard.get();
         let result = step(&mut core.state, &mut core.transport);
         if !core.sleepers.is_empty() {
             core.attend();
         }
         result
+    }
+
+    /// Runs an express lane if the lock is this thread's for nothing, and nobody sleeps. Returns whether the
+    /// lane took the work.
+    #[inline(always)]
+    pub(super) fn express(&self, lane: impl FnOnce(&mut State, &mut T) -> bool) -> bool {
+        let Some(mut core) = self.core.lock_if_biased() else { return false };
+        let Core { transport, state, sleepers } = core.get();
+        sleepers.is_empty() && lane(state, transport)
     }
 
     /// Whether this is a copy in a forked child. Its links are the parent's, so a child only leaks them.
@@ -130,7 +140,8 @@ impl<T: Transport> Source for Shared<T> {
     }
 
     fn enlist(&self, wake: Wake, bell: &Arc<Bell>) -> Option<Duration> {
-        let core = &mut *self.core.lock();
+        let mut guard = self.core.lock();
+        let core = guard.get();
         let deadline = core.state.next_deadline();
         core.sleepers.retain(|sleeper| !Arc::ptr_eq(&sleeper.bell, bell));
         core.sleepers.push(Sleeper { wake, bell: Arc::clone(bell), deadline });
@@ -142,11 +153,11 @@ impl<T: Transport> Source for Shared<T> {
     }
 
     fn skip(&self, most: Option<Duration>) -> Option<Duration> {
-        self.core.lock().transport.skip(most)
+        self.core.lock().get().transport.skip(most)
     }
 
     fn dismiss(&self, bell: &Arc<Bell>) {
-        self.core.lock().sleepers.retain(|sleeper| !Arc::ptr_eq(&sleeper.bell, bell));
+        self.core.lock().get().sleepers.retain(|sleeper| !Arc::ptr_eq(&sleeper.bell, bell));
     }
 
     fn descriptor(&self) -> BorrowedFd<'_> {

@@ -43,6 +43,12 @@ impl<N> Chains<N> {
         self.cold.get(&key)?.first
     }
 
+    /// The chain for `key`, if it is the one that was changed last.
+    #[inline(always)]
+    pub(super) fn hot(&mut self, key: Key) -> Option<&mut Chain<N>> {
+        (key == self.hot_key).then_some(&mut self.hot)
+    }
+
     #[inline(always)]
     pub(super) fn entry(&mut self, key: Key) -> &mut Chain<N> {
         if key != self.hot_key {

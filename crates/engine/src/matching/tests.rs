@@ -43,7 +43,7 @@ proptest! {
         for (number, step) in steps.into_iter().enumerate() {
             let found = match step {
                 Step::Receive(pattern) => unexpected.find(&pattern).map(|id| unexpected.remove(id)),
-                Step::Message(tag, source) => posted.find(tag, source).map(|id| posted.remove(id).0),
+                Step::Message(tag, source) => posted.remove_match(tag, source, |_| true).map(|(found, _)| *found),
                 Step::Remove(_) if model.is_empty() => continue,
                 Step::Remove(place) => {
                     let (victim, _) = model.remove(place % model.len());
@@ -59,7 +59,10 @@ proptest! {
             prop_assert_eq!(found, expected);
             match step {
                 _ if found.is_some() => continue,
-                Step::Receive(pattern) => posted.push(pattern, number),
+                Step::Receive(pattern) => match posted.push_again(pattern) {
+                    Some(receive) => *receive = number,
+                    None => *posted.push(pattern) = number,
+                },
                 Step::Message(tag, source) => unexpected.push(tag, source, number),
                 Step::Remove(_) => unreachable!(),
             }

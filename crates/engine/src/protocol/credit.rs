@@ -12,9 +12,10 @@ use std::ops::{Add, Sub};
 
 use ferrofab_core::Fault;
 
-use super::{Link, Remote, State, violation};
+use super::{Link, ReceiveContext, Remote, State, violation};
 use crate::limits::MAX_PAYLOAD;
-use crate::slab::{Id, Weak};
+use crate::settings::Config;
+use crate::slab::{Id, Slab, Weak};
 use crate::wire::{Header, Kind, flag};
 
 /// A link whose peer has left this many answers unread gets no credit to ask for more.
@@ -84,12 +85,29 @@ pub(super) struct Grant {
     out: Amount,
     /// The bytes by which the window is larger than the reserve.
     loan: usize,
+    /// Enough is owed to be worth working out for an express send.
+    pub(super) ripe: bool,
     /// A `Credit` frame should go, if there is any to give.
     due: bool,
     /// The sender waits for an answer about a payload of this size.
     question: Option<usize>,
     /// The link is in its context's list of those to top up when there is room.
     waiting: bool,
+}
+
+impl Allowance {
+    /// Returns whether there was any credit to add.
+    #[inline(always)]
+    pub(super) fn add(&mut self, credit: Amount) -> bool {
+        if credit == Amount::ZERO {
+            return false;
+        }
+        self.left.messages = self.left.messages.saturating_add(credit.messages);
+        self.left.bytes = self.left.bytes.saturating_add(credit.bytes);
+        self.no_messages &= credit.messages == 0;
+        self.no_bytes &= credit.bytes == 0;
+        true
+    }
 }
 
 impl Grant {
@@ -99,8 +117,29 @@ impl Grant {
     }
 
     #[inline(always)]
-    pub(super) fn sent(&mut self, header: &Header) {
-        self.out = self.out + granted(header);
+    pub(super) fn out(&self) -> Amount {
+        self.out
+    }
+
+    /// Returns whether the sender now has so little that a `Credit` frame is due.
+    #[inline(always)]
+    pub(super) fn spend(&mut self, cost: Amount) -> bool {
+        self.out = self.out - cost;
+        let used = |parts: usize| {
+            let owed = self.window - self.out;
+            parts * owed.messages >= self.window.messages || parts * owed.bytes > self.window.bytes
+        };
+        if !used(8) {
+            return false;
+        }
+        let due = used(2);
+        (self.ripe, self.due) = (true, self.due | due);
+        due
+    }
+
+    #[inline(always)]
+    pub(super) fn sent(&mut self, credit: Amount) {
+        (self.out, self.ripe) = (self.out + credit, false);
     }
 }
 
@@ -112,9 +151,41 @@ pub(super) struct Budget {
     waiting: Vec<Weak<Link>>,
 }
 
-#[inline(always)]
-fn granted(header: &Header) -> Amount {
-    Amount { messages: header.grant_messages.into(), bytes: header.grant_bytes as usize }
+impl Header {
+    #[inline(always)]
+    pub(super) fn grant(&self) -> Amount {
+        Amount { messages: self.grant_messages.into(), bytes: self.grant_bytes as usize }
+    }
+
+    /// The limits on the settings make a window fit the fields.
+    #[inline(always)]
+    pub(super) fn granting(self, credit: Amount) -> Self {
+        Self { grant_messages: credit.messages as u16, grant_bytes: credit.bytes as u32, ..self }
+    }
+}
+
+/// All the credit that a link can have now.
+#[inline(never)]
+pub(super) fn top_up(
+    link: &Link,
+    contexts: &Slab<ReceiveContext>,
+    remotes: &Slab<Remote>,
+    config: &Config,
+) -> Amount {
+    let (held, own) = (contexts[link.bindings().receive].budget.held, remotes[link.remote()].held);
+    let share = |pick: fn(Amount) -> usize| {
+        let (window, out) = (pick(link.grant.window), pick(link.grant.out));
+        match pressure(pick(held), pick(config.budget)) {
+            0 => window - out,
+            1 => pick(config.reserve).saturating_sub(pick(own) + out),
+            _ => 0,
+        }
+    };
+    let reads_answers = link.output.unsent_answers() < MAX_UNSENT_ANSWERS;
+    Amount {
+        messages: if reads_answers { share(|amount| amount.messages) } else { 0 },
+        bytes: share(|amount| amount.bytes),
+    }
 }
 
 /// 0 under the budget, 1 over it, and 2 at twice the budget.
@@ -138,34 +209,22 @@ impl State {
     }
 
     /// Puts into `header` all the credit that the link can have now.
-    #[inline]
-    pub(super) fn piggyback(&self, id: Id<Link>, header: &mut Header) {
+    pub(super) fn add_credit(&self, id: Id<Link>, header: &mut Header) {
         let link = &self.links[id];
-        let (held, own) =
-            (self.receive_contexts[link.bindings().receive].budget.held, self.remotes[link.remote()].held);
-        let share = |pick: fn(Amount) -> usize| {
-            let (window, out) = (pick(link.grant.window), pick(link.grant.out));
-            match pressure(pick(held), pick(self.config.budget)) {
-                0 => window - out,
-                1 => pick(self.config.reserve).saturating_sub(pick(own) + out),
-                _ => 0,
-            }
-        };
-        let reads_answers = link.output.unsent_answers() < MAX_UNSENT_ANSWERS;
-        // The limits on the settings make a window fit these fields.
-        header.grant_messages = if reads_answers { share(|amount| amount.messages) as u16 } else { 0 };
-        header.grant_bytes = share(|amount| amount.bytes) as u32;
+        if !link.grant.is_full() {
+            *header = header.granting(top_up(link, &self.receive_contexts, &self.remotes, &self.config));
+        }
     }
 
     /// The `Credit` frame that the link should send now. [`credit_settled`](Self::credit_settled) follows.
     pub(super) fn credit_frame(&self, id: Id<Link>) -> Option<Header> {
         let grant = &self.links[id].grant;
         let mut header = Header::bare(Kind::Credit);
-        self.piggyback(id, &mut header);
+        self.add_credit(id, &mut header);
         let Some(needed) = grant.question else {
-            return (granted(&header) != Amount::ZERO).then_some(header);
+            return (header.grant() != Amount::ZERO).then_some(header);
         };
-        let out = grant.out + granted(&header);
+        let out = grant.out + header.grant();
         header.flags = flag::ANSWER;
         header.flags |= if out.messages == 0 { flag::NO_MESSAGES } else { 0 };
         header.flags |= if out.bytes < needed { flag::NO_BYTES } else { 0 };
@@ -193,32 +252,20 @@ impl State {
     }
 
     /// Takes the credit that any frame may carry.
-    #[inline(always)]
     pub(super) fn take_credit(&mut self, id: Id<Link>, header: &Header) {
-        let credit = granted(header);
-        if credit != Amount::ZERO {
-            let link = &mut self.links[id];
-            let allowance = &mut link.allowance;
-            allowance.left.messages = allowance.left.messages.saturating_add(credit.messages);
-            allowance.left.bytes = allowance.left.bytes.saturating_add(credit.bytes);
-            allowance.no_messages &= credit.messages == 0;
-            allowance.no_bytes &= credit.bytes == 0;
-            if link.express_below == 0 {
-                self.mark_busy(id);
-            }
+        let link = &mut self.links[id];
+        if link.allowance.add(header.grant()) && link.express_below == 0 {
+            self.mark_busy(id);
         }
     }
 
     /// Charges the peer for a message or a request.
-    #[inline(always)]
     pub(super) fn spend(&mut self, id: Id<Link>, bytes: usize) -> Result<(), Fault> {
         let (grant, cost) = (&mut self.links[id].grant, Amount::message(bytes));
         if !grant.out.covers(cost) {
             return Err(violation(&"the peer overran its credit"));
         }
-        grant.out = grant.out - cost;
-        if 2 * grant.out.messages <= grant.window.messages || 2 * grant.out.bytes < grant.window.bytes {
-            grant.due = true;
+        if grant.spend(cost) {
             self.mark_busy(id);
         }
         Ok(())
@@ -277,16 +324,16 @@ impl State {
             while let Some(weak) = self.receive_contexts[context].budget.waiting.pop() {
                 if let Some(id) = self.links.upgrade(weak) {
                     self.links[id].grant.waiting = false;
-                    self.top_up(id);
+                    self.ask_top_up(id);
                 }
             }
         } else if let Some(id) = self.links.upgrade(origin.link).filter(|id| self.links[*id].grant.waiting) {
-            self.top_up(id);
+            self.ask_top_up(id);
         }
         self.forget_if_unused(origin.remote);
     }
 
-    fn top_up(&mut self, id: Id<Link>) {
+    fn ask_top_up(&mut self, id: Id<Link>) {
         self.links[id].grant.due = true;
         self.mark_busy(id);
     }

@@ -227,7 +227,7 @@ impl State {
         if endpoint.partner.is_none() || endpoint.closed {
             return Err(wrong_state("the endpoint has no connection to shut down"));
         }
-        endpoint.ended.get_or_insert(Fault::new(ErrorKind::WrongState, &"the connection was shut down"));
+        self.end_endpoint(id, Fault::new(ErrorKind::WrongState, &"the connection was shut down"));
         self.close_links(transport, id);
         Ok(())
     }
@@ -238,7 +238,10 @@ impl State {
         if std::mem::replace(&mut endpoint.closed, true) {
             return false;
         }
-        endpoint.ended = Some(Fault::new(ErrorKind::WrongState, &"the endpoint is closed"));
+        let closed = Fault::new(ErrorKind::WrongState, &"the endpoint is closed");
+        self.end_endpoint(id, closed);
+        let endpoint = &mut self.endpoints[id];
+        endpoint.ended = Some(closed);
         if endpoint.role != Role::Msg {
             transport.unlisten(ListenerId(id.number()));
         }
@@ -247,6 +250,15 @@ impl State {
         }
         self.close_links(transport, id);
         true
+    }
+
+    /// Makes the endpoint refuse posts, for the first reason given.
+    pub(super) fn end_endpoint(&mut self, id: Id<Endpoint>, why: Fault) {
+        let endpoint = &mut self.endpoints[id];
+        if let (None, Some(bindings)) = (endpoint.ended, &endpoint.bindings) {
+            self.receive_contexts[bindings.receive].closing += 1;
+        }
+        endpoint.ended.get_or_insert(why);
     }
 
     fn close_links<T: Transport>(&mut self, transport: &mut T, id: Id<Endpoint>) {
@@ -283,7 +295,8 @@ impl State {
 
     /// Forgets a closed endpoint, and its own contexts.
     pub(crate) fn remove_endpoint(&mut self, id: Id<Endpoint>) {
-        let Some(bindings) = self.endpoints.remove(id).bindings else { return };
+        let Endpoint { bindings: Some(bindings), ended, .. } = self.endpoints.remove(id) else { return };
+        self.receive_contexts[bindings.receive].closing -= usize::from(ended.is_some());
         if !self.transmit_contexts[bindings.transmit].shared {
             self.transmit_contexts.remove(bindings.transmit);
         }

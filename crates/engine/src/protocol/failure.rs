@@ -205,9 +205,9 @@ impl State {
         let link = &mut self.links[id];
         let (owner, remote, handshake) = (link.endpoint, link.remote(), link.handshake.take());
         self.remotes[remote].link = None;
-        let endpoint = &mut self.endpoints[owner];
-        if endpoint.role == Role::Msg {
-            endpoint.ended.get_or_insert(fault);
+        if self.endpoints[owner].role == Role::Msg {
+            self.end_endpoint(owner, fault);
+            let endpoint = &self.endpoints[owner];
             let name = endpoint.bindings().id;
             endpoint.tell(match handshake {
                 Some(handshake) => Event::Failed { endpoint: name, fault, data: handshake.refusal_data },

@@ -9,7 +9,7 @@ use super::window::IncomingWrite;
 use super::{Landing, Link, Op, State, violation};
 use crate::limits::MAX_ATOMIC;
 use crate::slab::Id;
-use crate::wire::{HEADER, Head, Header, Kind, Preamble};
+use crate::wire::{HEADER, Head, Kind, Preamble};
 use crate::{GREETING_OVERHEAD, LinkId, ListenerId, Sink};
 
 /// The longest payload before a link is established.
@@ -39,20 +39,11 @@ pub(super) enum Target {
     Gather(Vec<u8>),
 }
 
-/// Copies a header out of memory that the peer may be changing, so that what is checked is what is used.
-///
-/// # Safety
-///
-/// `ptr` is readable for a header's length.
-#[inline(always)]
-unsafe fn read_header(ptr: *const u8) -> Header {
-    #[derive(Clone, Copy)]
-    #[repr(C, packed)]
-    struct Word(u64);
-    // SAFETY: the four words are the header, and `Word` needs no alignment.
-    let words: [u64; 4] =
-        std::array::from_fn(|index| unsafe { ptr.cast::<Word>().add(index).read_volatile().0 });
-    zerocopy::transmute!(words)
+impl Input {
+    #[inline(always)]
+    pub(super) fn is_between_frames(&self) -> bool {
+        self.have == 0
+    }
 }
 
 impl State {
@@ -62,12 +53,32 @@ impl State {
         Id::new(link.0).filter(|id| self.links.get(*id).is_some_and(heard))
     }
 
-    /// Takes the start of `len` bytes, of any frame at any point. Returns how many.
+    /// Takes bytes that start with something that the express lane left.
     ///
     /// # Safety
     ///
     /// `ptr` is readable for `len` bytes.
     #[inline(never)]
+    unsafe fn take_frames(&mut self, link: LinkId, ptr: *const u8, len: usize) {
+        let mut done = 0;
+        while done < len
+            && let Some(id) = self.listening_to(link)
+        {
+            // SAFETY: the rest of the caller's range.
+            match unsafe { self.take_piece(id, ptr.add(done), len - done) } {
+                Ok(taken) => done += taken,
+                Err(fault) => return self.end_link(id, fault),
+            }
+            // SAFETY: likewise.
+            done += unsafe { self.express_input(id, ptr.add(done), len - done) };
+        }
+    }
+
+    /// Takes the start of `len` bytes, of any frame at any point. Returns how many.
+    ///
+    /// # Safety
+    ///
+    /// `ptr` is readable for `len` bytes.
     unsafe fn take_piece(&mut self, id: Id<Link>, ptr: *const u8, len: usize) -> Result<usize, Fault> {
         let link = &mut self.links[id];
         if let Some(left) = link.input.body.as_ref().map(|body| body.left) {
@@ -239,26 +250,14 @@ impl Sink for State {
         self.crowded = self.strangers > 0;
     }
 
-    #[inline]
-    unsafe fn received_shared(&mut self, link: LinkId, mut ptr: *const u8, mut len: usize) {
+    #[inline(always)]
+    unsafe fn received_shared(&mut self, link: LinkId, ptr: *const u8, len: usize) {
         let Some(id) = Id::new(link.0) else { return };
-        while len > 0 {
-            let link = &self.links[id];
-            let whole_eager = (link.stage == Stage::Established && link.input.have == 0 && len >= HEADER)
-                // SAFETY: a header's length is there.
-                .then(|| unsafe { read_header(ptr) })
-                .filter(|header| header.kind == Kind::Eager as u8 && header.len as usize <= len - HEADER);
-            let taken = match whole_eager {
-                // SAFETY: the payload is there too.
-                Some(header) => unsafe { self.on_whole_eager(id, &header, ptr.add(HEADER)) }
-                    .map(|()| HEADER + header.len as usize),
-                None if matches!(link.stage, Stage::Ended | Stage::Refusing) => return,
-                // SAFETY: the caller's range.
-                None => unsafe { self.take_piece(id, ptr, len) },
-            };
-            match taken {
-                Ok(taken) => (ptr, len) = (ptr.wrapping_add(taken), len - taken),
-                Err(fault) => return self.end_link(id, fault),
+        // SAFETY: the caller's range, and then the rest of it.
+        unsafe {
+            let taken = self.express_input(id, ptr, len);
+            if taken < len {
+                self.take_frames(link, ptr.add(taken), len - taken);
             }
         }
     }

@@ -2,14 +2,14 @@
 
 use std::time::Duration;
 
-use ferrofab_core::{Address, Fault};
+use ferrofab_core::{Address, Fault, Peer};
 
 use super::credit::{Allowance, Grant, Origin};
 use super::handshake::Handshake;
 use super::input::Input;
 use super::output::Output;
 use super::{Bindings, Endpoint, Remote, State};
-use crate::slab::Id;
+use crate::slab::{Id, Weak};
 use crate::{LinkId, Path};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,6 +48,11 @@ pub(crate) struct Link {
     /// One more than the longest message that may skip the backlog now, or zero if none may.
     pub(super) express_below: usize,
     pub(super) busy: bool,
+    /// The epoch in which it was busy with express sends that need no counting. It stays busy until the next.
+    pub(super) burst: u64,
+    pub(super) weak: Weak<Self>,
+    /// A copy of its remote's.
+    pub(super) peer: Option<Peer>,
     pub(super) bindings: Option<Bindings>,
     /// Who is at the other end, once that is known.
     pub(super) remote: Option<Id<Remote>>,
@@ -102,10 +107,13 @@ impl State {
     pub(super) fn new_link(&mut self, endpoint: Id<Endpoint>, address: Address, stage: Stage) -> Id<Link> {
         let owner = &mut self.endpoints[endpoint];
         owner.links += 1;
-        self.links.insert(Link {
+        self.links.insert_with(|weak| Link {
+            weak,
+            peer: None,
             stage,
             express_below: 0,
             busy: false,
+            burst: 0,
             bindings: owner.bindings,
             remote: None,
             allowance: Allowance::default(),
@@ -130,6 +138,7 @@ impl State {
     pub(super) fn free_link(&mut self, id: Id<Link>) {
         self.no_longer_stranger(id);
         self.return_loan(id);
+        self.aimed.take_if(|aimed| *aimed == id);
         let link = self.links.remove(id);
         self.endpoints[link.endpoint].links -= 1;
         if let Some(remote) = link.remote {

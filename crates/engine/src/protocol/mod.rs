@@ -6,6 +6,7 @@
 mod atomic;
 mod credit;
 mod endpoint;
+mod express;
 mod failure;
 mod handshake;
 mod input;
@@ -61,6 +62,8 @@ pub(crate) struct State {
     windows: Slab<Window>,
     window_keys: HashMap<u64, Id<Window>>,
     staging: Staging,
+    /// The link that the last send went by.
+    aimed: Option<Id<Link>>,
     /// The links that have output to write or a step to take, in turn.
     busy: VecDeque<Weak<Link>>,
     /// The last round of output left work that no descriptor will announce.
@@ -121,6 +124,7 @@ impl State {
             multis: Slab::default(),
             windows: Slab::default(),
             window_keys: HashMap::new(),
+            aimed: None,
             busy: VecDeque::new(),
             unfinished: false,
             epoch: 1,
@@ -142,7 +146,7 @@ impl State {
     }
 
     /// Takes in what has arrived, and answers it.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn poll<T: Transport>(&mut self, transport: &mut T) {
         transport.poll(self);
         if !self.timers.is_empty() {

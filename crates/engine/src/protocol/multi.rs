@@ -39,7 +39,6 @@ impl State {
 
     /// Cuts off a piece for a message, and says whether the buffer is now spent. A message that does not fit
     /// is left for the next buffer, unless it is too long for a whole one.
-    #[inline(never)]
     pub(super) fn carve(&mut self, id: Id<Multi>, len: usize) -> (Option<Receive>, bool) {
         let multi = &mut self.multis[id];
         if len > multi.rest.capacity() && multi.used {
@@ -48,17 +47,21 @@ impl State {
         let memory = multi.rest.split_to(len.min(multi.rest.capacity()));
         multi.used |= len > 0;
         multi.pieces += 1;
-        let piece = Receive { memory, context: multi.context, multi: Some(id), silent: multi.silent };
+        let piece = Receive {
+            memory,
+            context: multi.context,
+            multi: Some(id),
+            silent: multi.silent,
+            express_below: 0,
+        };
         (Some(piece), multi.rest.capacity() < multi.min_free)
     }
 
-    #[inline(never)]
     pub(super) fn retire(&mut self, id: Id<Multi>, outcome: Result<(), Fault>) {
         self.multis[id].outcome = Some(outcome);
         self.release_if_done(id);
     }
 
-    #[inline(never)]
     pub(super) fn piece_done(&mut self, id: Id<Multi>) {
         self.multis[id].pieces -= 1;
         self.release_if_done(id);

@@ -222,17 +222,9 @@ impl State {
             return self.serve(transport);
         }
         self.pump(transport, id);
-        if !self.may_hold_back(id, more, reports) {
+        if !self.links[id].output.may_hold_back(self.epoch, more, reports) {
             self.flush_link(transport, id);
         }
-    }
-
-    /// The first post after progress goes at once, for latency. The rest of a burst travel together, if their
-    /// caller must come back for a completion.
-    #[inline(always)]
-    pub(super) fn may_hold_back(&mut self, id: Id<Link>, more: bool, reports: bool) -> bool {
-        let in_burst = std::mem::replace(&mut self.links[id].output.epoch, self.epoch) == self.epoch;
-        more || (in_burst && reports)
     }
 
     /// Takes one step of the first operation in the backlog.

@@ -19,7 +19,7 @@ static ZEROS: [u8; 4096] = [0; 4096];
 #[derive(Default)]
 pub(super) struct Output {
     /// The epoch of the last post.
-    pub(super) epoch: u64,
+    epoch: u64,
     /// The bytes that the transport has taken.
     pub(super) written: u64,
     /// How many of those belong to sends that have completed.
@@ -50,6 +50,18 @@ pub(super) struct Output {
 impl Output {
     pub(super) fn with_backlog(backlog: VecDeque<Id<Op>>) -> Self {
         Self { backlog, ..Self::default() }
+    }
+
+    fn is_idle(&self) -> bool {
+        self.unsent_answers() == 0 && self.staged.is_empty() && !self.ping && !self.pong
+    }
+
+    /// The first post after progress goes at once, for latency. The rest of a burst travel together, if their
+    /// caller must come back for a completion.
+    #[inline(always)]
+    pub(super) fn may_hold_back(&mut self, epoch: u64, more: bool, reports: bool) -> bool {
+        let in_burst = std::mem::replace(&mut self.epoch, epoch) == epoch;
+        more || (in_burst && reports)
     }
 
     #[inline]
@@ -108,6 +120,7 @@ impl State {
     #[inline(never)]
     fn serve_busy<T: Transport>(&mut self, transport: &mut T) {
         // Links that stay busy gather at the front. Any that serving marks busy get their turn in this round.
+        self.epoch += 1;
         let mut kept = 0;
         let mut next = 0;
         while let Some(&weak) = self.busy.get(next) {
@@ -124,7 +137,13 @@ impl State {
     }
 
     /// Returns whether the link stays busy.
-    pub(super) fn serve_link<T: Transport>(&mut self, transport: &mut T, id: Id<Link>) -> bool {
+    fn serve_link<T: Transport>(&mut self, transport: &mut T, id: Id<Link>) -> bool {
+        let link = &self.links[id];
+        // After a burst of express sends, there is only the flush to do.
+        if link.express_below > 0 && link.output.is_idle() && !self.credit_is_due(id) {
+            transport.flush(id.into());
+            return transport.held(id.into()) > 0;
+        }
         if self.links[id].stage != Stage::Established {
             self.take_step(transport, id);
         }
@@ -339,13 +358,6 @@ impl State {
         &bytes[..bytes.len().min(max)]
     }
 
-    #[inline(always)]
-    pub(super) fn add_credit(&self, id: Id<Link>, header: &mut Header) {
-        if !self.links[id].grant.is_full() {
-            self.piggyback(id, header);
-        }
-    }
-
     fn emit<T: Transport>(&mut self, transport: &mut T, id: Id<Link>, head: Head) -> Step {
         if transport.send(id.into(), &head.as_bytes()[..head.wire_len()], &[]).is_none() {
             return Step::Blocked;
@@ -354,10 +366,9 @@ impl State {
         Step::Advanced
     }
 
-    #[inline(always)]
-    pub(super) fn account(&mut self, id: Id<Link>, header: &Header, written: usize) {
+    fn account(&mut self, id: Id<Link>, header: &Header, written: usize) {
         let link = &mut self.links[id];
-        link.grant.sent(header);
+        link.grant.sent(header.grant());
         link.output.written += written as u64;
     }
 

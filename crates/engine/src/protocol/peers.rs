@@ -107,7 +107,7 @@ impl State {
     pub(crate) fn insert_address(&mut self, vector: Id<Vector>, address: &Address) -> Result<Peer> {
         let peer = self.vectors[vector].insert(address)?;
         for remote in self.remotes_at(vector, address) {
-            self.remotes[remote].peer = Some(peer);
+            self.name_remote(remote, Some(peer));
         }
         Ok(peer)
     }
@@ -120,10 +120,23 @@ impl State {
             if let Some(route) = self.endpoints[endpoint].routes.get_mut(peer.index() as usize) {
                 *route = None;
             }
-            self.remotes[remote].peer = None;
+            self.name_remote(remote, None);
             self.forget_if_unused(remote);
         }
         Ok(())
+    }
+
+    fn name_remote(&mut self, id: Id<Remote>, peer: Option<Peer>) {
+        let remote = &mut self.remotes[id];
+        remote.peer = peer;
+        let links = match remote.link {
+            only @ Some(_) if remote.links == 1 => Vec::from_iter(only),
+            _ if remote.links == 0 => Vec::new(),
+            _ => self.links.select(|link| link.remote == Some(id)),
+        };
+        links.into_iter().for_each(|link| self.links[link].peer = peer);
+        // A send that names no peer must not find a link that has lost its name.
+        self.aimed = None;
     }
 
     fn remotes_at(&self, vector: Id<Vector>, address: &Address) -> Vec<Id<Remote>> {
@@ -225,7 +238,7 @@ impl State {
     }
 
     pub(super) fn bind_link(&mut self, id: Id<Link>, remote: Id<Remote>) {
-        self.links[id].remote = Some(remote);
+        (self.links[id].remote, self.links[id].peer) = (Some(remote), self.remotes[remote].peer);
         self.remotes[remote].links += 1;
     }
 }

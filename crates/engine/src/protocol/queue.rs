@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use ferrofab_core::Completion;
+use ferrofab_core::{Completion, EndpointId, Memory, Operation};
 
 use super::credit::{Amount, Origin};
 use super::{Endpoint, State};
@@ -11,6 +11,9 @@ use crate::slab::Id;
 
 /// Reads that may be answered from the queue alone before one must poll, so that peers are never starved.
 const READS_WITHOUT_POLL: u32 = 16;
+
+/// The queue grows to match a caller's vector of up to this many entries, so that the two can change places.
+const LARGEST_SWAP: usize = 1024;
 
 #[derive(Default)]
 pub(crate) struct Queue {
@@ -30,23 +33,77 @@ impl Queue {
         self.entries.is_empty() && self.overflow.is_empty()
     }
 
-    #[inline(always)]
     pub(super) fn push(&mut self, completion: Completion) {
         self.entries.push(completion);
     }
 
-    #[inline]
+    /// Appends a success that takes `memory`, for the caller to fill in where it is.
+    #[inline(always)]
+    pub(super) fn push_new(
+        &mut self,
+        operation: Operation,
+        context: u64,
+        endpoint: EndpointId,
+        memory: &mut Memory,
+    ) -> &mut Completion {
+        self.entries.reserve(1);
+        // SAFETY: there is room now.
+        unsafe { self.push_in_room(operation, context, endpoint, memory) }
+    }
+
+    #[inline(always)]
+    pub(super) fn has_room(&self) -> bool {
+        self.entries.len() < self.entries.capacity()
+    }
+
+    /// # Safety
+    ///
+    /// The queue [has room](Self::has_room).
+    #[inline(always)]
+    pub(super) unsafe fn push_in_room(
+        &mut self,
+        operation: Operation,
+        context: u64,
+        endpoint: EndpointId,
+        memory: &mut Memory,
+    ) -> &mut Completion {
+        let len = self.entries.len();
+        // SAFETY: there is room for one more, which is written before the length covers it.
+        unsafe {
+            let entry = self.entries.as_mut_ptr().add(len);
+            entry.write(Completion::new(operation, context, endpoint, std::mem::take(memory)));
+            self.entries.set_len(len + 1);
+            &mut *entry
+        }
+    }
+
+    #[inline(always)]
     fn take(&mut self, into: &mut Vec<Completion>, max: usize) -> usize {
-        let count = (self.overflow.len() + self.entries.len()).min(max);
-        if !self.overflow.is_empty() || count < self.entries.len() {
-            self.overflow.extend(self.entries.drain(..));
-            into.extend(self.overflow.drain(..count));
-        } else if into.is_empty() && into.capacity() == self.entries.capacity() {
+        let mut count = self.entries.len();
+        // Changing vectors with the caller copies nothing. It never leaves the caller with less room.
+        if self.overflow.is_empty()
+            && count <= max
+            && into.is_empty()
+            && (count..=self.entries.capacity()).contains(&into.capacity())
+        {
             std::mem::swap(into, &mut self.entries);
         } else {
-            into.append(&mut self.entries);
+            count = self.copy_out(into, max);
         }
         self.taken += count as u64;
+        count
+    }
+
+    #[inline(never)]
+    fn copy_out(&mut self, into: &mut Vec<Completion>, max: usize) -> usize {
+        let count = (self.overflow.len() + self.entries.len()).min(max);
+        if self.overflow.is_empty() && count == self.entries.len() {
+            into.append(&mut self.entries);
+        } else {
+            self.overflow.extend(self.entries.drain(..));
+            into.extend(self.overflow.drain(..count));
+        }
+        self.entries.reserve_exact(into.capacity().min(LARGEST_SWAP));
         count
     }
 }
@@ -59,8 +116,15 @@ pub(crate) struct Count {
     pub(crate) errors_seen: u64,
 }
 
+impl Count {
+    #[inline(always)]
+    pub(crate) fn add(&mut self, successes: u64) {
+        self.successes = self.successes.wrapping_add(successes);
+    }
+}
+
 impl State {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn read_queue<T: Transport>(
         &mut self,
         transport: &mut T,
@@ -95,6 +159,7 @@ impl State {
         self.hold(origin, Amount::message(0));
     }
 
+    #[inline(never)]
     fn discharge(&mut self, id: Id<Queue>) {
         while let Some(&(position, origin)) = self.queues[id].charges.front()
             && position < self.queues[id].taken

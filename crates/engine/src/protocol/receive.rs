@@ -19,20 +19,22 @@ pub(super) const READ_ONLY: Fault = invalid(&"a shared buffer cannot be written"
 
 /// One matching queue. Index 0 of each pair is for untagged messages, and 1 for tagged ones.
 pub(crate) struct ReceiveContext {
-    posted: [Posted<Receive>; 2],
-    unexpected: [Unexpected<Message>; 2],
+    pub(super) posted: [Posted<Receive>; 2],
+    pub(super) unexpected: [Unexpected<Message>; 2],
     claimed: Slab<Message>,
     pub(super) budget: Budget,
     /// Where receives that end without a message complete.
     pub(super) queue: Id<Queue>,
     pub(super) owner: EndpointId,
+    /// How many of its endpoints take no more posts. While any does, a post must look at its own.
+    pub(super) closing: usize,
 }
 
 impl ReceiveContext {
     /// A shared context's owner is [`EndpointId::NONE`].
     pub(crate) fn new(queue: Id<Queue>, owner: EndpointId) -> Self {
         let (posted, unexpected, claimed, budget) = Default::default();
-        Self { posted, unexpected, claimed, budget, queue, owner }
+        Self { posted, unexpected, claimed, budget, queue, owner, closing: 0 }
     }
 
     pub(super) fn is_shared(&self) -> bool {
@@ -40,12 +42,15 @@ impl ReceiveContext {
     }
 }
 
+#[derive(Default)]
 pub(super) struct Receive {
     pub(super) memory: Memory,
     pub(super) context: u64,
     /// While posted, the buffer to cut pieces from. Once matched, the buffer that `memory` is a piece of.
     pub(super) multi: Option<Id<Multi>>,
     pub(super) silent: bool,
+    /// One more than the longest message that the express lane may put here, or zero if it may put none.
+    pub(super) express_below: usize,
 }
 
 /// A message, without its payload.
@@ -60,18 +65,15 @@ pub(super) struct Arrival {
 }
 
 impl Arrival {
-    #[inline(always)]
     pub(super) fn new(origin: Origin, header: &Header, len: usize) -> Self {
         let tag = if header.has(flag::TAGGED) { header.a } else { 0 };
         Self { origin, flags: header.flags, token: header.token, tag, data: header.b, len }
     }
 
-    #[inline(always)]
     fn class(&self) -> usize {
         usize::from(self.flags & flag::TAGGED != 0)
     }
 
-    #[inline(always)]
     fn data(&self) -> Option<u64> {
         (self.flags & flag::DATA != 0).then_some(self.data)
     }
@@ -95,7 +97,7 @@ impl Message {
 }
 
 #[inline(always)]
-fn pattern(options: &RecvOptions, source: Source) -> (usize, Pattern) {
+pub(super) fn pattern(options: &RecvOptions, source: Source) -> (usize, Pattern) {
     match options.tag {
         Some(tag) => (1, Pattern { tag, ignore: options.ignore, source }),
         None => (0, Pattern { tag: 0, ignore: 0, source }),
@@ -107,7 +109,6 @@ fn pattern(options: &RecvOptions, source: Source) -> (usize, Pattern) {
 /// # Safety
 ///
 /// `from` is readable for `len` bytes, which fit the capacity, and the memory is writable.
-#[inline(always)]
 pub(super) unsafe fn fill(memory: &Memory, from: *const u8, len: usize) {
     if memory.is_contiguous() {
         // SAFETY: the caller's promise.
@@ -146,34 +147,7 @@ impl State {
         }
     }
 
-    #[inline(always)]
     pub(crate) fn recv<T: Transport>(
-        &mut self,
-        transport: &mut T,
-        poster: Poster,
-        memory: Memory,
-        options: &RecvOptions,
-    ) -> Result<(), Refused> {
-        let (class, pattern) = pattern(options, ANY);
-        let context = &mut self.receive_contexts[poster.context];
-        let plain =
-            options.peer.is_none() && options.multi.is_none() && options.claim.is_none() && !options.silent;
-        if plain
-            && memory.is_contiguous()
-            && memory.is_writable()
-            && context.unexpected[class].is_empty()
-            && context.posted[class].len() < self.config.receive_depth
-            && poster.endpoint.is_none_or(|id| self.endpoints[id].ended.is_none())
-        {
-            context.posted[class]
-                .push(pattern, Receive { memory, context: options.context, multi: None, silent: false });
-            return Ok(());
-        }
-        self.recv_fully(transport, poster, memory, options)
-    }
-
-    #[inline(never)]
-    fn recv_fully<T: Transport>(
         &mut self,
         transport: &mut T,
         poster: Poster,
@@ -185,8 +159,13 @@ impl State {
             Ok(remote) => remote,
             Err(fault) => return Err(Refused::new(fault, memory)),
         };
-        let receive =
-            |memory| Receive { memory, context: options.context, multi: None, silent: options.silent };
+        let receive = |memory| Receive {
+            memory,
+            context: options.context,
+            multi: None,
+            silent: options.silent,
+            express_below: 0,
+        };
         if let Some(claim) = options.claim {
             match self.take_claimed(poster.context, claim) {
                 Ok(message) => self.deliver_kept(receive(memory), message),
@@ -232,7 +211,10 @@ impl State {
                 return Ok(());
             }
         }
-        self.receive_contexts[poster.context].posted[class].push(pattern, receive);
+        if receive.multi.is_none() && !receive.silent && receive.memory.is_contiguous() {
+            receive.express_below = receive.memory.capacity().wrapping_add(1);
+        }
+        *self.receive_contexts[poster.context].posted[class].push(pattern) = receive;
         if let Some(remote) = remote {
             self.remotes[remote].directed += 1;
             // Only a link can tell that the peer has died.
@@ -372,7 +354,6 @@ impl State {
         self.count(owner.and_then(|owner| owner.receives), false);
     }
 
-    #[inline(always)]
     fn unpost(
         &mut self,
         context: Id<ReceiveContext>,
@@ -380,7 +361,7 @@ impl State {
         id: PostedId<Receive>,
     ) -> (Receive, Option<Id<Remote>>) {
         let (receive, source) = self.receive_contexts[context].posted[class].remove(id);
-        let remote = Id::new(source);
+        let (receive, remote) = (std::mem::take(receive), Id::new(source));
         if let Some(remote) = remote {
             self.remotes[remote].directed -= 1;
         }
@@ -388,7 +369,6 @@ impl State {
     }
 
     /// Takes the receive that a message on link `id` matches.
-    #[inline(always)]
     pub(super) fn match_receive(&mut self, id: Id<Link>, arrival: &Arrival) -> Option<Receive> {
         let (context, class) = (self.links[id].bindings().receive, arrival.class());
         loop {
@@ -406,38 +386,6 @@ impl State {
                 return piece;
             }
         }
-    }
-
-    /// Handles an eager message that is all there.
-    ///
-    /// # Safety
-    ///
-    /// `payload` is readable for the header's `len`.
-    #[inline(always)]
-    pub(super) unsafe fn on_whole_eager(
-        &mut self,
-        id: Id<Link>,
-        header: &Header,
-        payload: *const u8,
-    ) -> Result<(), Fault> {
-        let len = header.len as usize;
-        self.take_credit(id, header);
-        self.spend(id, len)?;
-        let arrival = Arrival::new(self.origin(id), header, len);
-        match self.match_receive(id, &arrival) {
-            // SAFETY: the caller's promise.
-            Some(receive) => unsafe { self.deliver(receive, &arrival, payload) },
-            None => {
-                let mut bytes = self.staging.take(len);
-                // SAFETY: the buffer has room for `len` bytes, which the copy initialises.
-                unsafe {
-                    bytes.as_mut_ptr().copy_from_nonoverlapping(payload, len);
-                    bytes.set_len(len);
-                }
-                self.keep(id, Message { arrival, payload: Payload::Here(bytes) });
-            }
-        }
-        Ok(())
     }
 
     /// Finds a place for an eager payload that is still arriving.
@@ -459,7 +407,6 @@ impl State {
         }
     }
 
-    #[inline(never)]
     pub(super) fn keep(&mut self, id: Id<Link>, mut message: Message) {
         if message.arrival.flags & flag::ACK_DELIVERY != 0 && matches!(message.payload, Payload::Here(_)) {
             self.reply_done(&message.arrival);
@@ -481,28 +428,18 @@ impl State {
         self.release(arrival.origin, weight);
     }
 
-    fn deliver_staged(&mut self, receive: Receive, arrival: &Arrival, bytes: Vec<u8>) {
-        // SAFETY: the buffer is the whole payload.
-        unsafe { self.deliver(receive, arrival, bytes.as_ptr()) };
-        self.staging.give(bytes);
-    }
-
-    /// # Safety
-    ///
-    /// `payload` is readable for the length of the message.
-    #[inline(always)]
-    unsafe fn deliver(&mut self, mut receive: Receive, arrival: &Arrival, payload: *const u8) {
-        let len = arrival.len.min(receive.memory.capacity());
+    fn deliver_staged(&mut self, mut receive: Receive, arrival: &Arrival, bytes: Vec<u8>) {
+        let len = bytes.len().min(receive.memory.capacity());
         // SAFETY: `len` fits both sides, a receive's memory is writable, and then those bytes are filled.
         unsafe {
-            fill(&receive.memory, payload, len);
+            fill(&receive.memory, bytes.as_ptr(), len);
             receive.memory.set_filled(len);
         }
+        self.staging.give(bytes);
         self.acknowledge(arrival);
         self.complete_receive(receive, arrival, Ok(len));
     }
 
-    #[inline(always)]
     pub(super) fn acknowledge(&mut self, arrival: &Arrival) {
         if arrival.flags & (flag::ACK_DELIVERY | flag::ACK_MATCH) != 0 {
             self.reply_done(arrival);
@@ -510,7 +447,6 @@ impl State {
     }
 
     /// Tells the sender, if it is still there, that its send is done.
-    #[inline(never)]
     pub(super) fn reply_done(&mut self, arrival: &Arrival) {
         if let Some(id) = self.links.upgrade(arrival.origin.link) {
             self.answer(id, Header::verdict(arrival.token, Verdict::Done), Vec::new());
@@ -518,7 +454,6 @@ impl State {
     }
 
     /// Completes a matched receive, which took `outcome` bytes of the message or failed.
-    #[inline(always)]
     pub(super) fn complete_receive(
         &mut self,
         receive: Receive,
@@ -532,10 +467,6 @@ impl State {
         (completion.tagged, completion.tag, completion.data) =
             (arrival.class() == 1, arrival.tag, arrival.data());
         (completion.len, completion.peer) = (len, remote.peer);
-        if outcome.is_ok() && len == arrival.len && receive.multi.is_none() && !receive.silent {
-            self.queues[queue].push(completion);
-            return self.count(counter, true);
-        }
         completion.status = outcome.map(drop);
         if outcome.is_ok() && len < arrival.len {
             let truncated =

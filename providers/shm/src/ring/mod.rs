@@ -29,8 +29,8 @@ const CELLS: u32 = if cfg!(all(test, loom)) { 2 } else { 256 };
 pub(crate) const INLINE: usize = 56;
 const LINE: usize = 64;
 /// The size of a batch. The reader starts on one while the writer fills the next.
-const BATCH: usize = 640;
-/// Up to this length, a record's lines are fetched ahead on both sides. Beyond it, the hardware keeps up.
+const BATCH: usize = 1024;
+/// Up to this length, the reader asks for all of a record's lines at once. Beyond it, the hardware keeps up.
 const PREFETCH: usize = 4096 + LINE;
 /// A writer without room has at least this much unread, so a reader checks on it once in this much.
 const CHECK_EVERY: usize = arena::SMALLEST / 4;
@@ -144,6 +144,7 @@ fn take_flag(flag: &Apart) -> bool {
     flag.0.load(Ordering::Relaxed) != 0 && flag.0.swap(0, Ordering::Relaxed) != 0
 }
 
+/// The record that a burst is being packed into. All is zero if there is none.
 #[derive(Clone, Copy, Default)]
 struct Batch {
     offset: usize,
@@ -158,10 +159,7 @@ pub(crate) struct Writer {
     consumed: u32,
     /// The count at the last check for a sleeping reader.
     announced: u32,
-    /// The batch that is open: its offset, and how much of it is filled and left. All are zero if none is.
     batch: Batch,
-    /// The length of the last write outside a batch and a cell, until the next flush.
-    last_len: usize,
     arena: Arena,
     /// The last write found no room.
     pub(crate) blocked: bool,
@@ -170,29 +168,44 @@ pub(crate) struct Writer {
 
 impl Writer {
     pub(crate) fn new(place: Place, arena: Arena) -> Self {
-        Self { place, produced: 0, consumed: 0, announced: 0, batch: Batch::default(), last_len: 0, arena, blocked: false, corrupt: false }
+        Self {
+            place,
+            produced: 0,
+            consumed: 0,
+            announced: 0,
+            batch: Batch::default(),
+            arena,
+            blocked: false,
+            corrupt: false,
+        }
     }
 
     /// Writes all of `head`, which is at most a cache line, and the start of `body`. Returns how much of it.
     /// The reader may not see it before [`flush`](Self::flush).
     #[inline(always)]
     pub(crate) fn write(&mut self, head: &[u8], body: &[u8]) -> Option<usize> {
-        let len = head.len() + body.len();
-        if len >= self.batch.left {
-            if self.announced != self.produced || self.batch.left > 0 {
-                if !self.next_batch(len) {
-                    return self.write_pieces(head, body);
-                }
-            } else if len > INLINE {
-                return self.write_pieces(head, body);
-            } else {
-                return self.write_cell(head, body);
-            }
+        let (len, in_burst) =
+            (head.len() + body.len(), self.announced != self.produced || self.batch.left > 0);
+        if !in_burst && len <= INLINE {
+            return self.write_cell(head, body);
         }
+        if in_burst && (len < self.batch.left || self.next_batch(len)) && self.append(head, body) {
+            return Some(body.len());
+        }
+        self.write_pieces(head, body)
+    }
+
+    /// Adds to the open batch, if there is one with room.
+    #[inline(always)]
+    pub(crate) fn append(&mut self, head: &[u8], body: &[u8]) -> bool {
+        let (len, Batch { offset, filled, left }) = (head.len() + body.len(), self.batch);
+        if len >= left {
+            return false;
+        }
+        (self.batch.filled, self.batch.left) = (filled + len, left - len);
         // SAFETY: the batch has room, in a range that the reader has finished with.
-        unsafe { copy_both(head, body, self.place.arena.as_ptr().add(self.batch.offset + self.batch.filled)) };
-        (self.batch.filled, self.batch.left) = (self.batch.filled + len, self.batch.left - len);
-        Some(body.len())
+        unsafe { copy_both(head, body, self.place.arena.as_ptr().add(offset + filled)) };
+        true
     }
 
     #[inline(always)]
@@ -201,7 +214,10 @@ impl Writer {
             return None;
         }
         // SAFETY: both parts fit the cell, which the reader has finished with.
-        self.place.cell(self.produced).bytes.with_mut(#[inline(always)] |to| unsafe { copy_both(head, body, to.cast()) });
+        self.place.cell(self.produced).bytes.with_mut(
+            #[inline(always)]
+            |to| unsafe { copy_both(head, body, to.cast()) },
+        );
         self.publish(head.len() + body.len(), None);
         Some(body.len())
     }
@@ -210,12 +226,13 @@ impl Writer {
     #[inline(never)]
     fn next_batch(&mut self, len: usize) -> bool {
         self.close_batch();
-        let room = (len <= BATCH / 4).then(|| self.reserve(0, BATCH + 1)).flatten();
-        room.inspect(|&(offset, left)| {
-            self.batch = Batch { offset, filled: 0, left };
-            self.fetch_ahead(left);
-        })
-        .is_some()
+        let Some((offset, left)) = (len <= BATCH / 4).then(|| self.reserve(0, BATCH)).flatten() else {
+            return false;
+        };
+        self.batch = Batch { offset, filled: 0, left };
+        // The batch after this one is claimed while this one fills.
+        prefetch::for_writing(self.place.arena.as_ptr().wrapping_add(self.arena.next(left)), left);
+        true
     }
 
     #[inline(always)]
@@ -226,13 +243,9 @@ impl Writer {
         }
     }
 
-    /// The next record will probably be like the last, so its lines are claimed while there is time.
-    fn fetch_ahead(&self, len: usize) {
-        prefetch::for_writing(self.place.arena.as_ptr().wrapping_add(self.arena.next(len)), len);
-    }
-
     #[inline(never)]
     fn write_pieces(&mut self, mut head: &[u8], body: &[u8]) -> Option<usize> {
+        self.close_batch();
         let mut taken = None;
         while taken != Some(body.len()) {
             let rest = &body[taken.unwrap_or(0)..];
@@ -242,7 +255,6 @@ impl Writer {
             self.publish(head.len() + len, Some(offset));
             (head, taken) = (&[], Some(taken.unwrap_or(0) + len));
         }
-        self.last_len = body.len() + LINE;
         taken
     }
 
@@ -292,10 +304,13 @@ impl Writer {
             return false;
         }
         fence(Fence::AfterWriting);
-        if let len @ 1..=PREFETCH = std::mem::take(&mut self.last_len) {
-            self.fetch_ahead(len);
-        }
         take_flag(&self.place.shared().reader_sleeps)
+    }
+
+    /// Starts to take the next cell's line from the reader's core, for an answer that is probably coming.
+    #[inline(always)]
+    pub(crate) fn expect_write(&self) {
+        prefetch::for_writing(std::ptr::from_ref(self.place.cell(self.produced)).cast(), 1);
     }
 
     /// Asks a reader to ring when it makes room. Returns `false` if it already has made some.
@@ -327,8 +342,15 @@ impl Reader {
 
     /// Gives `take` each record that is there, up to one lap. The bytes stay mapped during the call, but a
     /// hostile writer may change them. Returns whether the writer must be woken.
+    ///
+    /// A `hurried` reader stops after a record that fit its cell. That one travelled alone, and looking at the
+    /// next cell could cost a trip between cores while its receiver waits.
     #[inline(always)]
-    pub(crate) fn read(&mut self, mut take: impl FnMut(*const u8, usize)) -> Result<bool, Corrupt> {
+    pub(crate) fn read(
+        &mut self,
+        hurried: bool,
+        mut take: impl FnMut(*const u8, usize),
+    ) -> Result<bool, Corrupt> {
         for _ in 0..CELLS {
             let (cell, lap) = (self.place.cell(self.consumed), Stamp::lap_of(self.consumed));
             // Pairs with the release in `Writer::publish`.
@@ -356,6 +378,9 @@ impl Reader {
             self.unchecked += CHECK_EVERY.div_ceil(CELLS as usize / 2);
             // Pairs with the acquire in `Writer::refresh`. The line stays here until the writer runs short.
             self.place.shared().consumed.0.store(self.consumed, sync::release());
+            if hurried && stamp.offset().is_none() {
+                break;
+            }
         }
         if self.unchecked < CHECK_EVERY {
             return Ok(false);

@@ -24,7 +24,7 @@ fn ring() -> (Box<Shared>, Writer, Reader) {
 
 fn read_into(reader: &mut Reader, seen: &mut Vec<u8>) -> bool {
     // SAFETY: each record is one byte.
-    reader.read(|ptr, _| seen.push(unsafe { *ptr })).unwrap()
+    reader.read(false, |ptr, _| seen.push(unsafe { *ptr })).unwrap()
 }
 
 #[derive(Default)]
@@ -90,7 +90,9 @@ fn a_writer_that_sleeps_is_woken(omitted: Option<Fence>) {
     OMITTED.set(omitted);
     loom::model(|| {
         let (_memory, mut writer, mut reader) = ring();
-        while writer.write(&[], &[1]).is_some() {}
+        while writer.write(&[], &[1]).is_some() {
+            writer.flush();
+        }
         let reading = thread::spawn(move || read_into(&mut reader, &mut Vec::new()));
         let sleeps = writer.arm();
         assert!(reading.join().unwrap() || !sleeps, "a wake-up was lost");

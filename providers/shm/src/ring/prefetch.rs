@@ -8,10 +8,14 @@ pub(super) fn for_reading(ptr: *const u8, len: usize) {
     for line in lines(ptr, len) {
         #[cfg(target_arch = "x86_64")]
         // SAFETY: a prefetch accesses nothing.
-        unsafe { std::arch::asm!("prefetcht0 [{}]", in(reg) line, options(nostack, preserves_flags, readonly)) };
+        unsafe {
+            std::arch::asm!("prefetcht0 [{}]", in(reg) line, options(nostack, preserves_flags, readonly))
+        };
         #[cfg(target_arch = "aarch64")]
         // SAFETY: a prefetch accesses nothing.
-        unsafe { std::arch::asm!("prfm pldl1keep, [{}]", in(reg) line, options(nostack, preserves_flags, readonly)) };
+        unsafe {
+            std::arch::asm!("prfm pldl1keep, [{}]", in(reg) line, options(nostack, preserves_flags, readonly))
+        };
         let _ = line;
     }
 }
@@ -22,10 +26,14 @@ pub(super) fn for_writing(ptr: *const u8, len: usize) {
     for line in lines(ptr, len) {
         #[cfg(target_arch = "x86_64")]
         // SAFETY: a prefetch accesses nothing.
-        unsafe { std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, preserves_flags, readonly)) };
+        unsafe {
+            std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, preserves_flags, readonly))
+        };
         #[cfg(target_arch = "aarch64")]
         // SAFETY: a prefetch accesses nothing.
-        unsafe { std::arch::asm!("prfm pstl1keep, [{}]", in(reg) line, options(nostack, preserves_flags, readonly)) };
+        unsafe {
+            std::arch::asm!("prfm pstl1keep, [{}]", in(reg) line, options(nostack, preserves_flags, readonly))
+        };
         let _ = line;
     }
 }

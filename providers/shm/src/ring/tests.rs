@@ -15,7 +15,7 @@ fn ring() -> ([Segment; 2], Writer, Reader) {
 
 fn drain(reader: &mut Reader, into: &mut Vec<u8>) -> Result<bool, Corrupt> {
     // SAFETY: the writer is this thread, so the record is still.
-    reader.read(|ptr, len| into.extend_from_slice(unsafe { std::slice::from_raw_parts(ptr, len) }))
+    reader.read(false, |ptr, len| into.extend_from_slice(unsafe { std::slice::from_raw_parts(ptr, len) }))
 }
 
 proptest! {
@@ -35,13 +35,16 @@ proptest! {
                 Some(taken) => sent.extend([head, &body[..taken]].concat()),
                 None => prop_assert!(writer.blocked),
             }
-            if writer.blocked {
-                prop_assert!(writer.arm());
+            if writer.blocked || luck % 8 == 0 {
+                writer.flush();
+            }
+            if writer.blocked { prop_assert!(writer.arm());
                 prop_assert_eq!(drain(&mut reader, &mut seen), Ok(true));
             } else if luck == 0 {
                 drain(&mut reader, &mut seen).unwrap();
             }
         }
+        writer.flush();
         drain(&mut reader, &mut seen).unwrap();
         prop_assert!(sent == seen);
     }
@@ -59,6 +62,7 @@ fn the_counts_wrap_round() {
     for value in 0..3 * CELLS {
         let mut seen = Vec::new();
         assert_eq!(writer.write(&[], &value.to_le_bytes()), Some(4));
+        writer.flush();
         drain(&mut reader, &mut seen).unwrap();
         assert_eq!(seen, value.to_le_bytes());
     }
@@ -75,7 +79,7 @@ fn a_scribbled_stamp_is_found_and_nothing_is_read() {
         let (_mapped, writer, mut reader) = ring();
         writer.place.cell(0).stamp.store(stamp.0, Ordering::Relaxed);
         assert!(reader.is_ready());
-        assert_eq!(reader.read(|_, _| panic!("a record was read")), Err(Corrupt));
+        assert_eq!(reader.read(false, |_, _| panic!("a record was read")), Err(Corrupt));
     }
 }
 
@@ -83,7 +87,10 @@ fn a_scribbled_stamp_is_found_and_nothing_is_read() {
 fn a_scribbled_count_stops_the_writer() {
     let (_mapped, mut writer, _) = ring();
     writer.place.shared().consumed.0.store(CELLS + 1, Ordering::Relaxed);
-    assert_eq!(std::iter::from_fn(|| writer.write(&[], &[1])).count(), CELLS as usize);
+    assert_eq!(
+        std::iter::from_fn(|| writer.write(&[], &[1]).map(|_| writer.flush())).count(),
+        CELLS as usize
+    );
     assert!(writer.corrupt);
 }
 

@@ -1,0 +1,301 @@
+//! The express lanes, which carry the plain eager message: each side looks up its link once, and builds
+//! nothing on the way but the completion. Whatever a lane does not take, it leaves untouched for the full path.
+//!
+//! Values are written where they will stay. Building one on the stack and then moving it reloads narrow stores
+//! with wide loads, which stalls until every earlier store has landed, those bound for the peer's core too.
+
+use ferrofab_core::{CompletionLevel, Memory, Operation, Peer, RecvOptions, SendOptions};
+use zerocopy::IntoBytes;
+
+use super::credit::top_up;
+use super::link::Stage;
+use super::receive::{Poster, pattern};
+use super::transmit::message_header;
+use super::{Amount, Endpoint, Link, State};
+use crate::Transport;
+use crate::limits::MAX_INJECT;
+use crate::matching::ANY;
+use crate::slab::Id;
+use crate::wire::{HEADER, Header, Kind, flag};
+
+/// Copies a header out of memory that the peer may be changing, so that what is checked is what is used.
+///
+/// # Safety
+///
+/// `ptr` is readable for a header's length.
+#[inline(always)]
+unsafe fn read_header(ptr: *const u8) -> Header {
+    #[derive(Clone, Copy)]
+    #[repr(C, packed)]
+    struct Word(u64);
+    // SAFETY: the four words are the header, and `Word` needs no alignment.
+    let word = |index: usize| unsafe { ptr.cast::<Word>().add(index).read_volatile().0 };
+    Header::from_words([word(0), word(1), word(2), word(3)])
+}
+
+impl State {
+    /// Makes the link to `peer` the one that the next send tries first.
+    #[inline(never)]
+    fn aim(&mut self, endpoint: Id<Endpoint>, peer: Option<Peer>) -> Option<Id<Link>> {
+        self.aimed = self.known_remote(endpoint, peer).and_then(|remote| remote.link);
+        self.aimed
+    }
+
+    /// Sends `bytes`, which are the contents of `memory` unless this is an inject. Returns whether it did.
+    #[inline(always)]
+    fn express<T: Transport>(
+        &mut self,
+        transport: &mut T,
+        endpoint: Id<Endpoint>,
+        (bytes, memory): (&[u8], Option<&mut Memory>),
+        options: &SendOptions,
+    ) -> bool {
+        let leads_there = |link: &&mut Link| {
+            link.endpoint == endpoint && link.peer == options.peer && link.express_below > 0
+        };
+        let link = match self.aimed.and_then(|id| self.links.get_mut(id)).filter(leads_there) {
+            Some(link) => link,
+            None => match self.aim(endpoint, options.peer) {
+                Some(id) => &mut self.links[id],
+                None => return false,
+            },
+        };
+        let id = link.weak.id();
+        let cost = Amount::message(bytes.len());
+        let room = match memory {
+            Some(_) => self.transmit_contexts[link.bindings().transmit].free > 0,
+            None => link.output.inject_bytes == 0,
+        };
+        let plain = !options.fence && options.level == CompletionLevel::Reusable;
+        if !(room && plain && bytes.len() < link.express_below && link.allowance.left.covers(cost)) {
+            return false;
+        }
+
+        let grant = if link.grant.ripe {
+            top_up(link, &self.receive_contexts, &self.remotes, &self.config)
+        } else {
+            Amount::ZERO
+        };
+        let header = Header { len: bytes.len() as u32, ..message_header(options) }.granting(grant);
+        let Some(taken) = transport.send(id.into(), header.to_words().as_bytes(), bytes) else {
+            return false;
+        };
+        if link.grant.ripe {
+            link.grant.sent(grant);
+        }
+        link.allowance.left = link.allowance.left - cost;
+        link.output.written += (HEADER + taken) as u64;
+        self.tally.eager_sends += 1;
+
+        let reports = memory.is_some() && !options.silent;
+        if !link.output.may_hold_back(self.epoch, options.more, reports) {
+            transport.flush(id.into());
+        } else if !std::mem::replace(&mut link.busy, true) {
+            self.busy.push_back(link.weak);
+        }
+        if taken < bytes.len() || transport.held(id.into()) > 0 {
+            self.follow_express(transport, id, (bytes, memory), taken, options);
+            return true;
+        }
+        link.output.promised = link.output.written;
+        if link.busy && link.bindings().sends.is_none() {
+            link.burst = self.epoch;
+        }
+        let bindings = link.bindings();
+        if let Some(counter) = bindings.sends {
+            self.counts[counter].add(1);
+        }
+        match memory {
+            Some(memory) if reports => {
+                let queue = &mut self.queues[bindings.transmit_queue];
+                let completion = queue.push_new(Operation::Send, options.context, bindings.id, memory);
+                (completion.len, completion.peer) = (taken, link.peer);
+                (completion.tagged, completion.tag) = (options.tag.is_some(), options.tag.unwrap_or(0));
+            }
+            Some(memory) => drop(std::mem::take(memory)),
+            None => {}
+        }
+        true
+    }
+
+    /// Adds a short message to a burst that is under way. Takes `memory` if it does.
+    ///
+    /// This calls nothing, which leaves it every register and less than half the instructions of the others.
+    #[inline(always)]
+    pub(crate) fn burst_send<T: Transport>(
+        &mut self,
+        transport: &mut T,
+        endpoint: Id<Endpoint>,
+        memory: &mut Memory,
+        options: &SendOptions,
+    ) -> bool {
+        let len = memory.len();
+        let plain = !options.fence & !options.silent & (options.level == CompletionLevel::Reusable);
+        let Some(link) = self.aimed.and_then(|id| self.links.get_mut(id)) else { return false };
+        if !(plain && len <= ferrofab_os::SHORT && memory.is_contiguous() && link.burst == self.epoch) {
+            return false;
+        }
+        let (Some(bindings), cost) = (&link.bindings, Amount::message(len)) else { return false };
+        let Some(queue) = self.queues.get_mut(bindings.transmit_queue) else { return false };
+        if !(link.endpoint == endpoint
+            && link.peer == options.peer
+            && len < link.express_below
+            && link.allowance.left.covers(cost)
+            && queue.has_room()
+            && self.transmit_contexts.get(bindings.transmit).is_some_and(|context| context.free > 0))
+        {
+            return false;
+        }
+        let header = Header { len: len as u32, ..message_header(options) };
+        // SAFETY: the contents are ours for the call, or the caller of `Memory::raw` keeps them still.
+        let bytes = unsafe { std::slice::from_raw_parts(memory.as_ptr(), len) };
+        if !transport.append(link.weak.id().into(), header.to_words().as_bytes(), bytes) {
+            return false;
+        }
+        // SAFETY: the queue has room.
+        let completion = unsafe { queue.push_in_room(Operation::Send, options.context, bindings.id, memory) };
+        (completion.len, completion.peer, completion.tagged, completion.tag) =
+            (len, link.peer, header.has(flag::TAGGED), header.a);
+        link.allowance.left = link.allowance.left - cost;
+        link.output.written += (HEADER + len) as u64;
+        link.output.promised = link.output.written;
+        self.tally.eager_sends += 1;
+        true
+    }
+
+    /// Takes `memory` if it sends it.
+    #[inline(always)]
+    pub(crate) fn express_send<T: Transport>(
+        &mut self,
+        transport: &mut T,
+        endpoint: Id<Endpoint>,
+        memory: &mut Memory,
+        options: &SendOptions,
+    ) -> bool {
+        if !memory.is_contiguous() || (options.silent && !memory.is_disposable()) {
+            return false;
+        }
+        // SAFETY: the contents stay where they are while this is used, and nothing writes them: the memory is
+        // ours for the call, or the caller of `Memory::raw` sees to it.
+        let bytes = unsafe { std::slice::from_raw_parts(memory.as_ptr(), memory.len()) };
+        self.express(transport, endpoint, (bytes, Some(memory)), options)
+    }
+
+    #[inline(always)]
+    pub(crate) fn express_inject<T: Transport>(
+        &mut self,
+        transport: &mut T,
+        endpoint: Id<Endpoint>,
+        bytes: &[u8],
+        options: &SendOptions,
+    ) -> bool {
+        bytes.len() <= MAX_INJECT && self.express(transport, endpoint, (bytes, None), options)
+    }
+
+    /// Posts a receive that no waiting message could match. Takes `memory` if it does.
+    ///
+    /// With `REPEAT`, it takes only a receive like the last one, and then calls nothing.
+    #[inline(always)]
+    pub(crate) fn express_recv<const REPEAT: bool>(
+        &mut self,
+        poster: Poster,
+        memory: &mut Memory,
+        options: &RecvOptions,
+    ) -> bool {
+        let plain = options.multi.is_none() & options.claim.is_none() & !options.silent;
+        let Some(context) = self.receive_contexts.get_mut(poster.context) else { return false };
+        if !(plain && memory.is_contiguous() && memory.is_writable()) {
+            return false;
+        }
+        let has_ended = |id| self.endpoints.get(id).is_none_or(|endpoint| endpoint.ended.is_some());
+        if context.closing > 0 && poster.endpoint.is_some_and(has_ended) {
+            return false;
+        }
+        let mut remote = None;
+        if let Some(peer) = options.peer {
+            let route =
+                poster.endpoint.and_then(|id| *self.endpoints.get(id)?.routes.get(peer.index() as usize)?);
+            remote = route.and_then(|id| Some((id, self.remotes.get_mut(id)?)));
+            if !remote.as_ref().is_some_and(|(_, remote)| remote.peer == Some(peer) && remote.link.is_some())
+            {
+                return false;
+            }
+        }
+        let (class, pattern) = pattern(options, remote.as_ref().map_or(ANY, |(id, _)| id.number()));
+        let posted = &mut context.posted[class];
+        if !context.unexpected[class].is_empty() {
+            return false;
+        }
+        let receive = match REPEAT {
+            true => posted.push_again(pattern),
+            false => (posted.len() < self.config.receive_depth).then(|| posted.push(pattern)),
+        };
+        let Some(receive) = receive else { return false };
+        (receive.context, receive.express_below) = (options.context, memory.capacity().wrapping_add(1));
+        // A free receive is empty.
+        std::mem::forget(std::mem::replace(&mut receive.memory, std::mem::take(memory)));
+        if let Some((_, remote)) = remote {
+            remote.directed += 1;
+        }
+        true
+    }
+
+    /// Delivers the whole eager messages at the start of `len` bytes, for as long as each has a plain receive
+    /// that it fits. Returns the bytes that it took.
+    ///
+    /// # Safety
+    ///
+    /// `ptr` is readable for `len` bytes.
+    #[inline(never)]
+    pub(super) unsafe fn express_input(&mut self, id: Id<Link>, ptr: *const u8, len: usize) -> usize {
+        let link = &mut self.links[id];
+        if link.stage != Stage::Established || !link.input.is_between_frames() {
+            return 0;
+        }
+        let (bindings, source, peer) = (link.bindings(), link.remote(), link.peer);
+        let (endpoint, counter) = (bindings.id, bindings.receives);
+        let posted = &mut self.receive_contexts[bindings.receive].posted;
+        let queue = &mut self.queues[bindings.receive_queue];
+        let (mut taken, mut left, mut credited) = (0, link.grant.out(), false);
+        while len - taken >= HEADER {
+            // SAFETY: a header's length is there.
+            let header = unsafe { read_header(ptr.add(taken)) };
+            let size = header.len as usize;
+            if header.kind != Kind::Eager as u8
+                || header.flags & !(flag::TAGGED | flag::DATA) != 0
+                || size > len - taken - HEADER
+                || !left.covers(Amount::message(size))
+            {
+                break;
+            }
+            let tagged = header.has(flag::TAGGED);
+            let (posted, tag) = (&mut posted[usize::from(tagged)], if tagged { header.a } else { 0 });
+            let Some((receive, wanted)) =
+                posted.remove_match(tag, source.number(), |receive| size < receive.express_below)
+            else {
+                break;
+            };
+            let to = receive.memory.as_ptr();
+            let completion = queue.push_new(Operation::Recv, receive.context, endpoint, &mut receive.memory);
+            // SAFETY: the payload is there, and fits the receive, whose memory is writable.
+            unsafe { ferrofab_os::copy(ptr.add(taken + HEADER), to, size) };
+            // SAFETY: that many bytes were just copied in.
+            unsafe { completion.memory.set_filled(size) };
+            (completion.len, completion.tagged, completion.tag, completion.peer) = (size, tagged, tag, peer);
+            completion.data = header.has(flag::DATA).then_some(header.b);
+            if wanted != ANY {
+                self.remotes[source].directed -= 1;
+            }
+            credited |= link.allowance.add(header.grant());
+            (taken, left) = (taken + HEADER + size, left - Amount::message(size));
+        }
+        let spent = link.grant.out() - left;
+        if let Some(counter) = counter {
+            self.counts[counter].add(spent.messages as u64);
+        }
+        if link.grant.spend(spent) | (credited && link.express_below == 0) {
+            self.mark_busy(id);
+        }
+        taken
+    }
+}
