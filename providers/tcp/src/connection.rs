@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use ferrofab_core::{ErrorKind, Fault};
 use ferrofab_engine::{LinkId, Sink};
+use ferrofab_os::Interest;
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags};
 use socket2::{MaybeUninitSlice, Socket};
@@ -136,6 +137,10 @@ impl Connection {
             scratch.recycle(std::mem::take(&mut self.stage));
         }
         written - from_stage
+    }
+
+    pub(crate) fn interest(&self) -> Interest {
+        if self.watching_room { Interest::ReadWrite } else { Interest::Read }
     }
 
     /// Whether the link must end even if the socket never becomes readable.

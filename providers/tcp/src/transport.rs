@@ -16,7 +16,10 @@ use crate::{Device, liveness};
 /// Below this, a rendezvous would add a round trip that shows in the latency.
 pub(crate) const EAGER_LIMIT: usize = 1 << 20;
 /// While one socket has the traffic, the others are looked at once in this many polls.
-const POLLS_PER_SWEEP: u32 = 16;
+const POLLS_PER_SWEEP: u32 = 32;
+/// A socket that stays hot for this many sweeps, with nobody sleeping, leaves the epoll set. Being in it costs
+/// each arriving segment a wake-up that nobody needs.
+const SWEEPS_TO_LEAVE: u32 = 8;
 /// The polls without traffic after which no socket is favoured.
 const PATIENCE: u32 = 1 << 14;
 
@@ -30,6 +33,8 @@ pub struct TcpTransport {
     scratch: Scratch,
     /// The only socket that has had traffic lately. Reading it directly saves a call to epoll.
     hot: Option<LinkId>,
+    /// The sweeps since it became hot. From [`SWEEPS_TO_LEAVE`] on, epoll does not watch it.
+    hot_sweeps: u32,
     /// The last socket that had traffic.
     last: Option<LinkId>,
     idle_polls: u32,
@@ -61,6 +66,7 @@ impl TcpTransport {
             connections: Table::default(),
             scratch: Scratch::default(),
             hot: None,
+            hot_sweeps: 0,
             last: None,
             idle_polls: 0,
             polls_to_sweep: 0,
@@ -120,7 +126,9 @@ impl TcpTransport {
     }
 
     fn take(&mut self, link: LinkId) -> Option<Connection> {
-        self.hot.take_if(|hot| *hot == link);
+        if self.hot.take_if(|hot| *hot == link).is_some() {
+            self.hot_sweeps = 0;
+        }
         self.connections.remove(link.0).inspect(|connection| self.poller.remove(&connection.socket))
     }
 
@@ -130,12 +138,33 @@ impl TcpTransport {
         let Some(connection) = self.connections.get_mut(link.0) else { return };
         if connection.full != connection.watching_room {
             connection.watching_room = connection.full;
-            let interest = if connection.full { Interest::ReadWrite } else { Interest::Read };
             // Changing an entry that exists needs no memory, and cannot fail.
-            let _ = self.poller.modify(&connection.socket, link.0.into(), interest);
+            if self.hot != Some(link) || self.hot_sweeps < SWEEPS_TO_LEAVE {
+                let _ = self.poller.modify(&connection.socket, link.0.into(), connection.interest());
+            }
         }
         if !self.timer_running && (connection.unconfirmed || connection.full) {
             self.start_timer();
+        }
+    }
+
+    /// Has epoll watch the hot socket again. If the kernel has no memory for that, it stays hot and out.
+    fn rejoin(&mut self) -> bool {
+        let out = self.hot.filter(|_| self.hot_sweeps >= SWEEPS_TO_LEAVE);
+        let watch = |link: LinkId| {
+            let connection = self.connections.get(link.0)?;
+            self.poller.add(&connection.socket, link.0.into(), connection.interest()).err()
+        };
+        let joined = out.and_then(watch).is_none();
+        if joined {
+            self.hot_sweeps = 0;
+        }
+        joined
+    }
+
+    fn favour(&mut self, link: Option<LinkId>) {
+        if self.hot != link && self.rejoin() {
+            (self.hot, self.idle_polls) = (link, 0);
         }
     }
 
@@ -234,14 +263,20 @@ impl TcpTransport {
             self.watch(link);
         }
         if (ready.readable || failed) && self.read(link, sink) {
-            self.hot = self.last.replace(link).filter(|last| *last == link);
-            self.idle_polls = 0;
+            let twice = self.last.replace(link).filter(|last| *last == link);
+            self.favour(twice);
         }
     }
 
     #[inline(never)]
     fn sweep(&mut self, sink: &mut impl Sink) {
         (self.polls_to_sweep, self.swept_at) = (POLLS_PER_SWEEP, clock::coarse());
+        if let Some(connection) = self.hot.and_then(|hot| self.connections.get(hot.0)) {
+            self.hot_sweeps = self.hot_sweeps.saturating_add(1);
+            if self.hot_sweeps == SWEEPS_TO_LEAVE {
+                self.poller.remove(&connection.socket);
+            }
+        }
         self.poller.poll(&mut self.ready);
         for index in 0..self.ready.len() {
             let ready = self.ready[index];
@@ -353,15 +388,24 @@ unsafe impl Transport for TcpTransport {
     #[inline]
     fn poll(&mut self, sink: &mut impl Sink) {
         // The clock keeps a program that polls rarely from putting off the other sockets for long.
-        let favoured = |hot: &LinkId| self.connections.get(hot.0).is_some_and(|connection| !connection.full);
-        let Some(hot) =
-            self.hot.filter(favoured).filter(|_| self.polls_to_sweep > 0 && clock::coarse() == self.swept_at)
-        else {
-            return self.sweep(sink);
-        };
+        if self.hot.is_none() || self.polls_to_sweep == 0 || clock::coarse() != self.swept_at {
+            self.sweep(sink);
+            if self.hot_sweeps < SWEEPS_TO_LEAVE {
+                return;
+            }
+        }
+        let Some(hot) = self.hot else { return };
         self.polls_to_sweep -= 1;
         self.idle_polls = if self.read(hot, sink) { 0 } else { self.idle_polls + 1 };
-        self.hot.take_if(|_| self.idle_polls > PATIENCE);
+        // Trying the write again is as cheap as asking whether there is room.
+        if let Some(connection) =
+            self.connections.get_mut(hot.0).filter(|connection| connection.full && !connection.has_failed())
+        {
+            (connection.full, self.idle_polls) = (false, 0);
+        }
+        if self.idle_polls > PATIENCE {
+            self.favour(None);
+        }
     }
 
     fn descriptor(&self) -> BorrowedFd<'_> {
@@ -370,7 +414,7 @@ unsafe impl Transport for TcpTransport {
 
     fn arm(&mut self) -> bool {
         self.polls_to_sweep = 0;
-        true
+        self.rejoin()
     }
 
     fn statistics(&self, statistics: &mut Statistics) {
