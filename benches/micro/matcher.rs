@@ -13,9 +13,18 @@ const FEW: u64 = 100;
 const MANY: u64 = 100_000;
 const TARGET: f64 = 2.0;
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Order {
+    /// Each lap is the last one backwards, which is the worst case for a list.
+    Reversed,
+    /// Each lap jumps about, so that among many entries nothing that a step needs is in a cache.
+    Scattered,
+}
+
 /// Visits every tag once in a lap, and each lap in another order. In a fixed order, the entry that is wanted
 /// would always be the oldest, which even a plain list finds at once.
 struct Laps {
+    order: Order,
     entries: u64,
     index: u64,
     stride: u64,
@@ -23,6 +32,10 @@ struct Laps {
 
 impl Laps {
     fn next_tag(&mut self) -> u64 {
+        if self.order == Order::Reversed {
+            self.index = (self.index + 1) % (2 * self.entries);
+            return self.index.min(2 * self.entries - 1 - self.index);
+        }
         self.index += self.stride;
         if self.index >= self.entries {
             self.index -= self.entries;
@@ -44,7 +57,7 @@ struct Standing {
 }
 
 impl Standing {
-    fn new(posted: bool, directed: bool, entries: u64) -> Self {
+    fn new(posted: bool, directed: bool, order: Order, entries: u64) -> Self {
         let pair = Pair::loopback(usize::MAX).unwrap();
         let wanted = RecvOptions::new().peer(directed.then_some(pair.source));
         for tag in 0..entries {
@@ -55,7 +68,7 @@ impl Standing {
             }
         }
         pair.received.read(&mut Vec::new(), 0);
-        let laps = Laps { entries, index: 0, stride: 61_813 % entries };
+        let laps = Laps { order, entries, index: 0, stride: 61_813 % entries };
         Self { pair, wanted, laps, posted, spare: Vec::with_capacity(8).into() }
     }
 
@@ -88,16 +101,22 @@ impl Standing {
 pub fn matcher(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("matcher");
     let mut ratios = Vec::new();
-    for (name, posted, directed) in [
+    let kinds = [
         ("posted_any_source", true, false),
         ("posted_directed", true, true),
         ("unexpected_any_source", false, false),
         ("unexpected_directed", false, true),
-    ] {
+    ];
+    let orders = [("reversed", Order::Reversed), ("scattered", Order::Scattered)];
+    for ((way, order), (kind, posted, directed)) in
+        orders.into_iter().flat_map(|order| kinds.map(|kind| (order, kind)))
+    {
+        let name = format!("{kind}/{way}");
         let medians = [FEW, MANY].map(|entries| {
             let (mut standing, mut samples) = (None, Vec::new());
-            group.bench_function(BenchmarkId::new(name, entries), |bencher| {
-                let standing = standing.get_or_insert_with(|| Standing::new(posted, directed, entries));
+            group.bench_function(BenchmarkId::new(&name, entries), |bencher| {
+                let standing =
+                    standing.get_or_insert_with(|| Standing::new(posted, directed, order, entries));
                 bencher.iter_custom(|steps| {
                     let start = Instant::now();
                     (0..steps).for_each(|_| standing.step());
@@ -117,7 +136,7 @@ pub fn matcher(criterion: &mut Criterion) {
     for (name, few, many) in ratios {
         let (ratio, verdict) = (many / few, if many <= TARGET * few { "meets" } else { "MISSES" });
         println!(
-            "{name:22} {few:6.1} ns among {FEW}, {many:6.1} ns among {MANY}: {ratio:.2}x, {verdict} the target of {TARGET}x"
+            "{name:32} {few:6.1} ns among {FEW}, {many:6.1} ns among {MANY}: {ratio:.2}x, {verdict} the target of {TARGET}x"
         );
     }
 }
