@@ -14,6 +14,11 @@ use crate::socket::{self, MAX_PACKET, packet};
 pub(crate) const SCRIBBLED: Fault =
     Fault::new(ErrorKind::Protocol, &"the peer wrote nonsense into the shared ring");
 
+/// A full tmpfs, a limit and a sandbox each have an error number of their own, and all come to this.
+pub(crate) fn no_memory(reason: &'static &'static str, error: &io::Error) -> Fault {
+    Fault::os(reason, error).with_kind(ErrorKind::Exhausted)
+}
+
 /// The packets that one socket gets in one poll.
 const PACKETS_PER_POLL: usize = 16;
 
@@ -99,6 +104,10 @@ impl Link {
                 Ok(([packet::MEMORY], Some(file))) if self.dialled && self.rings.is_none() => {
                     self.map(&file)?
                 }
+                Ok((&[packet::NO_MEMORY, errno], None)) if self.dialled && self.rings.is_none() => {
+                    let error = io::Error::from_raw_os_error(errno.into());
+                    return Err(no_memory(&"the listener cannot make the link's memory", &error));
+                }
                 Ok(_) => {
                     return Err(Fault::new(
                         ErrorKind::Protocol,
@@ -121,7 +130,7 @@ impl Link {
             io::ErrorKind::InvalidData => {
                 Fault::new(ErrorKind::Protocol, &"the peer's memory is unsealed or of the wrong size")
             }
-            _ => Fault::os(&"cannot map the link's memory", &error),
+            _ => no_memory(&"cannot map the link's memory", &error),
         })?;
         self.rings = Some(segment.into());
         Ok(())

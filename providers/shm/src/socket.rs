@@ -19,6 +19,8 @@ pub(crate) mod packet {
     /// Comes with the file of a link's memory, in layout 1.
     pub(crate) const MEMORY: u8 = 2;
     pub(crate) const DOORBELL: u8 = 3;
+    /// In place of the memory, with the listener's error number.
+    pub(crate) const NO_MEMORY: u8 = 4;
 }
 
 pub(crate) const MAX_PACKET: usize = 512;

@@ -11,7 +11,7 @@ use ferrofab_os::interfaces::{self, Interface};
 use ferrofab_os::{Acceptors, Interest, Pace, Poller, Ready, Table, clock};
 use socket2::{SockAddr, Socket};
 
-use crate::link::{Link, SCRIBBLED};
+use crate::link::{Link, SCRIBBLED, no_memory};
 use crate::segment::Segment;
 use crate::socket::{self, packet};
 
@@ -238,8 +238,12 @@ unsafe impl Transport for ShmTransport {
     }
 
     fn accept(&mut self, link: LinkId, socket: Socket) -> Result<(), Fault> {
-        let (segment, file) =
-            Segment::create().map_err(|error| Fault::os(&"cannot make the link's memory", &error))?;
+        let (segment, file) = Segment::create().map_err(|error| {
+            // A bare end would look like a listener that has gone, and the dialler would keep trying.
+            let errno = error.raw_os_error().and_then(|errno| errno.try_into().ok()).unwrap_or(0);
+            let _ = socket::send(&socket, packet::NO_MEMORY, &[errno], None);
+            no_memory(&"cannot make the link's memory", &error)
+        })?;
         socket::send(&socket, packet::MEMORY, &[], Some(file.as_fd()))
             .map_err(|error| Fault::os(&"cannot pass the link's memory", &error))?;
         self.adopt(link, Link::new(socket, false, Some(segment.into())))
