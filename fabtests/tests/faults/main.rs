@@ -7,6 +7,7 @@ mod fork;
 mod host;
 mod keys;
 mod load;
+mod local;
 mod network;
 mod peers;
 mod process;
@@ -86,20 +87,27 @@ fn run(label: &str, scenario: &str, provider: &str, endpoint_type: EndpointType)
 
 fn main() -> ExitCode {
     if let Ok(name) = env::var(process::ROLE) {
-        let (_, role) = SCENARIOS.iter().chain(PEERS).find(|role| role.0 == name).expect("a known role");
+        let (_, role) = [SCENARIOS, PEERS, local::SCENARIOS, local::PEERS]
+            .into_iter()
+            .flatten()
+            .find(|role| role.0 == name)
+            .expect("a known role");
         process::prepare();
         role();
         return ExitCode::SUCCESS;
     }
     let mut trials = Vec::new();
     let providers = providers();
-    for (scenario, _) in SCENARIOS {
+    for (scenario, _) in SCENARIOS.iter().chain(local::SCENARIOS) {
         for provider in &providers {
             // shm crosses no network, and Soft-RoCE no namespace: the verbs crate drops packets itself.
             if *scenario == "network_drops" && ["shm", "verbs"].contains(&&**provider) {
                 continue;
             }
-            for endpoint_type in [EndpointType::Rdm, EndpointType::Msg] {
+            for endpoint_type in [EndpointType::Rdm, EndpointType::Msg]
+                .into_iter()
+                .filter(|each| local::applies(scenario, provider, *each))
+            {
                 let (label, provider) =
                     (format!("{provider}::{scenario}::{endpoint_type}"), provider.clone());
                 trials.push(Trial::test(label.clone(), move || {

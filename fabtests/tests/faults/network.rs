@@ -12,8 +12,8 @@ use crate::peers::{self, Echo, LARGE, LARGEST, NEVER, Route};
 use crate::process::{self, Process};
 
 /// Set aside for documentation. They exist only inside the namespaces.
-const NEAR: &str = "198.51.100.1";
-const FAR: &str = "198.51.100.2";
+pub const NEAR: &str = "198.51.100.1";
+pub const FAR: &str = "198.51.100.2";
 
 /// ARP is let through, so that nothing tells the near host that the far one has gone.
 const DROP_ALL: &str = "add table inet cut; \
@@ -30,7 +30,7 @@ enum State {
 }
 
 /// Returns what the command prints.
-fn run(wrapper: &[&str], line: &str) -> String {
+pub fn run(wrapper: &[&str], line: &str) -> String {
     let words: Vec<_> = wrapper.iter().copied().chain(line.split_whitespace()).collect();
     let output = Command::new(words[0]).args(&words[1..]).output().unwrap();
     assert!(output.status.success(), "{}: {output:?}", words.join(" "));

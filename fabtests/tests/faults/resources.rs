@@ -12,7 +12,7 @@ use crate::peers::{self, Clients, Echo, LARGE, LARGEST, Route, first_send};
 use crate::process::{self, MIB, descriptors, processor_time, set_limit};
 
 /// Asks a peer to run as an ordinary user.
-const UNPRIVILEGED: &str = "FAULTS_UNPRIVILEGED";
+pub const UNPRIVILEGED: &str = "FAULTS_UNPRIVILEGED";
 
 /// Opens files until there is room for only `spare` more descriptors.
 pub fn take_descriptors(spare: usize) -> Vec<File> {

@@ -1,0 +1,79 @@
+//! What shm and auto promise between the processes of one host.
+
+mod auto;
+mod confine;
+mod confined;
+mod scale;
+mod scribble;
+
+use std::fs;
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use ferrofab::EndpointType;
+
+use crate::Role;
+use crate::host::{PATIENCE, success};
+use crate::peers::{LARGE, Route};
+
+pub const SCENARIOS: &[Role] = &[
+    ("local_kill_leaves_nothing", confined::kill_leaves_nothing),
+    ("local_no_dev_shm", confined::no_dev_shm),
+    ("local_no_cross_memory_calls", confined::no_cross_memory_calls),
+    ("local_no_memory_for_a_link", confined::no_memory_for_a_link),
+    ("local_no_memory_to_grow", confined::no_memory_to_grow),
+    ("local_another_user", confined::another_user),
+    ("local_scribbler", scribble::scribbler),
+    ("local_512_peers", scale::many_peers),
+    ("local_idle_cost", scale::idle_cost),
+    ("local_idle_links_deliver", scale::idle_links_deliver),
+    ("local_spinners_share_a_core", scale::spinners_share_a_core),
+    ("auto_is_first", auto::is_first),
+    ("auto_mixes_paths", auto::mixes_paths),
+];
+
+pub const PEERS: &[Role] = &[("spinner", scale::spinner), ("visitor", auto::visitor)];
+
+/// Whether a scenario, of this module or not, means anything on that provider and endpoint type.
+pub fn applies(scenario: &str, provider: &str, endpoint_type: EndpointType) -> bool {
+    let rdm_only = ["local_spinners_share_a_core", "auto_is_first"].contains(&scenario);
+    let fits = match scenario.split('_').next() {
+        Some("local") => ["shm", "auto"].contains(&provider),
+        Some("auto") => provider == "auto",
+        _ => true,
+    };
+    fits && (!rdm_only || endpoint_type == EndpointType::Rdm)
+}
+
+/// Where a process has mapped the memory of its links.
+fn segments(process: u32) -> Vec<Range<u64>> {
+    let maps = fs::read_to_string(format!("/proc/{process}/maps")).unwrap();
+    let range = |line: &str| {
+        let mut ends = line.split(['-', ' ']).map(|end| u64::from_str_radix(end, 16).unwrap());
+        ends.next().unwrap()..ends.next().unwrap()
+    };
+    maps.lines().filter(|line| line.contains("memfd:ferrofab-shm")).map(range).collect()
+}
+
+#[track_caller]
+fn wait_until(what: &str, mut done: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !done() {
+        assert!(start.elapsed() < PATIENCE, "timed out waiting for {what}");
+        std::thread::sleep(Duration::from_millis(2));
+    }
+}
+
+/// Eager and rendezvous messages and RMA all work, and go by `path`.
+#[track_caller]
+fn assert_works(route: &Route, path: &str) {
+    for size in [100, 5000, LARGE] {
+        route.round_trip(size);
+    }
+    let bytes = fabtest::Pattern::new(7).bytes(LARGE);
+    route.endpoint.write(bytes.clone().into(), &route.at_window()).unwrap();
+    success(&route.queue);
+    route.endpoint.read(Vec::with_capacity(LARGE).into(), LARGE, &route.at_window()).unwrap();
+    assert!(success(&route.queue).bytes() == bytes);
+    assert_eq!(route.endpoint.path(route.peer), Some(path));
+}
