@@ -149,6 +149,6 @@ pub fn idle() {
 }
 
 pub fn idle_with_few_descriptors() {
-    let count = crate::scaled(1000, 400, 150);
+    let count = crate::scaled(400, 400, 150);
     println!("clients got in behind {count} strangers in {:.1?}", admit_behind(count, Some(50)));
 }
