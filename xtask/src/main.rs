@@ -4,6 +4,7 @@
 
 mod checklist;
 mod lint;
+mod sim;
 mod soak;
 mod tally;
 mod test;
@@ -31,6 +32,10 @@ Usage: cargo xtask CHORE
   soak [PROVIDER...]          Run the largest sizes and counts, on tcp and shm.
       --memory-cap GIB        The address space of each process [10]
 
+  sim [OPTION...]             Simulate random workloads and faults.
+      --seeds N               How many seeds to run [100000]
+      --seed S                The first seed. Alone, it replays that seed and prints each step.
+
   bench PROVIDER [OPTION...]  Time ferrofab beside libfabric and UCX. See `cargo xtask bench --help`.
 
   vm [OPTION...] COMMAND...   Run a command in a QEMU guest that has a Soft-RoCE device. Exits with
@@ -52,6 +57,7 @@ enum Chore {
     TestOnDevice(Vec<PathBuf>),
     Lint,
     Soak(Vec<&'static str>, u64),
+    Sim(sim::Seeds),
     Bench(Vec<OsString>),
     Vm(Guest, Vec<OsString>),
 }
@@ -79,6 +85,7 @@ fn run(chore: Chore) -> Result<u8> {
         Chore::TestOnDevice(programs) => test::on_device(&programs)?,
         Chore::Lint => lint::run()?,
         Chore::Soak(providers, cap) => soak::run(&providers, cap)?,
+        Chore::Sim(seeds) => sim::run(&seeds)?,
         Chore::Bench(arguments) => {
             let mut bench = cargo("run --quiet --package xtask-bench --");
             return Err(bench.args(arguments).current_dir(std::env::current_dir()?).exec().into());
@@ -101,6 +108,7 @@ fn parse(mut arguments: Parser) -> Result<Chore, Error> {
         "test" => Chore::Test(Vec::new()),
         "lint" => Chore::Lint,
         "soak" => Chore::Soak(Vec::new(), soak::MEMORY_CAP),
+        "sim" => Chore::Sim(sim::Seeds::default()),
         "vm" => Chore::Vm(Guest::default(), Vec::new()),
         _ => return Err(format!("there is no chore {name:?}").into()),
     };
@@ -110,6 +118,8 @@ fn parse(mut arguments: Parser) -> Result<Chore, Error> {
             (Chore::Test(parts), Value(part)) => parts.push(one_of(&test::PARTS, part)?),
             (Chore::Soak(providers, _), Value(name)) => providers.push(one_of(&soak::PROVIDERS, name)?),
             (Chore::Soak(_, cap), Long("memory-cap")) => *cap = arguments.value()?.parse()?,
+            (Chore::Sim(seeds), Long("seed")) => seeds.first = Some(arguments.value()?.parse()?),
+            (Chore::Sim(seeds), Long("seeds")) => seeds.count = Some(arguments.value()?.parse()?),
             (Chore::Vm(guest, _), Long("timeout")) => {
                 guest.timeout = Duration::from_secs(arguments.value()?.parse()?);
             }

@@ -19,7 +19,7 @@ pub const MEMORY_CAP: u64 = 10;
 const LIMIT: Duration = Duration::from_secs(3600);
 
 /// Tests read this to use their full counts.
-const FULL_SCALE: (&str, &str) = ("FERROFAB_TEST_SCALE", "full");
+pub const FULL_SCALE: (&str, &str) = ("FERROFAB_TEST_SCALE", "full");
 
 /// One checked transfer of more bytes than 32 bits can count.
 const HUGE: &str = "-S 4100MiB -I 1 -w 0 -W 1 -v";
