@@ -1,0 +1,161 @@
+//! The bodies of the fuzz targets: one for each decoder of what a peer sends.
+//!
+//! Each panics if the library does, or if an operation does not complete exactly once.
+
+mod script;
+mod side;
+mod tap;
+
+use std::time::Duration;
+
+use ferrofab_core::{
+    Access, Address, Atomic, AtomicOp, Buffer, CompletionLevel, Memory, Peek, RecvOptions, RmaOptions,
+    SendOptions, WindowConfig, WindowDescriptor,
+};
+use script::Script;
+use side::{EAGER_LIMIT, Side};
+
+/// Names for what an input led to.
+pub type Reached = Vec<String>;
+
+const GUARD: u8 = 0xa5;
+
+/// Frames on an established link, with receives, windows and every kind of operation in flight.
+pub fn frames(input: &[u8]) -> Reached {
+    let mut script = Script(input);
+    let mut victim = Side::established(script.byte());
+    let mut after = Buffer::from(vec![GUARD; 256]);
+    let (before, writable, readable) = (after.split_to(64), after.split_to(64), after.split_to(64));
+    let open = |memory: Buffer, access, key| {
+        victim.domain.window(memory.into(), &WindowConfig::new(access).key(key))
+    };
+    let windows = [open(writable, Access::all(), 0).unwrap(), open(readable, Access::READ, 1).unwrap()];
+    (0..POSTS).for_each(|kind| post(&mut victim, kind));
+    while !script.0.is_empty() {
+        match script.byte() {
+            0 => victim.feed(&script.answer(), script.byte()),
+            1..216 => victim.feed(&script.frame(), script.byte()),
+            216..224 => victim.feed(script.bytes(), script.byte()),
+            224..240 => post(&mut victim, script.byte() % POSTS),
+            240..243 => _ = victim.endpoint.cancel(script.byte().into()),
+            243..246 => {
+                let action = [Peek::Look, Peek::Claim, Peek::Discard][usize::from(script.byte() % 3)];
+                _ = victim.endpoint.peek(&RecvOptions::new().tag(0).ignore(u64::MAX), action);
+            }
+            246..250 => victim.wire().room = usize::from(script.byte()) * 4,
+            250..252 => victim.wire().finishes = Some(script.byte() < 200),
+            252 => _ = victim.endpoint.shutdown(),
+            253 => victim.wire().ends = true,
+            254.. => _ = windows[0].close(),
+        }
+        victim.progress();
+    }
+    let readable = windows[1].close().unwrap();
+    let kept = [&before[..], &after, readable.as_slice().unwrap()].concat();
+    assert!(kept.iter().all(|byte| *byte == GUARD), "a peer wrote where it had no right to");
+    victim.finish()
+}
+
+const POSTS: u8 = 12;
+
+fn post(side: &mut Side, kind: u8) {
+    let mut window = WindowDescriptor::from_key(9);
+    window.one_sided = (kind == 11).then_some((4096, 9));
+    let room = |len| Memory::from(Vec::with_capacity(len));
+    let peer = side.peer;
+    if kind == 7 {
+        side.expect_pieces();
+    }
+    side.post(|endpoint, context| {
+        let (send, recv) = (SendOptions::to(peer).context(context), RecvOptions::new().context(context));
+        let rma = RmaOptions::at(&window, 0).peer(peer).context(context);
+        match kind {
+            0 => endpoint.read(room(4), 4, &rma),
+            1 => endpoint.send(vec![1; 2 * EAGER_LIMIT].into(), &send),
+            2 => endpoint.send(vec![2; 8].into(), &send.level(CompletionLevel::Matched)),
+            3 => endpoint.fetch_atomic(&Atomic::new(AtomicOp::Sum, &[1_u8]), room(1), &rma),
+            4 | 11 => endpoint.write(vec![3; 100].into(), &rma.data(1)),
+            5 => endpoint.recv(room(4), &recv),
+            6 => endpoint.recv([room(3), room(0), room(90)].into_iter().collect(), &recv.tag(0).peer(peer)),
+            7 => endpoint.recv(room(64), &recv.tag(1).ignore(2).multi(8)),
+            8 => endpoint.recv(room(0), &recv),
+            9 => endpoint.send(
+                [vec![4; 70], vec![5; 70]].into_iter().collect(),
+                &send.level(CompletionLevel::Delivered),
+            ),
+            _ => endpoint.send(vec![6].into(), &send.fence()),
+        }
+    });
+}
+
+/// What a dialler sends.
+pub fn handshake_as_listener(input: &[u8]) -> Reached {
+    handshake(input, false)
+}
+
+/// What a listener answers.
+pub fn handshake_as_dialler(input: &[u8]) -> Reached {
+    handshake(input, true)
+}
+
+/// A real engine plays the other side, so that proofs can hold, and the input tampers with what it sends.
+fn handshake(input: &[u8], dials: bool) -> Reached {
+    let mut script = Script(input);
+    let (mode, shares_key) = (script.byte(), script.byte() & 1 == 0);
+    let mut victim = Side::open(mode, dials, "key");
+    let mut other = Side::open(mode, !dials, if shares_key { "key" } else { "another" });
+    [POSTS - 1, 1, 6].into_iter().for_each(|kind| post(&mut victim, kind));
+    let mut genuine = Vec::new();
+    while !script.0.is_empty() {
+        other.feed(&victim.output(), 0);
+        genuine.extend(other.output());
+        match script.byte() {
+            0..128 => victim.feed(&std::mem::take(&mut genuine), script.byte()),
+            128..160 => {
+                let len = genuine.len().min(script.byte().into());
+                victim.feed(genuine.drain(..len).as_slice(), 0);
+            }
+            160..192 => _ = genuine.get_mut(usize::from(script.byte())).map(|byte| *byte ^= script.byte()),
+            192..216 => victim.feed(&script.frame(), script.byte()),
+            216..232 => victim.feed(script.bytes(), script.byte()),
+            232..240 => victim.feed(&genuine, 0),
+            240..248 => victim.wire().now += Duration::from_millis(1 << (script.byte() % 17)),
+            248.. => victim.wire().ends = true,
+        }
+        victim.progress();
+    }
+    let established = victim.domain.statistics().get("links_established") != Some(0);
+    assert!(shares_key || !(established || victim.wire().admitted), "a peer got in without the job key");
+    let verdict = if established { "established" } else { "not established" };
+    [victim.finish(), other.finish(), vec![verdict.into()]].concat()
+}
+
+/// An address that a peer sent.
+pub fn address(input: &[u8]) -> Reached {
+    let Ok(address) = Address::from_bytes(input) else { return vec!["refused".into()] };
+    let bytes = address.to_bytes();
+    assert!(bytes.len() <= Address::MAX_BYTES);
+    assert_eq!(Address::from_bytes(&bytes).unwrap(), address);
+    assert!(!address.to_string().contains(char::is_control));
+    vec!["read".into()]
+}
+
+/// A window descriptor that a peer sent, and then operations on it at an offset.
+pub fn window_descriptor(input: &[u8]) -> Reached {
+    let (bytes, rest) = input.split_at(input.len().min(40));
+    assert!(rest.is_empty() || WindowDescriptor::from_bytes(input).is_err());
+    let Ok(window) = WindowDescriptor::from_bytes(bytes) else { return vec!["refused".into()] };
+    assert_eq!(WindowDescriptor::from_bytes(&window.to_bytes()).unwrap(), window);
+    let mut script = Script(rest);
+    let mut side = Side::established(script.byte());
+    let options = RmaOptions::at(&window, script.word()).peer(side.peer);
+    let add = Atomic::new(AtomicOp::Sum, &[1_u64]);
+    side.post(|endpoint, id| endpoint.fetch_atomic(&add, vec![0; 8].into(), &options.context(id)));
+    side.post(|endpoint, id| endpoint.read(vec![0; 9].into(), 9, &options.context(id)));
+    side.post(|endpoint, id| {
+        endpoint.write([[1; 70], [2; 70]].map(Vec::from).into_iter().collect(), &options.context(id))
+    });
+    side.wire().finishes = Some(script.byte() < 200);
+    side.progress();
+    [side.finish(), vec!["read".into()]].concat()
+}

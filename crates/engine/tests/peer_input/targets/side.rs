@@ -1,0 +1,160 @@
+//! An engine on a tap, and the account of its operations.
+
+use std::collections::BTreeSet;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use ferrofab_core::settings::Settings;
+use ferrofab_core::{
+    Address, CompletionQueue, Domain, Endpoint, EndpointConfig, Event, EventQueue, Operation,
+    PassiveEndpoint, Peer, RecvOptions, Refused,
+};
+use ferrofab_engine::{Profile, offer};
+
+use super::Reached;
+use super::tap::{Tap, Wire};
+
+pub const EAGER_LIMIT: usize = 64;
+
+pub struct Side {
+    pub domain: Arc<dyn Domain>,
+    pub endpoint: Arc<dyn Endpoint>,
+    pub peer: Peer,
+    queue: Arc<dyn CompletionQueue>,
+    events: Arc<dyn EventQueue>,
+    _listener: Option<Arc<dyn PassiveEndpoint>>,
+    wire: Arc<Mutex<Wire>>,
+    /// Whether it may post yet. An RDM endpoint that posted before it was dialled would dial too.
+    posts: bool,
+    posted: u64,
+    pending: BTreeSet<u64>,
+    multi: BTreeSet<u64>,
+    reached: Reached,
+}
+
+impl Side {
+    /// Bit 0 of `mode` chooses MSG, and bit 1 one-sided access.
+    pub fn open(mode: u8, dials: bool, key: &str) -> Self {
+        let name = |dials: bool| Address::opaque(if dials { b"dialler" } else { b"listener" }).unwrap();
+        let mut wire = Wire::default();
+        (wire.room, wire.one_sided, wire.secret) = (usize::MAX, mode & 2 != 0, dials.into());
+        let (wire, mut settings) = (Arc::new(Mutex::new(wire)), Settings::default());
+        settings.set("job_key", key);
+        settings.set("eager_limit", EAGER_LIMIT);
+        let limits = [
+            ("unexpected_bytes", 512),
+            ("unexpected_messages", 4),
+            ("credit_bytes", 256),
+            ("credit_messages", 16),
+        ];
+        limits.into_iter().chain([("close_timeout", 0)]).for_each(|(name, value)| settings.set(name, value));
+        let tapped = Arc::clone(&wire);
+        let info =
+            offer("tap", "tap", name(dials), Profile::default(), &settings, move || Ok(Tap::new(&tapped)));
+        let fabric = info.unwrap().open().unwrap();
+        let (domain, events) = (fabric.domain().unwrap(), fabric.event_queue().unwrap());
+        let (queue, vector) = (domain.completion_queue().unwrap(), domain.address_vector().unwrap());
+        let msg = mode & 1 != 0;
+        let config =
+            if msg { EndpointConfig::msg(&events, &queue) } else { EndpointConfig::rdm(&vector, &queue) };
+        let (endpoint, peer) = (domain.endpoint(&config).unwrap(), vector.insert(&name(!dials)).unwrap());
+        let _listener = (msg && !dials).then(|| fabric.listen(None, &events).unwrap());
+        let (posted, pending, multi, reached) = Default::default();
+        let mut side = Self {
+            domain,
+            endpoint,
+            peer,
+            queue,
+            events,
+            _listener,
+            wire,
+            posts: dials || msg,
+            posted,
+            pending,
+            multi,
+            reached,
+        };
+        if dials && msg {
+            side.endpoint.connect(&name(false), b"please").unwrap();
+        } else if dials {
+            side.post(|endpoint, id| {
+                endpoint.recv(vec![0].into(), &RecvOptions::new().tag(99).peer(peer).context(id))
+            });
+        }
+        side
+    }
+
+    /// A side whose link is up, and whose peer has gone quiet. Bit 2 of `mode` says that it listened.
+    pub fn established(mode: u8) -> Self {
+        let [mut side, mut other] = [mode & 4 == 0, mode & 4 != 0].map(|dials| Self::open(mode, dials, ""));
+        for _ in 0..3 {
+            other.feed(&side.output(), 0);
+            side.feed(&other.output(), 0);
+        }
+        assert!(side.endpoint.path(Some(side.peer)).is_some(), "the handshake did not end");
+        side.posts = true;
+        side
+    }
+
+    pub fn wire(&self) -> MutexGuard<'_, Wire> {
+        self.wire.lock().unwrap()
+    }
+
+    /// `call` is given the context to post with.
+    pub fn post(&mut self, call: impl FnOnce(&dyn Endpoint, u64) -> Result<(), Refused>) {
+        self.posted += 1;
+        if self.posts && call(&*self.endpoint, self.posted).is_ok() {
+            self.pending.insert(self.posted);
+        }
+    }
+
+    /// Gives the engine `bytes`, in pieces of `piece` unless that is zero.
+    pub fn feed(&mut self, bytes: &[u8], piece: u8) {
+        let piece = if piece == 0 { usize::MAX } else { piece.into() };
+        self.wire().input.extend(bytes.chunks(piece).map(Vec::from));
+        self.progress();
+    }
+
+    pub fn output(&self) -> Vec<u8> {
+        std::mem::take(&mut self.wire().output)
+    }
+
+    pub fn progress(&mut self) {
+        while let Some(event) = self.events.read() {
+            if let Event::ConnectionRequest(request) = event {
+                // Only the first is accepted.
+                _ = self.endpoint.accept(request, b"welcome");
+            }
+        }
+        let mut batch = Vec::new();
+        while self.queue.read(&mut batch, usize::MAX) > 0 {}
+        for completion in batch {
+            let (context, operation) = (completion.context, completion.operation);
+            self.reached.push(
+                completion
+                    .status
+                    .map_or_else(|fault| format!("{:?}", fault.kind()), |()| format!("{operation:?}")),
+            );
+            let known = match operation {
+                Operation::RemoteWrite => true,
+                Operation::Recv if self.multi.contains(&context) => self.pending.contains(&context),
+                _ => self.pending.remove(&context),
+            };
+            assert!(known, "a completion too many: {completion:?}");
+            assert!(completion.memory.len() <= completion.memory.capacity(), "{completion:?}");
+        }
+    }
+
+    /// Says that the next post is a multi-receive buffer, which only its release ends.
+    pub fn expect_pieces(&mut self) {
+        self.multi.insert(self.posted + 1);
+    }
+
+    pub fn finish(mut self) -> Reached {
+        // It may miss its deadline, which is zero.
+        _ = self.endpoint.close();
+        self.progress();
+        assert!(self.pending.is_empty(), "{:?} never completed", self.pending);
+        assert_eq!(self.domain.statistics().get("links_open"), Some(0));
+        self.reached
+    }
+}
