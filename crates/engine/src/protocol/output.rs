@@ -220,7 +220,9 @@ impl State {
             }
         };
         let link = &mut self.links[id];
-        let clear = link.output.body.is_none() && link.output.backlog.is_empty();
+        // The last frame of the handshake may be among the answers, and nothing may overtake it.
+        let clear =
+            link.output.body.is_none() && link.output.backlog.is_empty() && link.output.answers.is_empty();
         let open = link.stage == Stage::Established && !link.allowance.no_messages;
         link.express_below = if clear && open { link.eager_limit + 1 } else { 0 };
         again

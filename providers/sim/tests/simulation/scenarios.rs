@@ -148,6 +148,24 @@ fn a_restart_at_any_step_of_crossed_dials_is_let_in() {
 }
 
 #[test]
+fn no_message_overtakes_the_end_of_a_handshake_that_found_no_room() {
+    for seed in 0..200 {
+        let mut conditions = Conditions::default();
+        conditions.stumbles = true;
+        let network = Network::with(seed, conditions);
+        let (_, mut nodes) = pair(&network);
+        nodes[1].endpoint.recv(vec![0].into(), &RecvOptions::new()).unwrap();
+        while let Err(fault) = nodes[0].endpoint.inject(&[1], &SendOptions::to(nodes[0].peer)) {
+            assert!(fault.would_block(), "{fault}");
+            network.advance(Duration::from_micros(20));
+            nodes.iter_mut().for_each(Node::progress);
+        }
+        settle(&network, &mut nodes);
+        assert_eq!(nodes[1].outcomes(), [Ok(())], "seed {seed}");
+    }
+}
+
+#[test]
 fn a_flood_to_a_receiver_that_posts_nothing_takes_bounded_memory() {
     const MESSAGES: usize = 20_000;
     let (network, _, mut nodes) = linked();
