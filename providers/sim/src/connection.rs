@@ -107,6 +107,13 @@ impl End {
         self.stream.len() - self.arrived
     }
 
+    /// Takes its first request off the wire, and what follows, since nothing may overtake it.
+    pub(crate) fn recall_requests(&mut self) {
+        if let Some(first) = self.wire.iter().position(|(_, packet)| matches!(packet, Packet::Request(_))) {
+            self.wire.truncate(first);
+        }
+    }
+
     pub(crate) fn public_address(&self) -> Address {
         SocketAddr::from(self.address).into()
     }
@@ -307,13 +314,12 @@ impl World {
 
     /// Its owner lets go of the end. Unless it `lingers`, any number of its last packets are lost.
     pub(crate) fn close(&mut self, id: EndId, lingers: bool) {
-        let sent = self.end(id).wire.len();
-        let kept = if lingers { sent } else { self.rng.usize(..=sent) };
+        let (sent, dead) = (self.end(id).wire.len(), self.end(id).is_dead());
+        let kept = if lingers || dead { sent } else { self.rng.usize(..=sent) };
         let end = self.end(id);
-        // A request points into memory that its owner is about to free, and nothing may overtake it.
-        let request = end.wire.iter().position(|(_, packet)| matches!(packet, Packet::Request(_)));
-        end.wire.truncate(request.unwrap_or(kept).min(kept));
-        let dead = end.is_dead();
+        end.wire.truncate(kept);
+        // A request points into memory that its owner is about to free.
+        end.recall_requests();
         end.owner = Owner::Gone;
         if !dead {
             self.transmit(id, Packet::End(RESET));

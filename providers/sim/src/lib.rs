@@ -198,6 +198,7 @@ impl Provider for Host {
         let mut profile = Profile::default();
         profile.capabilities = Capabilities::LOCAL_COMM | Capabilities::REMOTE_COMM;
         profile.capabilities.set(Capabilities::ONE_SIDED, conditions.one_sided);
+        profile.bad_access_breaks_link = conditions.one_sided;
         (profile.device_atomics, profile.thresholds) = (conditions.one_sided, vec![conditions.queue]);
         let (Self { world, ip }, timeouts) = (self.clone(), Timeouts::read(&hints.settings)?);
         let open = move || SimTransport::open(&world, ip, timeouts);

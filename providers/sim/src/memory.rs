@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use ferrofab_core::{Access, ErrorKind, Fault};
 use ferrofab_engine::{Action, OneSided, Posted};
 
-use crate::connection::{EndId, Packet};
+use crate::connection::{EndId, Packet, RESET};
 use crate::world::{DeviceId, World};
 
 /// The one-sided operations that a link holds at once.
@@ -63,7 +63,15 @@ impl World {
             Some(region) => unsafe { apply(request, region) },
             None => Err(Fault::new(ErrorKind::BadKey, &"the peer's device knows no such key")),
         };
+        if status.is_ok() {
+            return self.transmit(id, Packet::Done(request.token, status));
+        }
+        // As on a real device, a refusal breaks the link, so that nothing which counts on the request follows.
+        self.end(id).recall_requests();
         self.transmit(id, Packet::Done(request.token, status));
+        self.transmit(id, Packet::End(RESET));
+        self.end(id).fault = Some(RESET);
+        self.report(id);
     }
 }
 

@@ -170,7 +170,7 @@ pub struct Ledger {
     pub start: usize,
     /// Where an endpoint has ended or been missing, in this round or, for MSG, ever.
     pub disturbed: BTreeSet<Place>,
-    /// The pairs of hosts that a partition has outlasted the timeouts between, in this round.
+    /// The pairs of hosts whose links may have broken in this round, as in a long partition.
     pub severed: BTreeSet<[usize; 2]>,
     pub any_fault: bool,
 }

@@ -122,10 +122,10 @@ fn corrupt(completion: &mut Completion) {
 }
 
 /// Has two receives of the same pattern each hold the other's message.
-fn swap_matches(batch: &mut Vec<Completion>) {
+fn swap_matches(batch: &mut [Completion]) {
     let alike =
         |each: &Completion| (each.operation, each.status, each.tagged, each.tag, each.peer, each.endpoint);
-    if let [one, other, ..] = &mut batch[..]
+    if let [one, other, ..] = batch
         && one.operation == Operation::Recv
         && alike(one) == alike(other)
         && one.len + other.len == 0
@@ -149,7 +149,7 @@ fn the_checker_catches_a_library_that_breaks_a_promise() {
         ("wrong bytes", |batch| _ = first(batch, Operation::Recv).map(corrupt)),
         ("wrong bytes", |batch| _ = first(batch, Operation::Read).map(corrupt)),
         ("with no fault", |batch| _ = first(batch, Operation::Write).map(|write| write.status = Err(LOST))),
-        ("overtook", swap_matches),
+        ("overtook", |batch| swap_matches(batch)),
     ];
     for (complaint, tamper) in breaches {
         let caught =

@@ -205,6 +205,18 @@ impl Run {
 
     pub fn close_window(&mut self, index: usize) {
         note!(self, "window {index} closes");
+        // A device that refuses an operation breaks its link, also one to a program that has restarted since.
+        for op in &self.ledger.ops[self.ledger.start..] {
+            if let Kind::Write { window, .. } | Kind::Read { window, .. } | Kind::Add { window } = op.kind
+                && window == index
+                && op.outcome.is_none()
+                && self.windows[index].descriptor.one_sided.is_some()
+            {
+                let (one, other) = (self.ledger.lives[op.life].place.host(), op.to.unwrap().host());
+                self.ledger.severed.insert([one.min(other), one.max(other)]);
+                self.ledger.any_fault = true;
+            }
+        }
         let memory = self.windows[index].window.take().unwrap().close().unwrap();
         let bytes = memory.as_slice().unwrap();
         assert!(&bytes[CONSTANT..][..LONGEST] == payload(index, LONGEST), "wrong bytes in window {index}");
