@@ -93,14 +93,15 @@ impl<'a> Stream<'a> {
         let owed = self.poller.done.len();
         for _ in 0..count {
             mem::swap(&mut self.spent, &mut self.poller.done);
-            for last in self.spent.drain(..) {
+            for last in &mut self.spent {
                 last.status?;
                 if last.operation == Operation::Send {
-                    self.poller.post(last.memory, |memory| endpoint.send(memory, &send))?;
+                    self.poller.post(mem::take(&mut last.memory), |memory| endpoint.send(memory, &send))?;
                 } else {
-                    self.poller.post(last.memory, |memory| endpoint.recv(memory, &recv))?;
+                    self.poller.post(mem::take(&mut last.memory), |memory| endpoint.recv(memory, &recv))?;
                 }
             }
+            self.spent.clear();
             self.poller.fill(owed)?;
         }
         Ok(())
@@ -113,11 +114,12 @@ impl<'a> Stream<'a> {
         for _ in 0..count {
             mem::swap(&mut self.spent, &mut self.poller.done);
             recv.context = 0;
-            for last in self.spent.drain(..) {
+            for last in &mut self.spent {
                 last.status?;
-                self.poller.post(last.memory, |memory| endpoint.recv(memory, &recv))?;
+                self.poller.post(mem::take(&mut last.memory), |memory| endpoint.recv(memory, &recv))?;
                 recv.context += 1;
             }
+            self.spent.clear();
             self.poller.fill(owed)?;
             self.poller.inject(|| endpoint.inject(&[0], &send))?;
         }

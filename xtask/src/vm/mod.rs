@@ -21,8 +21,7 @@ pub const PACKAGES: &[&str] =
 const MARK: &str = "FERROFAB_TEST_GUEST";
 
 /// An oops ends the guest, so that a fault in the kernel fails the run. The rest shortens the boot.
-const KERNEL_OPTIONS: &str =
-    "console=ttyS0 loglevel=4 panic=-1 oops=panic mitigations=off no_timer_check cryptomgr.notests dummy.numdummies=0";
+const KERNEL_OPTIONS: &str = "console=ttyS0 loglevel=4 panic=-1 oops=panic mitigations=off no_timer_check cryptomgr.notests dummy.numdummies=0";
 
 /// Whether this process runs in the guest.
 pub fn inside() -> bool {

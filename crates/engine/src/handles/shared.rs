@@ -74,6 +74,7 @@ impl<T: Transport> Shared<T> {
     pub(super) fn enter<R>(&self, step: impl FnOnce(&mut State, &mut T) -> R) -> R {
         let mut guard = self.core.lock();
         let core = guard.get();
+        core.state.end_burst();
         let result = step(&mut core.state, &mut core.transport);
         if !core.sleepers.is_empty() {
             core.attend();

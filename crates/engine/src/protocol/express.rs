@@ -4,19 +4,37 @@
 //! Values are written where they will stay. Building one on the stack and then moving it reloads narrow stores
 //! with wide loads, which stalls until every earlier store has landed, those bound for the peer's core too.
 
-use ferrofab_core::{CompletionLevel, Memory, Operation, Peer, RecvOptions, SendOptions};
+use ferrofab_core::{CompletionLevel, EndpointId, Memory, Operation, Peer, RecvOptions, SendOptions};
+use ferrofab_os::SHORT;
 use zerocopy::IntoBytes;
 
 use super::credit::top_up;
 use super::link::Stage;
 use super::receive::{Poster, pattern};
 use super::transmit::message_header;
-use super::{Amount, Endpoint, Link, State};
+use super::{Amount, Endpoint, Link, Queue, State};
 use crate::Transport;
 use crate::limits::MAX_INJECT;
 use crate::matching::ANY;
 use crate::slab::Id;
 use crate::wire::{HEADER, Header, Kind, flag};
+
+/// A run of short sends on one busy link. All was checked at its start, and it is booked at its end.
+#[derive(Default)]
+pub(super) struct Burst {
+    route: Option<Route>,
+    sent: Amount,
+}
+
+struct Route {
+    endpoint: Id<Endpoint>,
+    peer: Option<Peer>,
+    link: Id<Link>,
+    queue: Id<Queue>,
+    name: EndpointId,
+    /// The messages that the link's credit is sure to cover.
+    limit: usize,
+}
 
 /// Copies a header out of memory that the peer may be changing, so that what is checked is what is used.
 ///
@@ -50,6 +68,7 @@ impl State {
         (bytes, memory): (&[u8], Option<&mut Memory>),
         options: &SendOptions,
     ) -> bool {
+        self.end_burst();
         let leads_there = |link: &&mut Link| {
             link.endpoint == endpoint && link.peer == options.peer && link.express_below > 0
         };
@@ -98,9 +117,6 @@ impl State {
             return true;
         }
         link.output.promised = link.output.written;
-        if link.busy && link.bindings().sends.is_none() {
-            link.burst = self.epoch;
-        }
         let bindings = link.bindings();
         if let Some(counter) = bindings.sends {
             self.counts[counter].add(1);
@@ -111,6 +127,12 @@ impl State {
                 let completion = queue.push_new(Operation::Send, options.context, bindings.id, memory);
                 (completion.len, completion.peer) = (taken, link.peer);
                 (completion.tagged, completion.tag) = (options.tag.is_some(), options.tag.unwrap_or(0));
+                if link.busy && link.express_below > SHORT {
+                    let limit = link.allowance.left.messages.min(link.allowance.left.bytes / SHORT);
+                    let (queue, name) = (bindings.transmit_queue, bindings.id);
+                    self.burst.route =
+                        Some(Route { endpoint, peer: link.peer, link: id, queue, name, limit });
+                }
             }
             Some(memory) => drop(std::mem::take(memory)),
             None => {}
@@ -129,38 +151,55 @@ impl State {
         memory: &mut Memory,
         options: &SendOptions,
     ) -> bool {
-        let len = memory.len();
+        let (burst, len) = (&mut self.burst, memory.len());
         let plain = !options.fence & !options.silent & (options.level == CompletionLevel::Reusable);
-        let Some(link) = self.aimed.and_then(|id| self.links.get_mut(id)) else { return false };
-        if !(plain && len <= ferrofab_os::SHORT && memory.is_contiguous() && link.burst == self.epoch) {
+        let Some(route) =
+            burst.route.as_ref().filter(|route| route.endpoint == endpoint && route.peer == options.peer)
+        else {
             return false;
-        }
-        let (Some(bindings), cost) = (&link.bindings, Amount::message(len)) else { return false };
-        let Some(queue) = self.queues.get_mut(bindings.transmit_queue) else { return false };
-        if !(link.endpoint == endpoint
-            && link.peer == options.peer
-            && len < link.express_below
-            && link.allowance.left.covers(cost)
-            && queue.has_room()
-            && self.transmit_contexts.get(bindings.transmit).is_some_and(|context| context.free > 0))
+        };
+        let Some(queue) = self.queues.get_mut(route.queue) else { return false };
+        if !(plain
+            && len <= SHORT
+            && memory.is_contiguous()
+            && burst.sent.messages < route.limit
+            && queue.has_room())
         {
             return false;
         }
         let header = Header { len: len as u32, ..message_header(options) };
         // SAFETY: the contents are ours for the call, or the caller of `Memory::raw` keeps them still.
         let bytes = unsafe { std::slice::from_raw_parts(memory.as_ptr(), len) };
-        if !transport.append(link.weak.id().into(), header.to_words().as_bytes(), bytes) {
+        if !transport.append(route.link.into(), header.to_words().as_bytes(), bytes) {
             return false;
         }
         // SAFETY: the queue has room.
-        let completion = unsafe { queue.push_in_room(Operation::Send, options.context, bindings.id, memory) };
-        (completion.len, completion.peer, completion.tagged, completion.tag) =
-            (len, link.peer, header.has(flag::TAGGED), header.a);
-        link.allowance.left = link.allowance.left - cost;
-        link.output.written += (HEADER + len) as u64;
-        link.output.promised = link.output.written;
-        self.tally.eager_sends += 1;
+        let completion = unsafe { queue.push_in_room(Operation::Send, options.context, route.name, memory) };
+        (completion.len, completion.peer) = (len, route.peer);
+        (completion.tagged, completion.tag) = (header.has(flag::TAGGED), header.a);
+        burst.sent = burst.sent + Amount::message(len);
         true
+    }
+
+    /// Books what a burst has sent. Everything but a burst's sends and express receives starts with this.
+    #[inline(always)]
+    pub(crate) fn end_burst(&mut self) {
+        if self.burst.route.is_some() {
+            self.book_burst();
+        }
+    }
+
+    #[inline(never)]
+    fn book_burst(&mut self) {
+        let Burst { route: Some(route), sent } = std::mem::take(&mut self.burst) else { return };
+        let link = &mut self.links[route.link];
+        link.allowance.left = link.allowance.left - sent;
+        link.output.written += (sent.messages * HEADER + sent.bytes) as u64;
+        link.output.promised = link.output.written;
+        self.tally.eager_sends += sent.messages as u64;
+        if let Some(counter) = link.bindings().sends {
+            self.counts[counter].add(sent.messages as u64);
+        }
     }
 
     /// Takes `memory` if it sends it.

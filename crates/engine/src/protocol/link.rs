@@ -48,8 +48,6 @@ pub(crate) struct Link {
     /// One more than the longest message that may skip the backlog now, or zero if none may.
     pub(super) express_below: usize,
     pub(super) busy: bool,
-    /// The epoch in which it was busy with express sends that need no counting. It stays busy until the next.
-    pub(super) burst: u64,
     pub(super) weak: Weak<Self>,
     /// A copy of its remote's.
     pub(super) peer: Option<Peer>,
@@ -113,7 +111,7 @@ impl State {
             stage,
             express_below: 0,
             busy: false,
-            burst: 0,
+
             bindings: owner.bindings,
             remote: None,
             allowance: Allowance::default(),

@@ -62,6 +62,7 @@ pub(crate) struct State {
     windows: Slab<Window>,
     window_keys: HashMap<u64, Id<Window>>,
     staging: Staging,
+    burst: express::Burst,
     /// The link that the last send went by.
     aimed: Option<Id<Link>>,
     /// The links that have output to write or a step to take, in turn.
@@ -124,6 +125,7 @@ impl State {
             multis: Slab::default(),
             windows: Slab::default(),
             window_keys: HashMap::new(),
+            burst: express::Burst::default(),
             aimed: None,
             busy: VecDeque::new(),
             unfinished: false,
@@ -141,6 +143,7 @@ impl State {
     /// Ends the burst, and writes what it held back.
     #[inline]
     pub(crate) fn flush<T: Transport>(&mut self, transport: &mut T) {
+        self.end_burst();
         self.epoch += 1;
         self.serve(transport);
     }

@@ -120,7 +120,6 @@ impl State {
     #[inline(never)]
     fn serve_busy<T: Transport>(&mut self, transport: &mut T) {
         // Links that stay busy gather at the front. Any that serving marks busy get their turn in this round.
-        self.epoch += 1;
         let mut kept = 0;
         let mut next = 0;
         while let Some(&weak) = self.busy.get(next) {
