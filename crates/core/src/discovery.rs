@@ -72,7 +72,7 @@ pub struct Attributes {
     /// The most private data in `connect`, `accept` or `reject`.
     pub max_private_data: usize,
     /// The operations that an endpoint's own transmit context holds at once. Those that wait to leave for one
-    /// peer take half of it at most.
+    /// peer take at most half of what the others leave.
     pub transmit_depth: usize,
     /// The receives that one receive context holds at once.
     pub receive_depth: usize,

@@ -96,6 +96,8 @@ pub(crate) mod flag {
     pub(crate) const ACK_MATCH: u8 = 1 << 3;
     /// `Offer`: the address and key are good for a one-sided read.
     pub(crate) const EXPOSED: u8 = 1 << 4;
+    /// `Hello`: the dialler listens on every address of its host.
+    pub(crate) const EVERYWHERE: u8 = 1;
     /// `Atomic`: reply with the old values.
     pub(crate) const FETCH: u8 = 1;
     /// `Reply`: the last one.

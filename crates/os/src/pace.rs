@@ -9,7 +9,7 @@ const BUSY: u32 = 1 << 13;
 /// Polls in a row without traffic after which a look costs nobody anything.
 const IDLE: u32 = 1 << 8;
 
-/// A spinning program reads the clock once in this many polls without traffic.
+/// A spinning program reads the clock once in this many polls.
 const CLOCK: u32 = 16;
 
 /// Spaces out the looks at descriptors, so that they stay out of a spinning poll's latency.
@@ -27,12 +27,8 @@ impl Pace {
     #[inline(always)]
     pub fn is_due(&mut self, found: bool) -> bool {
         self.polls_left = self.polls_left.saturating_sub(1);
-        if found {
-            self.idle_polls = 0;
-            return self.polls_left == 0 && self.decide();
-        }
-        self.idle_polls += 1;
-        (self.polls_left == 0 || self.slow || self.idle_polls.is_multiple_of(CLOCK)) && self.decide()
+        self.idle_polls = if found { 0 } else { self.idle_polls + 1 };
+        (self.slow || self.polls_left.is_multiple_of(CLOCK)) && self.decide()
     }
 
     /// The clock serves a program that polls too rarely for the counts to.

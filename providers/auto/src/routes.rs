@@ -49,6 +49,8 @@ impl<S: Sink> Sink for Tap<'_, S> {
     #[inline]
     unsafe fn received_shared(&mut self, link: LinkId, ptr: *const u8, len: usize) {
         self.heard = true;
+        // A listener that answers, even with a refusal, is not one that shm cannot reach.
+        self.routes.attempts.remove(link.0);
         // SAFETY: the caller's promise.
         unsafe { self.sink.received_shared(link, ptr, len) }
     }

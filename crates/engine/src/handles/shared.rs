@@ -157,6 +157,10 @@ impl<T: Transport> Source for Shared<T> {
         self.core.lock().get().transport.skip(most)
     }
 
+    fn is_inherited(&self) -> bool {
+        Self::is_inherited(self)
+    }
+
     fn dismiss(&self, bell: &Arc<Bell>) {
         self.core.lock().get().sleepers.retain(|sleeper| !Arc::ptr_eq(&sleeper.bell, bell));
     }

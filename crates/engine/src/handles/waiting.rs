@@ -42,6 +42,8 @@ pub(super) trait Source: Send + Sync {
     /// Returns the longest that it may sleep.
     fn enlist(&self, wake: Wake, bell: &Arc<Bell>) -> Option<Duration>;
     fn dismiss(&self, bell: &Arc<Bell>);
+    /// In a forked child, its lock may be held by a thread that is not there.
+    fn is_inherited(&self) -> bool;
     fn descriptor(&self) -> BorrowedFd<'_>;
     /// See [`Transport::skip`](crate::Transport::skip).
     fn skip(&self, most: Option<Duration>) -> Option<Duration>;
@@ -209,6 +211,9 @@ impl Waiters {
 
     /// Takes the descriptor's bell out of a domain, before the queue that it waits for goes.
     pub(super) fn disarm(&self, source: &dyn Source) {
-        self.descriptor.get().inspect(|descriptor| source.dismiss(&descriptor.bell));
+        self.descriptor
+            .get()
+            .filter(|_| !source.is_inherited())
+            .inspect(|descriptor| source.dismiss(&descriptor.bell));
     }
 }

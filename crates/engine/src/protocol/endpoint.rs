@@ -57,6 +57,8 @@ pub(crate) struct Endpoint {
     pub(super) role: Role,
     pub(super) remotes: HashMap<Address, Id<Remote>>,
     pub(super) address: Option<Address>,
+    /// Whether it listens on every address of the host.
+    pub(super) everywhere: bool,
     pub(super) incarnation: u64,
     pub(super) notify: Option<Notify>,
     pub(super) links: usize,
@@ -106,6 +108,10 @@ impl State {
             role,
             remotes: HashMap::new(),
             address: address.clone(),
+            everywhere: address
+                .as_ref()
+                .and_then(Address::socket)
+                .is_some_and(|socket| socket.ip().is_unspecified()),
             incarnation,
             notify,
             links: 0,

@@ -36,6 +36,20 @@ struct Route {
     limit: usize,
 }
 
+/// Moves `from` to `to` with no stop on the stack, and leaves it empty. What was at `to` is not dropped.
+///
+/// # Safety
+///
+/// `to` is valid for writes.
+#[inline(always)]
+pub(super) unsafe fn relocate(from: &mut Memory, to: *mut Memory) {
+    // SAFETY: `from` is unique, so it is not `to`, and it is overwritten before anything could drop it.
+    unsafe {
+        to.copy_from_nonoverlapping(from, 1);
+        std::ptr::write(from, Memory::empty());
+    }
+}
+
 /// Copies a header out of memory that the peer may be changing, so that what is checked is what is used.
 ///
 /// # Safety
@@ -121,21 +135,16 @@ impl State {
         if let Some(counter) = bindings.sends {
             self.counts[counter].add(1);
         }
-        match memory {
-            Some(memory) if reports => {
-                let queue = &mut self.queues[bindings.transmit_queue];
-                let completion = queue.push_new(Operation::Send, options.context, bindings.id, memory);
-                (completion.len, completion.peer) = (taken, link.peer);
-                (completion.tagged, completion.tag) = (options.tag.is_some(), options.tag.unwrap_or(0));
-                if link.busy && link.express_below > SHORT {
-                    let limit = link.allowance.left.messages.min(link.allowance.left.bytes / SHORT);
-                    let (queue, name) = (bindings.transmit_queue, bindings.id);
-                    self.burst.route =
-                        Some(Route { endpoint, peer: link.peer, link: id, queue, name, limit });
-                }
+        if let Some(memory) = memory.filter(|_| reports) {
+            let queue = &mut self.queues[bindings.transmit_queue];
+            let completion = queue.push_new(Operation::Send, options.context, bindings.id, memory);
+            (completion.len, completion.peer) = (taken, link.peer);
+            (completion.tagged, completion.tag) = (options.tag.is_some(), options.tag.unwrap_or(0));
+            if link.busy && link.express_below > SHORT {
+                let limit = link.allowance.left.messages.min(link.allowance.left.bytes / SHORT);
+                let (queue, name) = (bindings.transmit_queue, bindings.id);
+                self.burst.route = Some(Route { endpoint, peer: link.peer, link: id, queue, name, limit });
             }
-            Some(memory) => drop(std::mem::take(memory)),
-            None => {}
         }
         true
     }
@@ -217,7 +226,11 @@ impl State {
         // SAFETY: the contents stay where they are while this is used, and nothing writes them: the memory is
         // ours for the call, or the caller of `Memory::raw` sees to it.
         let bytes = unsafe { std::slice::from_raw_parts(memory.as_ptr(), memory.len()) };
-        self.express(transport, endpoint, (bytes, Some(memory)), options)
+        let sent = self.express(transport, endpoint, (bytes, Some(&mut *memory)), options);
+        if sent && options.silent {
+            *memory = Memory::empty();
+        }
+        sent
     }
 
     #[inline(always)]
@@ -272,7 +285,8 @@ impl State {
         let Some(receive) = receive else { return false };
         (receive.context, receive.express_below) = (options.context, memory.capacity().wrapping_add(1));
         // A free receive is empty.
-        std::mem::forget(std::mem::replace(&mut receive.memory, std::mem::take(memory)));
+        // SAFETY: a reference is valid for writes.
+        unsafe { relocate(memory, &raw mut receive.memory) };
         if let Some((_, remote)) = remote {
             remote.directed += 1;
         }

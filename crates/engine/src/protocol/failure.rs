@@ -104,7 +104,7 @@ impl State {
         let waited = now.saturating_sub(link.closing_since.unwrap_or(now));
         let output = &link.output;
         let safe =
-            output.inject_bytes == 0 && output.written.saturating_sub(in_transit as u64) >= output.promised;
+            output.unsent_injects == 0 && output.written.saturating_sub(in_transit as u64) >= output.promised;
         let parted = link.path.lingers || (output.said_goodbye && in_transit == 0) || waited >= GOODBYE_TIME;
         if waited < self.config.close_timeout && !(safe && parted) {
             if link.deadline.is_none() {
@@ -115,6 +115,7 @@ impl State {
         if !safe {
             self.endpoints[link.endpoint].abandoned.push(link.address.clone());
         }
+        self.links[id].output.kept_promises = safe;
         self.end_link(id, CLOSED);
     }
 
@@ -169,7 +170,9 @@ impl State {
         let handshake = self.handshake(id);
         let rest = Duration::from_millis(1 << handshake.dials.min(7));
         if fault.kind() == ErrorKind::PeerLost {
-            handshake.dropped += 1;
+            // A listener rightly drops a dialler that is too busy to answer, however often that happens.
+            let slow = handshake.dials > 0 && now >= handshake.dialled_at + timeout / 2;
+            handshake.dropped = if slow { 1 } else { handshake.dropped + 1 };
             let allowed = if rdm { wanted } else { handshake.reached == Stage::Dialling };
             if !allowed || handshake.dropped > MAX_DROPPED {
                 return false;

@@ -26,7 +26,7 @@ use super::link::Stage;
 use super::{Link, State, violation};
 use crate::Transport;
 use crate::slab::Id;
-use crate::wire::{self, Header, Introduction, Kind, MAGIC, Preamble, Refusal, VERSION};
+use crate::wire::{self, Header, Introduction, Kind, MAGIC, Preamble, Refusal, VERSION, flag};
 
 pub(super) struct Handshake {
     key: [u8; 32],
@@ -40,6 +40,8 @@ pub(super) struct Handshake {
     pub(super) refusal_data: Vec<u8>,
     /// When the first dial started.
     pub(super) since: Option<Duration>,
+    /// When the last one did.
+    pub(super) dialled_at: Duration,
     pub(super) dials: u32,
     /// The attempts that reached somebody and came to nothing.
     pub(super) dropped: u32,
@@ -63,6 +65,7 @@ impl Handshake {
             data: Vec::new(),
             refusal_data: Vec::new(),
             since: None,
+            dialled_at: Duration::ZERO,
             dials: 0,
             dropped: 0,
             reached: Stage::Undialled,
@@ -120,7 +123,8 @@ impl State {
         let connected = endpoint.role == Role::Msg;
         let from = endpoint.address.clone().filter(|_| connected);
         let handshake = self.handshake(id);
-        handshake.since.get_or_insert(transport.now());
+        handshake.dialled_at = transport.now();
+        handshake.since.get_or_insert(handshake.dialled_at);
         handshake.dials += 1;
         let len = handshake.data.len() as u16;
         let preamble = Preamble { magic: MAGIC, version: VERSION, connected: connected.into(), len };
@@ -162,7 +166,7 @@ impl State {
                 Err(explain(wire::decode(header.a)))
             }
             (Stage::Dialling, Some(Kind::Challenge)) => self.on_challenge(id, payload),
-            (Stage::Challenged, Some(Kind::Hello)) => self.on_hello(id, payload),
+            (Stage::Challenged, Some(Kind::Hello)) => self.on_hello(id, header, payload),
             (Stage::Introduced, Some(Kind::Welcome)) => {
                 let data = self
                     .handshake(id)
@@ -222,29 +226,30 @@ impl State {
         }
         let nonce = self.draw_secret();
         self.handshake(id).listener_nonce = nonce;
-        self.say(id, Kind::Challenge, &[&nonce]);
+        self.say(id, Header::bare(Kind::Challenge), &[&nonce]);
     }
 
-    fn say(&mut self, id: Id<Link>, kind: Kind, parts: &[&[u8]]) {
+    fn say(&mut self, id: Id<Link>, header: Header, parts: &[&[u8]]) {
         let payload = self.staging.copy(parts);
-        self.answer(id, Header::bare(kind), payload);
+        self.answer(id, header, payload);
     }
 
     fn on_challenge(&mut self, id: Id<Link>, payload: &[u8]) -> Result<(), Fault> {
         let nonce = self.draw_secret();
         let endpoint = &self.endpoints[self.links[id].endpoint];
         let address = endpoint.address.as_ref().map(Address::to_bytes).unwrap_or_default();
-        let incarnation = endpoint.incarnation;
+        let (incarnation, flags) =
+            (endpoint.incarnation, if endpoint.everywhere { flag::EVERYWHERE } else { 0 });
         let handshake = self.handshake(id);
         handshake.listener_nonce = payload.try_into().map_err(|_| violation(&"a malformed challenge"))?;
         handshake.dialler_nonce = nonce;
         let introduction = handshake.introduce(Side::Dialler, incarnation, &address);
-        self.say(id, Kind::Hello, &[introduction.as_bytes(), &address]);
+        self.say(id, Header { flags, ..Header::bare(Kind::Hello) }, &[introduction.as_bytes(), &address]);
         self.links[id].stage = Stage::Introduced;
         Ok(())
     }
 
-    fn on_hello(&mut self, id: Id<Link>, payload: &[u8]) -> Result<(), Fault> {
+    fn on_hello(&mut self, id: Id<Link>, header: &Header, payload: &[u8]) -> Result<(), Fault> {
         let Some(address) = self.handshake(id).verify(Side::Dialler, payload) else {
             self.refuse(id, Refusal::JobKey, &[]);
             return Ok(());
@@ -256,6 +261,7 @@ impl State {
         let address =
             Address::from_bytes(address).map_err(|_| violation(&"a hello with a malformed address"))?;
         let endpoint = self.links[id].endpoint;
+        let address = if header.has(flag::EVERYWHERE) { self.inserted_as(id, address) } else { address };
         let remote = self.remote_at(endpoint, &address);
         self.no_longer_stranger(id);
         self.bind_link(id, remote);
@@ -335,7 +341,7 @@ impl State {
         let data = std::mem::take(&mut handshake.data);
         let introduction = handshake.introduce(Side::Listener, incarnation, &data);
         self.open_credit(id);
-        self.say(id, Kind::Welcome, &[introduction.as_bytes(), &data]);
+        self.say(id, Header::bare(Kind::Welcome), &[introduction.as_bytes(), &data]);
         (self.links[id].stage, self.links[id].to_admit) = (Stage::Welcomed, true);
     }
 

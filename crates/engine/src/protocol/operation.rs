@@ -70,6 +70,8 @@ pub(super) struct Op {
     /// It takes up transmit depth.
     deep: bool,
     pub(super) inject: bool,
+    /// It is in the link's `unsent_injects`.
+    unsent: bool,
     pub(super) silent: bool,
     pub(super) fence: bool,
 }
@@ -106,6 +108,7 @@ impl Op {
             unapplied: false,
             deep: false,
             inject: false,
+            unsent: false,
             silent: false,
             fence: false,
         }
@@ -165,8 +168,8 @@ impl State {
         if (context.free == 0 && !inject) || self.ops.len() >= MAX_DEPTH {
             return Err(would_block(&"the transmit context is full"));
         }
-        // One stalled peer must leave some of the depth to the others.
-        let share = context.depth.div_ceil(2);
+        // A link may queue no more than is left, so however many peers stall, each leaves some to the others.
+        let share = if inject { context.depth.div_ceil(2) } else { context.free };
         let id = self.link_to(remote);
         let link = &self.links[id];
         if link.allowance.no_messages {
@@ -199,6 +202,8 @@ impl State {
         self.ops_posted += 1;
         let link = &mut self.links[op.link];
         (op.number, op.deep, op.peer) = (self.ops_posted, !op.inject, self.remotes[link.remote()].peer);
+        op.unsent = op.inject;
+        link.output.unsent_injects += usize::from(op.unsent);
         link.output.inject_bytes += op.inject_weight();
         self.transmit_contexts[link.bindings().transmit].free -= usize::from(op.deep);
         let id = self.ops.insert(op);
@@ -277,9 +282,13 @@ impl State {
     /// The transport has taken all that the operation has to send for now.
     pub(super) fn written(&mut self, id: Id<Op>) {
         let op = &mut self.ops[id];
+        let output = &mut self.links[op.link].output;
         op.queued = false;
+        if op.unsent && op.awaits == Awaits::Reply {
+            (op.unsent, output.promised) = (false, output.written);
+            output.unsent_injects -= 1;
+        }
         if op.awaits == Awaits::Nothing && !op.staged {
-            let output = &mut self.links[op.link].output;
             output.staged.push_back((output.written, id));
             op.staged = true;
         }
@@ -387,7 +396,9 @@ impl State {
         self.discard_output(id);
         for op in ops {
             let own = self.ops[op].fault.take();
-            self.complete(op, Err(own.map_or(fault, |own| *own)), quiet || self.ops[op].in_device == 0);
+            let arrived = self.ops[op].inject && self.links[id].output.kept_promises;
+            let status = own.map_or(if arrived { Ok(()) } else { Err(fault) }, |own| Err(*own));
+            self.complete(op, status, quiet || self.ops[op].in_device == 0);
         }
     }
 
@@ -397,6 +408,7 @@ impl State {
         let link = &mut self.links[op.link];
         link.output.started -= usize::from(op.started);
         link.output.unapplied -= usize::from(op.unapplied);
+        link.output.unsent_injects -= usize::from(op.unsent);
         link.output.inject_bytes -= op.inject_weight();
         let bindings = *link.bindings();
         if !link.output.backlog.is_empty() || link.stage == Stage::Closing {

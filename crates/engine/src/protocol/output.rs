@@ -42,6 +42,10 @@ pub(super) struct Output {
     pub(super) unapplied: usize,
     /// What the injects in this link's care weigh.
     pub(super) inject_bytes: usize,
+    /// Those of them whose payload the transport does not have yet. Closing waits for these, not for replies.
+    pub(super) unsent_injects: usize,
+    /// It has closed with every completed send and inject in the hands of the peer's kernel or device.
+    pub(super) kept_promises: bool,
     pub(super) ping: bool,
     pub(super) pong: bool,
     pub(super) said_goodbye: bool,
@@ -196,7 +200,7 @@ impl State {
         {
             let output = &mut self.links[id].output;
             output.staged.pop_front();
-            output.promised = position;
+            output.promised = output.promised.max(position);
             self.ops[op].staged = false;
             self.settle(op);
             freed = true;
@@ -241,7 +245,7 @@ impl State {
         } else if link.output.ping || link.output.pong {
             let kind = if link.output.pong { Kind::Pong } else { Kind::Ping };
             return self.write_signal(transport, id, kind);
-        } else if link.stage == Stage::Closing && link.output.inject_bytes == 0 {
+        } else if link.stage == Stage::Closing && link.output.unsent_injects == 0 {
             return self.write_signal(transport, id, Kind::Goodbye);
         }
         if self.credit_is_due(id) {

@@ -144,6 +144,19 @@ impl State {
         users.filter_map(|(_, endpoint)| endpoint.remotes.get(address).copied()).collect()
     }
 
+    /// A peer that listens on every address may have been inserted by the one that its link `id` comes from,
+    /// and not by the one that it `reports`.
+    pub(super) fn inserted_as(&self, id: Id<Link>, reports: Address) -> Address {
+        let link = &self.links[id];
+        let Role::Rdm(vector) = self.endpoints[link.endpoint].role else { return reports };
+        let alias = link.address.socket().zip(reports.socket()).map(|(mut from, reported)| {
+            from.set_port(reported.port());
+            Address::from(from)
+        });
+        let inserted = |address: &Address| self.vectors[vector].find(address).is_some();
+        alias.filter(|alias| inserted(alias) && !inserted(&reports)).unwrap_or(reports)
+    }
+
     /// Finds or makes the endpoint's record of the peer at `address`.
     pub(super) fn remote_at(&mut self, endpoint: Id<Endpoint>, address: &Address) -> Id<Remote> {
         let owner = &mut self.endpoints[endpoint];

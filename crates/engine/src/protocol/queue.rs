@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use ferrofab_core::{Completion, EndpointId, Memory, Operation};
 
 use super::credit::{Amount, Origin};
+use super::express::relocate;
 use super::{Endpoint, State};
 use crate::Transport;
 use crate::slab::Id;
@@ -71,7 +72,8 @@ impl Queue {
         // SAFETY: there is room for one more, which is written before the length covers it.
         unsafe {
             let entry = self.entries.as_mut_ptr().add(len);
-            entry.write(Completion::new(operation, context, endpoint, std::mem::take(memory)));
+            entry.write(Completion::new(operation, context, endpoint, Memory::empty()));
+            relocate(memory, &raw mut (*entry).memory);
             self.entries.set_len(len + 1);
             &mut *entry
         }

@@ -12,7 +12,7 @@ use super::transmit::HOMELESS;
 use super::{Amount, CANCELLED, Endpoint, Link, Multi, Queue, Remote, State, invalid, would_block};
 use crate::Transport;
 use crate::matching::{ANY, Pattern, Posted, PostedId, Source, Unexpected};
-use crate::slab::{Id, Slab, Weak};
+use crate::slab::{Id, Weak};
 use crate::wire::{Header, Verdict, flag};
 
 pub(super) const READ_ONLY: Fault = invalid(&"a shared buffer cannot be written");
@@ -21,7 +21,7 @@ pub(super) const READ_ONLY: Fault = invalid(&"a shared buffer cannot be written"
 pub(crate) struct ReceiveContext {
     pub(super) posted: [Posted<Receive>; 2],
     pub(super) unexpected: [Unexpected<Message>; 2],
-    claimed: Slab<Message>,
+
     pub(super) budget: Budget,
     /// Where receives that end without a message complete.
     pub(super) queue: Id<Queue>,
@@ -33,8 +33,8 @@ pub(crate) struct ReceiveContext {
 impl ReceiveContext {
     /// A shared context's owner is [`EndpointId::NONE`].
     pub(crate) fn new(queue: Id<Queue>, owner: EndpointId) -> Self {
-        let (posted, unexpected, claimed, budget) = Default::default();
-        Self { posted, unexpected, claimed, budget, queue, owner, closing: 0 }
+        let (posted, unexpected, budget) = Default::default();
+        Self { posted, unexpected, budget, queue, owner, closing: 0 }
     }
 
     pub(super) fn is_shared(&self) -> bool {
@@ -241,8 +241,8 @@ impl State {
         envelope.peer = self.remotes[arrival.origin.remote].peer;
         match action {
             Peek::Claim => {
-                let claimed = context.claimed.insert(context.unexpected[class].remove(id));
-                envelope.claim = Some(Claim(context.claimed.downgrade(claimed).to_bits()));
+                let claimed = self.claimed.insert(context.unexpected[class].remove(id));
+                envelope.claim = Some(Claim(self.claimed.downgrade(claimed).to_bits()));
             }
             Peek::Discard => {
                 let message = context.unexpected[class].remove(id);
@@ -258,10 +258,13 @@ impl State {
     }
 
     fn take_claimed(&mut self, context: Id<ReceiveContext>, claim: Claim) -> Result<Message, Fault> {
-        let claimed = &mut self.receive_contexts[context].claimed;
-        let id = Weak::from_bits(claim.0).and_then(|weak| claimed.upgrade(weak));
-        id.map(|id| claimed.remove(id))
-            .ok_or(invalid(&"the claim was used already, or its endpoint was closed"))
+        let kept_here = |id: &Id<Message>| {
+            let remote = &self.remotes[self.claimed[*id].arrival.origin.remote];
+            self.endpoints[remote.endpoint].bindings().receive == context
+        };
+        let id = Weak::from_bits(claim.0).and_then(|weak| self.claimed.upgrade(weak)).filter(kept_here);
+        let stale = invalid(&"the claim was used already, or belongs to another endpoint or to a closed one");
+        id.map(|id| self.claimed.remove(id)).ok_or(stale)
     }
 
     fn drop_message(&mut self, message: Message) {
@@ -279,7 +282,7 @@ impl State {
     /// Drops the unmatched messages that came through an endpoint.
     pub(super) fn purge_messages(&mut self, context: Id<ReceiveContext>, endpoint: Id<Endpoint>) {
         let through = |message: &Message| self.remotes[message.arrival.origin.remote].endpoint == endpoint;
-        let ReceiveContext { unexpected, claimed, .. } = &mut self.receive_contexts[context];
+        let (unexpected, claimed) = (&mut self.receive_contexts[context].unexpected, &mut self.claimed);
         let mut messages: Vec<Message> =
             claimed.select(through).into_iter().map(|id| claimed.remove(id)).collect();
         for queue in unexpected {
@@ -349,8 +352,14 @@ impl State {
         (completion.status, completion.tagged) = (Err(fault), class == 1);
         completion.peer = remote.and_then(|remote| self.remotes[remote].peer);
         self.queues[queue].push(completion);
-        let owner =
-            self.endpoints.iter().filter_map(|(_, endpoint)| endpoint.bindings).find(|each| each.id == owner);
+        let owner = match remote {
+            Some(remote) => self.endpoints[self.remotes[remote].endpoint].bindings,
+            None => self
+                .endpoints
+                .iter()
+                .filter_map(|(_, endpoint)| endpoint.bindings)
+                .find(|each| each.id == owner),
+        };
         self.count(owner.and_then(|owner| owner.receives), false);
     }
 
