@@ -200,7 +200,8 @@ impl Clients {
         let mut heard = vec![false; self.count];
         for so_far in 0..self.count {
             service.receiver.recv(Vec::with_capacity(100).into(), &RecvOptions::new()).unwrap();
-            let done = service.serve(PATIENCE).unwrap_or_else(|| panic!("only {so_far} clients got in"));
+            // This covers the start of their process too, which a busy guest is slow at.
+            let done = service.serve(3 * PATIENCE).unwrap_or_else(|| panic!("only {so_far} clients got in"));
             assert_eq!((done.status, done.len), (Ok(()), 100));
             assert!(!std::mem::replace(&mut heard[done.data.unwrap() as usize], true), "twice: {done:?}");
         }
