@@ -29,7 +29,7 @@ const CELLS: u32 = if cfg!(all(test, loom)) { 2 } else { 256 };
 pub(crate) const INLINE: usize = 56;
 const LINE: usize = 64;
 /// The size of a batch. The reader starts on one while the writer fills the next.
-const BATCH: usize = 1024;
+const BATCH: usize = 1792;
 /// Up to this length, the reader asks for all of a record's lines at once. Beyond it, the hardware keeps up.
 const PREFETCH: usize = 4096 + LINE;
 /// A writer without room has at least this much unread, so a reader checks on it once in this much.
