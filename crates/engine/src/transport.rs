@@ -287,7 +287,7 @@ pub unsafe trait Transport: Send + 'static {
     }
 
     /// Starts a one-sided operation. A write or an atomic takes effect before any later bytes arrive and
-    /// before any later operation.
+    /// before any later operation. If it fails, no later bytes may arrive, so the link must break.
     ///
     /// # Safety
     ///
