@@ -10,7 +10,7 @@ use socket2::Socket;
 
 pub struct Link {
     id: LinkId,
-    socket: Socket,
+    pub socket: Socket,
     staged: Vec<u8>,
     interest: Interest,
     /// Whether the engine has been told of its end.

@@ -85,6 +85,9 @@ unsafe impl Transport for Sockets {
         greeting: &[u8],
     ) -> Result<(), Fault> {
         let socket = new_socket().map_err(|error| Fault::os(&"cannot make a socket", &error))?;
+        // An empty name asks the kernel for one, which is how the listener tells its diallers apart.
+        let named = SockAddr::unix("").and_then(|any| socket.bind(&any));
+        named.map_err(|error| Fault::os(&"cannot name a socket", &error))?;
         // The kernel answers at once, and tells of a peer's death too, so this transport needs no deadline.
         socket.connect(&name_of(to)?).map_err(|error| match error.kind() {
             io::ErrorKind::WouldBlock => Fault::new(ErrorKind::PeerLost, &"the listener's backlog is full"),
@@ -116,8 +119,14 @@ unsafe impl Transport for Sockets {
         true
     }
 
-    fn path(&self, _: LinkId) -> Path {
-        Path::new(crate::NAME)
+    fn path(&self, link: LinkId) -> Path {
+        let mut path = Path::new(crate::NAME);
+        path.local = self
+            .links
+            .get(link.0)
+            .and_then(|link| link.socket.local_addr().ok())
+            .map(|name| address_of(&name));
+        path
     }
 
     fn send(&mut self, link: LinkId, head: &[u8], body: &[u8]) -> Option<usize> {
