@@ -40,9 +40,10 @@ pub struct Guest {
     pub log: Option<PathBuf>,
 }
 
+/// One processor, because with more, QEMU can run code that another has just patched, and the kernel oopses.
 impl Default for Guest {
     fn default() -> Self {
-        Self { timeout: Duration::from_secs(600), cpus: 2, memory: "2G".into(), log: None }
+        Self { timeout: Duration::from_secs(600), cpus: 1, memory: "2G".into(), log: None }
     }
 }
 

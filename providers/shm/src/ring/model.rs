@@ -46,7 +46,10 @@ impl Doorbell {
 
 #[test]
 fn records_arrive_in_order_between_two_sides_that_sleep() {
-    loom::model(|| {
+    // The models below are exhaustive. This one has too many schedules for that.
+    let mut model = loom::model::Builder::new();
+    model.preemption_bound = Some(2);
+    model.check(|| {
         let (_memory, mut writer, mut reader) = ring();
         let bells = Arc::new([Doorbell::default(), Doorbell::default()]);
         let theirs = Arc::clone(&bells);
