@@ -121,7 +121,13 @@ impl<R: Default> Posted<R> {
         if self.special > 0 || self.exact.hot((tag, ANY)).is_none() {
             return self.remove_any_match(tag, source, accept);
         }
-        let chain = self.exact.hot((tag, ANY))?;
+        self.remove_again(tag, accept).map(|receive| (receive, ANY))
+    }
+
+    /// As [`remove_match`](Self::remove_match), if that needs neither a search nor the hash table.
+    #[inline(always)]
+    pub(crate) fn remove_again(&mut self, tag: u64, accept: impl FnOnce(&R) -> bool) -> Option<&mut R> {
+        let chain = self.exact.hot((tag, ANY)).filter(|_| self.special == 0)?;
         let id = chain.first?;
         let node = self.nodes.get_mut(id.slot()).filter(|node| accept(&node.receive))?;
         chain.first = node.next;
@@ -130,7 +136,7 @@ impl<R: Default> Posted<R> {
         }
         self.len -= 1;
         (node.next, node.number) = (self.free.replace(id), 0);
-        Some((&mut node.receive, ANY))
+        Some(&mut node.receive)
     }
 
     #[inline(never)]

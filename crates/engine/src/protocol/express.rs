@@ -10,12 +10,12 @@ use zerocopy::IntoBytes;
 
 use super::credit::top_up;
 use super::link::Stage;
-use super::receive::{Poster, pattern};
+use super::receive::{Poster, Receive, pattern};
 use super::transmit::message_header;
 use super::{Amount, Endpoint, Link, Queue, State};
 use crate::Transport;
 use crate::limits::MAX_INJECT;
-use crate::matching::ANY;
+use crate::matching::{ANY, Posted};
 use crate::slab::Id;
 use crate::wire::{HEADER, Header, Kind, flag};
 
@@ -56,13 +56,53 @@ pub(super) unsafe fn relocate(from: &mut Memory, to: *mut Memory) {
 ///
 /// `ptr` is readable for a header's length.
 #[inline(always)]
-unsafe fn read_header(ptr: *const u8) -> Header {
+unsafe fn read_words(ptr: *const u8) -> [u64; 4] {
     #[derive(Clone, Copy)]
     #[repr(C, packed)]
     struct Word(u64);
     // SAFETY: the four words are the header, and `Word` needs no alignment.
     let word = |index: usize| unsafe { ptr.cast::<Word>().add(index).read_volatile().0 };
-    Header::from_words([word(0), word(1), word(2), word(3)])
+    [word(0), word(1), word(2), word(3)]
+}
+
+/// Delivers up to `most` short messages that differ from `model` only in their payload and data, which is what a
+/// burst is usually made of. Returns how many.
+///
+/// # Safety
+///
+/// `ptr` is readable for `most` frames of the model's size.
+#[inline(never)]
+unsafe fn deliver_run(
+    posted: &mut Posted<Receive>,
+    queue: &mut Queue,
+    (model, endpoint, peer): (&Header, EndpointId, Option<Peer>),
+    ptr: *const u8,
+    most: usize,
+) -> usize {
+    let (size, same) = ((model.len as usize).min(SHORT), model.to_words());
+    let (tagged, has_data) = (model.has(flag::TAGGED), model.has(flag::DATA));
+    for count in 0..most {
+        let frame = ptr.wrapping_add(count * (HEADER + size));
+        // SAFETY: the frame is there.
+        let [first, second, tag, data] = unsafe { read_words(frame) };
+        if first != same[0] || second != same[1] || tag != same[2] || !queue.has_room() {
+            return count;
+        }
+        let Some(receive) = posted.remove_again(tag, |receive| size < receive.express_below) else {
+            return count;
+        };
+        // SAFETY: the payload is there and fits the receive, whose memory is writable; the queue has room.
+        let completion = unsafe {
+            ferrofab_os::copy(frame.add(HEADER), receive.memory.as_ptr(), size);
+            let completion =
+                queue.push_in_room(Operation::Recv, receive.context, endpoint, &mut receive.memory);
+            completion.memory.set_filled(size);
+            completion
+        };
+        (completion.len, completion.tagged, completion.tag, completion.peer) = (size, tagged, tag, peer);
+        completion.data = has_data.then_some(data);
+    }
+    most
 }
 
 impl State {
@@ -312,7 +352,7 @@ impl State {
         let (mut taken, mut left, mut credited) = (0, link.grant.out(), false);
         while len - taken >= HEADER {
             // SAFETY: a header's length is there.
-            let header = unsafe { read_header(ptr.add(taken)) };
+            let header = Header::from_words(unsafe { read_words(ptr.add(taken)) });
             let size = header.len as usize;
             if header.kind != Kind::Eager as u8
                 || header.flags & !(flag::TAGGED | flag::DATA) != 0
@@ -341,6 +381,15 @@ impl State {
             }
             credited |= link.allowance.add(header.grant());
             (taken, left) = (taken + HEADER + size, left - Amount::message(size));
+            if size <= SHORT && len - taken >= 2 * (HEADER + size) && left.bytes >= left.messages * size {
+                let most = left.messages.min((len - taken) / (HEADER + size));
+                let model = Header { a: tag, ..header }.granting(Amount::ZERO);
+                // SAFETY: there are bytes for that many frames of this size.
+                let count =
+                    unsafe { deliver_run(posted, queue, (&model, endpoint, peer), ptr.add(taken), most) };
+                taken += count * (HEADER + size);
+                left = left - Amount { messages: count, bytes: count * size };
+            }
         }
         let spent = link.grant.out() - left;
         if let Some(counter) = counter {
