@@ -41,7 +41,7 @@ Usage: cargo xtask CHORE
   vm [OPTION...] COMMAND...   Run a command in a QEMU guest that has a Soft-RoCE device. Exits with
                               the command's status, 124 on a timeout, or 125 if the guest failed.
       --timeout SECONDS       The guest's life, boot included [600]
-      --cpus N                Its processors [2]
+      --cpus N                Its processors [1]
       --memory SIZE           Its memory [2G]
       --log FILE              Keep its kernel's console
 

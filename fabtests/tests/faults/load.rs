@@ -15,9 +15,10 @@ const MESSAGE: usize = 8000;
 /// The tag of the sender's word that it has started, or been slowed. The flood's tags count up from 0.
 const SIGNAL: u64 = u64::MAX;
 
-/// How many messages are offered, and by how much memory may grow meanwhile.
+/// How many messages are offered, and by how much memory may grow meanwhile. They are more than the receiver
+/// admits and the sender's backlog holds together, so the sender must be refused.
 fn flood_size() -> (u64, usize) {
-    scaled((10_000_000_000 / MESSAGE as u64, 64 * MIB), (16_000, 12 * MIB), (3000, 12 * MIB))
+    scaled((10_000_000_000 / MESSAGE as u64, 64 * MIB), (16_000, 12 * MIB), (5000, 12 * MIB))
 }
 
 fn assert_bounded(who: &str, before: usize) -> String {
