@@ -99,6 +99,8 @@ numbered! {
         CompareSwapGt,
         /// `(operand & compare) | (target & !compare)`.
         MaskedSwap,
+        /// `target - operand`.
+        Difference,
     }
 }
 

@@ -67,6 +67,8 @@ pub fn apply(op: AtomicOp, target: Value, operand: Value, compare: Value) -> Opt
         (AtomicOp::Max, ..) => replaced(target < operand),
         (AtomicOp::Sum, Integer(a), Integer(b), _) => Integer(a + b),
         (AtomicOp::Sum, Float(a), Float(b), _) => Float(a + b),
+        (AtomicOp::Difference, Integer(a), Integer(b), _) => Integer(a - b),
+        (AtomicOp::Difference, Float(a), Float(b), _) => Float(a - b),
         (AtomicOp::Product, Integer(a), Integer(b), _) => Integer(a.wrapping_mul(b)),
         (AtomicOp::Product, Float(a), Float(b), _) => Float(a * b),
         (AtomicOp::LogicalOr, ..) => like_target((true_ones >= 1).into()),

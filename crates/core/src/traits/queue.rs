@@ -41,7 +41,7 @@ pub trait CompletionQueue: Waitable {
 
 /// Where connection events arrive. Reading it progresses every listener and domain that is bound to it.
 pub trait EventQueue: Waitable {
-    /// The next event, without blocking.
+    /// The next event, without blocking. A connection that is ready is reported before any request for another.
     fn read(&self) -> Option<Event>;
 
     /// Sleeps until there is an event. It returns `None` only after the whole timeout, or a

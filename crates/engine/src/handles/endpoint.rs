@@ -146,11 +146,7 @@ fn close<T: Transport>(shared: &Shared<T>, id: Id<protocol::Endpoint>) -> Result
         if shared.skip(nap).is_none() {
             let _ = ferrofab_os::sleep([shared.descriptor()], nap);
         }
-        shared.enter(|state, transport| {
-            // Arming makes the next poll look at everything.
-            transport.arm();
-            state.progress(transport);
-        });
+        shared.progress_fully();
     }
     shared.enter(|state, _| state.finish_close(id))
 }

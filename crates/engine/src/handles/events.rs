@@ -97,8 +97,19 @@ impl Waitable for EventHandle {
 
 impl EventQueue for EventHandle {
     fn read(&self) -> Option<Event> {
-        self.0.sources().iter().for_each(|source| source.progress());
-        locked(&self.0.events).pop_front()
+        let sources = self.0.sources();
+        sources.iter().for_each(|source| source.progress());
+        let mut events = locked(&self.0.events);
+        if !matches!(events.front(), Some(Event::ConnectionRequest(_))) {
+            return events.pop_front();
+        }
+        // A peer that connects again once it is connected has ended the first handshake before it asks, though
+        // on another link and perhaps in another domain. Programs rely on seeing the two in that order.
+        drop(events);
+        sources.iter().for_each(|source| source.progress_fully());
+        let mut events = locked(&self.0.events);
+        let connected = events.iter().position(|event| matches!(event, Event::Connected { .. }));
+        events.remove(connected.unwrap_or(0))
     }
 
     fn wait(&self, timeout: Option<Duration>) -> Result<Option<Event>> {

@@ -140,6 +140,14 @@ impl<T: Transport> Source for Shared<T> {
         self.enter(State::progress);
     }
 
+    fn progress_fully(&self) {
+        self.enter(|state, transport| {
+            // Arming makes the next poll look at everything.
+            transport.arm();
+            state.progress(transport);
+        });
+    }
+
     fn enlist(&self, wake: Wake, bell: &Arc<Bell>) -> Option<Duration> {
         let mut guard = self.core.lock();
         let core = guard.get();

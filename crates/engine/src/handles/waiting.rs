@@ -38,6 +38,8 @@ impl Wake {
 /// A domain, as a waiter sees it.
 pub(super) trait Source: Send + Sync {
     fn progress(&self);
+    /// As `progress`, but looks at every link, where that may leave the quiet ones for later.
+    fn progress_fully(&self);
     /// From now on, either `bell` rings or the descriptor is readable when the waiter should look again.
     /// Returns the longest that it may sleep.
     fn enlist(&self, wake: Wake, bell: &Arc<Bell>) -> Option<Duration>;

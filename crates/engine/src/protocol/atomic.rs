@@ -10,6 +10,7 @@ trait Number: Copy + PartialOrd + FromBytes + IntoBytes + Immutable {
     const ONE: Self;
 
     fn sum(self, other: Self) -> Self;
+    fn difference(self, other: Self) -> Self;
     fn product(self, other: Self) -> Self;
     /// Applies `mix` to the bits of three values.
     fn bitwise(values: [Self; 3], mix: fn(u64, u64, u64) -> u64) -> Self;
@@ -24,13 +25,17 @@ trait Number: Copy + PartialOrd + FromBytes + IntoBytes + Immutable {
 }
 
 macro_rules! numbers {
-    ($($ty:ty: $bits:ty, $atomic:ty, $sum:expr, $product:expr;)*) => {$(
+    ($($ty:ty: $bits:ty, $atomic:ty, $sum:expr, $difference:expr, $product:expr;)*) => {$(
         impl Number for $ty {
             const ZERO: Self = 0 as $ty;
             const ONE: Self = 1 as $ty;
 
             fn sum(self, other: Self) -> Self {
                 $sum(self, other)
+            }
+
+            fn difference(self, other: Self) -> Self {
+                $difference(self, other)
             }
 
             fn product(self, other: Self) -> Self {
@@ -62,16 +67,16 @@ macro_rules! numbers {
 }
 
 numbers! {
-    i8: u8, AtomicU8, i8::wrapping_add, i8::wrapping_mul;
-    u8: u8, AtomicU8, u8::wrapping_add, u8::wrapping_mul;
-    i16: u16, AtomicU16, i16::wrapping_add, i16::wrapping_mul;
-    u16: u16, AtomicU16, u16::wrapping_add, u16::wrapping_mul;
-    i32: u32, AtomicU32, i32::wrapping_add, i32::wrapping_mul;
-    u32: u32, AtomicU32, u32::wrapping_add, u32::wrapping_mul;
-    i64: u64, AtomicU64, i64::wrapping_add, i64::wrapping_mul;
-    u64: u64, AtomicU64, u64::wrapping_add, u64::wrapping_mul;
-    f32: u32, AtomicU32, std::ops::Add::add, std::ops::Mul::mul;
-    f64: u64, AtomicU64, std::ops::Add::add, std::ops::Mul::mul;
+    i8: u8, AtomicU8, i8::wrapping_add, i8::wrapping_sub, i8::wrapping_mul;
+    u8: u8, AtomicU8, u8::wrapping_add, u8::wrapping_sub, u8::wrapping_mul;
+    i16: u16, AtomicU16, i16::wrapping_add, i16::wrapping_sub, i16::wrapping_mul;
+    u16: u16, AtomicU16, u16::wrapping_add, u16::wrapping_sub, u16::wrapping_mul;
+    i32: u32, AtomicU32, i32::wrapping_add, i32::wrapping_sub, i32::wrapping_mul;
+    u32: u32, AtomicU32, u32::wrapping_add, u32::wrapping_sub, u32::wrapping_mul;
+    i64: u64, AtomicU64, i64::wrapping_add, i64::wrapping_sub, i64::wrapping_mul;
+    u64: u64, AtomicU64, u64::wrapping_add, u64::wrapping_sub, u64::wrapping_mul;
+    f32: u32, AtomicU32, std::ops::Add::add, std::ops::Sub::sub, std::ops::Mul::mul;
+    f64: u64, AtomicU64, std::ops::Add::add, std::ops::Sub::sub, std::ops::Mul::mul;
 }
 
 fn result<N: Number>(op: AtomicOp, target: N, operand: N, compare: N) -> N {
@@ -82,6 +87,7 @@ fn result<N: Number>(op: AtomicOp, target: N, operand: N, compare: N) -> N {
         AtomicOp::Min => swap_if(operand < target),
         AtomicOp::Max => swap_if(operand > target),
         AtomicOp::Sum => target.sum(operand),
+        AtomicOp::Difference => target.difference(operand),
         AtomicOp::Product => target.product(operand),
         AtomicOp::LogicalOr => truth(target != N::ZERO || operand != N::ZERO),
         AtomicOp::LogicalAnd => truth(target != N::ZERO && operand != N::ZERO),

@@ -2,6 +2,7 @@
 
 mod bursts;
 mod closing;
+mod connecting;
 mod dialling;
 mod fairness;
 mod node;
