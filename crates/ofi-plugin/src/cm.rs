@@ -1,0 +1,217 @@
+//! Names and connections: passive endpoints, requests, and `fi_ops_cm`.
+
+use std::collections::BTreeMap;
+use std::ffi::{c_int, c_void};
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex};
+
+use ferrofab::{Address, ConnectionRequest, PassiveEndpoint};
+use ferrofab_ofi_sys::*;
+
+use crate::abi::*;
+use crate::endpoint::{self, Endpoint};
+use crate::eq::Events;
+use crate::errors::{BAD_STATE, Errno, INVALID, Outcome, UNSUPPORTED};
+use crate::fabric::Fabric;
+use crate::info::Description;
+
+/// What `fi_info::handle` points to in an `FI_CONNREQ` event.
+#[repr(C)]
+pub struct Request {
+    head: Head<fid>,
+    /// The passive endpoint's handle.
+    listener: u64,
+    inner: ConnectionRequest,
+}
+
+/// By handle. C may use a handle that is spent, and that must be an error.
+static REQUESTS: Mutex<BTreeMap<u64, Box<Request>>> = Mutex::new(BTreeMap::new());
+
+static REQUEST_OPS: fi_ops = fi_ops {
+    size: size_of::<fi_ops>(),
+    close: Some(close_request),
+    bind: Some(no3),
+    control: Some(no3),
+    ops_open: Some(no5),
+    tostr: Some(no3),
+    ops_set: Some(no5),
+};
+
+impl Request {
+    /// Returns the handle.
+    pub fn keep(listener: u64, inner: ConnectionRequest) -> u64 {
+        let head = Head::new(fid {
+            fclass: FI_CLASS_CONNREQ,
+            context: std::ptr::null_mut(),
+            ops: table(&REQUEST_OPS),
+        });
+        let request = Box::new(Self { head, listener, inner });
+        let handle = number(request.head.fid().cast());
+        locked(&REQUESTS).insert(handle, request);
+        handle
+    }
+
+    pub fn exists(handle: u64) -> bool {
+        locked(&REQUESTS).contains_key(&handle)
+    }
+
+    pub fn take(handle: u64) -> Outcome<ConnectionRequest> {
+        Ok(locked(&REQUESTS).remove(&handle).ok_or(INVALID)?.inner)
+    }
+}
+
+struct Setup {
+    description: Description,
+    events: Option<Arc<Events>>,
+    listener: Option<Arc<dyn PassiveEndpoint>>,
+}
+
+#[repr(C)]
+pub struct Passive {
+    head: Head<fid_pep>,
+    pub fabric: Arc<Fabric>,
+    setup: Mutex<Setup>,
+}
+
+// SAFETY: it starts with its head.
+unsafe impl Object for Passive {
+    const CLASS: usize = FI_CLASS_PEP;
+
+    fn bind(&self, other: Fid, _: u64) -> Outcome {
+        let mut setup = locked(&self.setup);
+        setup.listener.is_none().then_some(()).ok_or(BAD_STATE)?;
+        setup.events = Some(other.share().ok_or(INVALID)?);
+        Ok(())
+    }
+
+    /// The backlog is the most that the kernel allows, whatever is asked.
+    unsafe fn control(&self, command: c_int, _: *mut c_void) -> Outcome {
+        (command == FI_BACKLOG).then_some(()).ok_or(UNSUPPORTED)
+    }
+}
+
+impl Passive {
+    fn listen(&self, setup: &mut Setup) -> Outcome<SocketAddr> {
+        if setup.listener.is_none() {
+            let events = setup.events.as_ref().ok_or(Errno(FI_ENOEQ))?;
+            let address = setup.description.source.map(Address::from);
+            setup.listener = Some(events.admit((&self.head, Some(setup.description.clone())), || {
+                let listener = self.fabric.inner.listen(address.as_ref(), &events.inner)?;
+                Ok((listener.id(), listener))
+            })?);
+        }
+        setup.listener.as_ref().and_then(|listener| listener.address().socket()).ok_or(BAD_STATE)
+    }
+
+    /// Only listening finds a free port, so asking for one starts it.
+    pub fn address(&self) -> Outcome<SocketAddr> {
+        let mut setup = locked(&self.setup);
+        match setup.description.source {
+            Some(chosen) if setup.listener.is_none() && (chosen.port() != 0 || setup.events.is_none()) => {
+                Ok(chosen)
+            }
+            _ => self.listen(&mut setup),
+        }
+    }
+}
+
+impl Drop for Passive {
+    fn drop(&mut self) {
+        let setup = locked(&self.setup);
+        if let Some((events, listener)) = setup.events.as_ref().zip(setup.listener.as_ref()) {
+            events.dismiss(listener.id());
+        }
+        let handle = number(self.head.fid().cast());
+        locked(&REQUESTS).retain(|_, request| request.listener != handle);
+    }
+}
+
+pub static OPS: fi_ops_cm = fi_ops_cm {
+    size: size_of::<fi_ops_cm>(),
+    setname: Some(setname),
+    getname: Some(getname),
+    getpeer: Some(getpeer),
+    connect: Some(connect),
+    listen: Some(listen),
+    accept: Some(accept),
+    reject: Some(reject),
+    shutdown: Some(shutdown),
+    join: Some(no5),
+};
+
+/// # Safety
+///
+/// `data` is null or readable for `len` bytes.
+unsafe fn private_data<'a>(fabric: &Fabric, data: *const c_void, len: usize) -> Outcome<&'a [u8]> {
+    (len <= fabric.inner.info().attributes.max_private_data).then_some(()).ok_or(INVALID)?;
+    // SAFETY: the caller's promise.
+    unsafe { array(data.cast(), len) }
+}
+
+entry! {
+    pub fn open_passive(fabric: *mut fid_fabric, info: *mut fi_info, out: *mut *mut fid_pep, context: *mut c_void) -> c_int {
+        let head = Head::new(fid_pep { fid: Passive::fid(context), ops: table(&endpoint::OPS), cm: table(&OPS) });
+        let setup = Mutex::new(Setup { description: Description::read(info)?, events: None, listener: None });
+        Passive { head, fabric: Fabric::share(fabric)?, setup }.give(out)
+    }
+
+    fn close_request(handle: *mut fid) -> c_int {
+        Request::take(number(handle.cast())).map(|_| 0)
+    }
+
+    fn setname(handle: *mut fid, address: *mut c_void, len: usize) -> c_int {
+        let address = sockaddr::decode(array(address.cast(), len)?).ok_or(INVALID)?;
+        if let Some(passive) = Fid::new(handle).get::<Passive>() {
+            let mut setup = locked(&passive.setup);
+            setup.listener.is_none().then_some(()).ok_or(BAD_STATE)?;
+            setup.description.source = Some(address);
+        } else {
+            Endpoint::at(handle)?.set_address(address)?;
+        }
+        Ok(0)
+    }
+
+    fn getname(handle: *mut fid, out: *mut c_void, len: *mut usize) -> c_int {
+        let address = match Fid::new(handle).get::<Passive>() {
+            Some(passive) => passive.address()?,
+            None => Endpoint::at(handle)?.address()?,
+        };
+        put_bytes(&sockaddr::encode(address), out, len).map(|()| 0)
+    }
+
+    fn getpeer(ep: *mut fid_ep, out: *mut c_void, len: *mut usize) -> c_int {
+        let address = Endpoint::at(ep)?.live()?.inner.peer_address().or(Err(Errno(libc::ENOTCONN)))?;
+        put_bytes(&sockaddr::encode(address.socket().ok_or(INVALID)?), out, len).map(|()| 0)
+    }
+
+    fn connect(ep: *mut fid_ep, address: *const c_void, data: *const c_void, len: usize) -> c_int {
+        let endpoint = Endpoint::at(ep)?;
+        let address = if address.is_null() { endpoint.destination } else { sockaddr::read(address).map(|found| found.0) };
+        let data = private_data(&endpoint.domain.fabric, data, len)?;
+        endpoint.enable()?.inner.connect(&address.ok_or(INVALID)?.into(), data)?;
+        Ok(0)
+    }
+
+    fn listen(pep: *mut fid_pep) -> c_int {
+        let passive = Passive::at(pep)?;
+        passive.listen(&mut locked(&passive.setup)).map(|_| 0)
+    }
+
+    fn accept(ep: *mut fid_ep, data: *const c_void, len: usize) -> c_int {
+        let endpoint = Endpoint::at(ep)?;
+        let (data, live) = (private_data(&endpoint.domain.fabric, data, len)?, endpoint.enable()?);
+        live.inner.accept(endpoint.take_request()?, data)?;
+        Ok(0)
+    }
+
+    fn reject(pep: *mut fid_pep, handle: *mut fid, data: *const c_void, len: usize) -> c_int {
+        let data = private_data(&Passive::at(pep)?.fabric, data, len)?;
+        Request::take(number(handle.cast()))?.reject(data)?;
+        Ok(0)
+    }
+
+    fn shutdown(ep: *mut fid_ep, _: u64) -> c_int {
+        Endpoint::at(ep)?.live()?.inner.shutdown()?;
+        Ok(0)
+    }
+}

@@ -1,0 +1,68 @@
+//! `fid_cntr`.
+
+use std::ffi::{c_int, c_void};
+use std::sync::Arc;
+
+use ferrofab_ofi_sys::*;
+
+use crate::abi::*;
+use crate::domain::Domain;
+use crate::errors::{Errno, UNSUPPORTED};
+
+#[repr(C)]
+pub struct Counter {
+    head: Head<fid_cntr>,
+    pub inner: Arc<dyn ferrofab::Counter>,
+    _domain: Arc<Domain>,
+}
+
+// SAFETY: it starts with its head.
+unsafe impl Object for Counter {
+    const CLASS: usize = FI_CLASS_CNTR;
+}
+
+static OPS: fi_ops_cntr = fi_ops_cntr {
+    size: size_of::<fi_ops_cntr>(),
+    read: Some(read),
+    readerr: Some(readerr),
+    add: Some(add),
+    set: Some(set),
+    wait: Some(wait),
+    adderr: Some(adderr),
+    seterr: Some(seterr),
+};
+
+macro_rules! changes {
+    ($($name:ident => $method:ident),*) => {entry! {$(
+        fn $name(counter: *mut fid_cntr, value: u64) -> c_int {
+            Counter::at(counter)?.inner.$method(value);
+            Ok(0)
+        }
+    )*}};
+}
+changes!(add => add, set => set, adderr => add_errors, seterr => set_errors);
+
+entry! {
+    pub fn open(domain: *mut fid_domain, attr: *mut fi_cntr_attr, out: *mut *mut fid_cntr, context: *mut c_void) -> c_int {
+        let (domain, attr) = (Domain::share(domain)?, attr.as_ref().copied().unwrap_or_default());
+        let waits = [FI_WAIT_NONE, FI_WAIT_UNSPEC, FI_WAIT_YIELD].contains(&attr.wait_obj);
+        if !waits || attr.events != FI_CNTR_EVENTS_COMP || attr.flags != 0 {
+            return Err(UNSUPPORTED);
+        }
+        let head = Head::new(fid_cntr { fid: Counter::fid(context), ops: table(&OPS) });
+        Counter { head, inner: domain.inner.counter()?, _domain: domain }.give(out)
+    }
+
+    fn read(counter: *mut fid_cntr) -> u64 {
+        Ok(Counter::at(counter)?.inner.read())
+    }
+
+    fn readerr(counter: *mut fid_cntr) -> u64 {
+        Ok(Counter::at(counter)?.inner.errors())
+    }
+
+    fn wait(counter: *mut fid_cntr, threshold: u64, milliseconds: c_int) -> c_int {
+        let reached = Counter::at(counter)?.inner.wait(threshold, timeout(milliseconds));
+        reached.map(|_| 0).map_err(|error| Errno::from(error.kind()))
+    }
+}

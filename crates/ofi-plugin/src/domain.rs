@@ -1,0 +1,83 @@
+//! `fid_domain`.
+
+use std::ffi::{c_int, c_void};
+use std::sync::Arc;
+
+use ferrofab::DomainConfig;
+use ferrofab::settings::{Setting, Settings};
+use ferrofab_ofi_sys::*;
+
+use crate::abi::*;
+use crate::errors::say;
+use crate::fabric::Fabric;
+use crate::info::Description;
+use crate::{atomic, av, counter, cq, endpoint, mr, shared};
+
+static STATISTICS: Setting = Setting::new(
+    "plugin_statistics",
+    "no",
+    "Whether the plug-in prints each domain's statistics as it closes.",
+);
+
+#[repr(C)]
+pub struct Domain {
+    head: Head<fid_domain>,
+    pub inner: Arc<dyn ferrofab::Domain>,
+    pub fabric: Arc<Fabric>,
+    pub description: Description,
+    pub registrations: mr::Registrations,
+    prints_statistics: bool,
+}
+
+// SAFETY: it starts with its head.
+unsafe impl Object for Domain {
+    const CLASS: usize = FI_CLASS_DOMAIN;
+
+    /// Every operation of a domain ends within its call, so an event queue has nothing to hear of.
+    fn bind(&self, other: Fid, flags: u64) -> crate::errors::Outcome {
+        other.get::<crate::eq::Events>().ok_or(crate::errors::INVALID)?;
+        if flags == 0 { Ok(()) } else { Err(crate::errors::BAD_FLAGS) }
+    }
+}
+
+impl Drop for Domain {
+    fn drop(&mut self) {
+        if self.prints_statistics {
+            let statistics = self.inner.statistics();
+            let counts: String = statistics.iter().map(|(name, count)| format!(" {name}={count}")).collect();
+            say(format_args!("statistics of {}:{counts}", self.inner.info().provider));
+        }
+    }
+}
+
+static OPS: fi_ops_domain = fi_ops_domain {
+    size: size_of::<fi_ops_domain>(),
+    av_open: Some(av::open),
+    cq_open: Some(cq::open),
+    endpoint: Some(endpoint::open),
+    scalable_ep: Some(no4),
+    cntr_open: Some(counter::open),
+    poll_open: Some(no3),
+    stx_ctx: Some(shared::open_transmit),
+    srx_ctx: Some(shared::open_receive),
+    query_atomic: Some(atomic::query),
+    query_collective: Some(no4),
+    endpoint2: Some(no5),
+};
+
+entry! {
+    pub fn open(fabric: *mut fid_fabric, info: *mut fi_info, out: *mut *mut fid_domain, context: *mut c_void) -> c_int {
+        let (fabric, description) = (Fabric::share(fabric)?, Description::read(info)?);
+        let mut config = DomainConfig::new();
+        config.auto_progress = description.progress() == FI_PROGRESS_AUTO;
+        Domain {
+            head: Head::new(fid_domain { fid: Domain::fid(context), ops: table(&OPS), mr: table(&mr::OPS) }),
+            prints_statistics: Settings::default().get(&STATISTICS).inspect_err(|error| say(error))?,
+            inner: fabric.inner.domain_with(&config)?,
+            fabric,
+            description,
+            registrations: mr::Registrations::default(),
+        }
+        .give(out)
+    }
+}

@@ -1,0 +1,341 @@
+//! `fid_ep`: gathering bindings until `fi_enable` opens the library's endpoint, options, and closing.
+
+use std::ffi::{c_int, c_void};
+use std::net::SocketAddr;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+
+use ferrofab::{Address, ConnectionRequest, Counted, EndpointConfig, Peer};
+use ferrofab_ofi_sys::*;
+
+use crate::abi::*;
+use crate::av::Vector;
+use crate::cm::{self, Passive, Request};
+use crate::counter::Counter;
+use crate::cq::Queue;
+use crate::domain::Domain;
+use crate::eq::Events;
+use crate::errors::{BAD_FLAGS, BAD_STATE, Errno, INVALID, Outcome, UNSUPPORTED, say};
+use crate::info::Description;
+use crate::receive::{self, Receiver, Receiving};
+use crate::shared::{SharedReceive, SharedTransmit};
+use crate::{atomic, rma, send};
+
+/// Where one direction's completions go.
+#[derive(Clone, Default)]
+pub struct Reports {
+    pub queue: Option<Arc<Queue>>,
+    /// Whether a success is reported without `FI_COMPLETION`.
+    always: bool,
+}
+
+impl Reports {
+    #[inline(always)]
+    pub fn is_silent(&self, flags: u64) -> bool {
+        !self.always && (flags & FI_COMPLETION == 0 || self.queue.is_none())
+    }
+}
+
+#[derive(Default)]
+struct Setup {
+    address: Option<SocketAddr>,
+    /// The handle of the request that it will accept.
+    request: Option<u64>,
+    transmit: Reports,
+    receive: Reports,
+    vector: Option<Arc<Vector>>,
+    events: Option<Arc<Events>>,
+    counters: Vec<(Counted, Arc<Counter>)>,
+    shared_transmit: Option<Arc<SharedTransmit>>,
+    shared_receive: Option<Arc<SharedReceive>>,
+}
+
+/// What an enabled endpoint posts with.
+pub struct Live {
+    pub inner: Arc<dyn ferrofab::Endpoint>,
+    pub transmit: Reports,
+    pub receive: Reports,
+    /// A MSG endpoint has none.
+    vector: Option<Arc<Vector>>,
+    /// Whether the source of a receive counts.
+    directed: bool,
+}
+
+impl Live {
+    #[inline(always)]
+    pub fn peer(&self, address: fi_addr_t) -> Option<Peer> {
+        self.vector.as_ref().map(|vector| vector.peer(address))
+    }
+
+    #[inline(always)]
+    pub fn source(&self, address: fi_addr_t) -> Option<Peer> {
+        if self.directed && address != FI_ADDR_UNSPEC { self.peer(address) } else { None }
+    }
+}
+
+#[repr(C)]
+pub struct Endpoint {
+    head: Head<fid_ep>,
+    live: OnceLock<Live>,
+    /// The flags of the calls that take none.
+    transmit_flags: AtomicU64,
+    pub receiving: Receiving,
+    connected: bool,
+    directed: bool,
+    pub destination: Option<SocketAddr>,
+    setup: Mutex<Setup>,
+    pub domain: Arc<Domain>,
+}
+
+/// The head of an endpoint or of a shared receive context.
+pub fn head(fid: fid) -> Head<fid_ep> {
+    static COLLECTIVE: fi_ops_collective = fi_ops_collective {
+        size: size_of::<fi_ops_collective>(),
+        barrier: Some(no3),
+        broadcast: Some(no9),
+        alltoall: Some(no10),
+        allreduce: Some(no11),
+        allgather: Some(no10),
+        reduce_scatter: Some(no11),
+        reduce: Some(no12),
+        scatter: Some(no11),
+        gather: Some(no11),
+        msg: Some(no6),
+        barrier2: Some(no4),
+    };
+    Head::new(fid_ep {
+        fid,
+        ops: table(&OPS),
+        cm: table(&cm::OPS),
+        msg: table(&send::MESSAGE_OPS),
+        tagged: table(&send::TAGGED_OPS),
+        rma: table(&rma::OPS),
+        atomic: table(&atomic::OPS),
+        collective: table(&COLLECTIVE),
+    })
+}
+
+const COUNTED: [(u64, Counted); 6] = [
+    (FI_SEND, Counted::SEND),
+    (FI_RECV, Counted::RECV),
+    (FI_READ, Counted::READ),
+    (FI_WRITE, Counted::WRITE),
+    (FI_REMOTE_READ, Counted::REMOTE_READ),
+    (FI_REMOTE_WRITE, Counted::REMOTE_WRITE),
+];
+
+fn bind_once<T>(slot: &mut Option<T>, value: T) -> Outcome {
+    slot.is_none().then(|| *slot = Some(value)).ok_or(INVALID)
+}
+
+// SAFETY: it starts with its head.
+unsafe impl Object for Endpoint {
+    const CLASS: usize = FI_CLASS_EP;
+
+    fn bind(&self, other: Fid, flags: u64) -> Outcome {
+        let setup = &mut *self.setting_up()?;
+        if let Some(queue) = other.share::<Queue>() {
+            if flags & (FI_TRANSMIT | FI_RECV) == 0
+                || flags & !(FI_TRANSMIT | FI_RECV | FI_SELECTIVE_COMPLETION) != 0
+            {
+                return Err(BAD_FLAGS);
+            }
+            for (way, reports) in [(FI_TRANSMIT, &mut setup.transmit), (FI_RECV, &mut setup.receive)] {
+                if flags & way != 0 {
+                    bind_once(&mut reports.queue, Arc::clone(&queue))?;
+                    reports.always = flags & FI_SELECTIVE_COMPLETION == 0;
+                }
+            }
+            Ok(())
+        } else if let Some(counter) = other.share() {
+            let counted = COUNTED.iter().filter(|(flag, _)| flags & flag != 0).map(|pair| pair.1).collect();
+            setup.counters.push((counted, counter));
+            Ok(())
+        } else if let Some(vector) = other.share() {
+            bind_once(&mut setup.vector, vector)
+        } else if let Some(events) = other.share() {
+            bind_once(&mut setup.events, events)
+        } else if let Some(context) = other.share() {
+            bind_once(&mut setup.shared_transmit, context)
+        } else {
+            bind_once(&mut setup.shared_receive, other.share().ok_or(INVALID)?)
+        }
+    }
+
+    unsafe fn control(&self, command: c_int, argument: *mut c_void) -> Outcome {
+        if command == FI_ENABLE {
+            return self.enable().map(drop);
+        } else if ![FI_GETOPSFLAG, FI_SETOPSFLAG].contains(&command) {
+            return Err(UNSUPPORTED);
+        }
+        // SAFETY: both commands take a word of flags.
+        let flags = unsafe { argument.cast::<u64>().as_mut() }.ok_or(INVALID)?;
+        let (kept, allowed) = match *flags & (FI_TRANSMIT | FI_RECV) {
+            FI_TRANSMIT => (&self.transmit_flags, send::FLAGS),
+            FI_RECV => (&self.receiving.flags, receive::DEFAULT_FLAGS),
+            _ => return Err(INVALID),
+        };
+        match *flags & !(FI_TRANSMIT | FI_RECV) {
+            _ if command == FI_GETOPSFLAG => *flags = kept.load(Relaxed),
+            new if new & !allowed == 0 => kept.store(new, Relaxed),
+            _ => return Err(BAD_FLAGS),
+        }
+        Ok(())
+    }
+}
+
+impl Endpoint {
+    #[inline(always)]
+    pub fn live(&self) -> Outcome<&Live> {
+        self.live.get().ok_or(BAD_STATE)
+    }
+
+    #[inline(always)]
+    pub fn flags(&self) -> u64 {
+        self.transmit_flags.load(Relaxed)
+    }
+
+    fn setting_up(&self) -> Outcome<MutexGuard<'_, Setup>> {
+        Some(locked(&self.setup)).filter(|_| self.live.get().is_none()).ok_or(BAD_STATE)
+    }
+
+    pub fn set_address(&self, address: SocketAddr) -> Outcome {
+        self.setting_up().map(|mut setup| setup.address = Some(address))
+    }
+
+    pub fn address(&self) -> Outcome<SocketAddr> {
+        let bound = self.live.get().and_then(|live| live.inner.address().ok()?.socket());
+        let chosen = || locked(&self.setup).address.filter(|address| self.connected || address.port() != 0);
+        bound.or_else(chosen).ok_or(BAD_STATE)
+    }
+
+    pub fn take_request(&self) -> Outcome<ConnectionRequest> {
+        Request::take(locked(&self.setup).request.take().ok_or(BAD_STATE)?)
+    }
+
+    pub fn enable(&self) -> Outcome<&Live> {
+        let Ok(setup) = self.setting_up() else { return self.live() };
+        let domain = &self.domain.inner;
+        // A direction without a queue is silent, and only its failures come to the one made here.
+        let queue = |reports: &Reports| match &reports.queue {
+            Some(queue) => Ok(Arc::clone(&queue.inner)),
+            None => domain.completion_queue(),
+        };
+        let (transmit, receive) = (queue(&setup.transmit)?, queue(&setup.receive)?);
+        let events = setup.events.as_ref().filter(|_| self.connected);
+        let vector = setup.vector.clone().filter(|_| !self.connected);
+        let mut config = match (events, &vector) {
+            (Some(events), _) => EndpointConfig::msg(&events.inner, &transmit),
+            (_, Some(vector)) => EndpointConfig::rdm(&vector.inner, &transmit),
+            _ => return Err(Errno(if self.connected { FI_ENOEQ } else { FI_ENOAV })),
+        };
+        config.address = setup.address.filter(|_| setup.request.is_none()).map(Address::from);
+        config.counters =
+            setup.counters.iter().map(|(counted, each)| (*counted, Arc::clone(&each.inner))).collect();
+        config.shared_transmit = setup.shared_transmit.as_ref().map(|context| Arc::clone(&context.inner));
+        config.shared_receive = setup
+            .shared_receive
+            .as_ref()
+            .map(|context| context.start(&setup.receive, &receive))
+            .transpose()?;
+        let open = || {
+            let inner = domain.endpoint(&config.receive_queue(&receive))?;
+            Ok((inner.id(), inner))
+        };
+        let inner = match events {
+            Some(events) => events.admit((&self.head, None), open)?,
+            None => open()?.1,
+        };
+        let (transmit, receive) = (setup.transmit.clone(), setup.receive.clone());
+        Ok(self.live.get_or_init(|| Live { inner, transmit, receive, vector, directed: self.directed }))
+    }
+}
+
+impl Drop for Endpoint {
+    fn drop(&mut self) {
+        // Dropping a request rejects it.
+        drop(self.take_request());
+        let Some(live) = self.live.get() else { return };
+        if let Some(events) = &locked(&self.setup).events {
+            events.dismiss(live.inner.id());
+        }
+        let queues: Vec<&Queue> =
+            [&live.transmit, &live.receive].iter().filter_map(|each| each.queue.as_deref()).collect();
+        Queue::discarding(&queues, live.inner.id(), || live.inner.close().unwrap_or_else(say));
+    }
+}
+
+pub static OPS: fi_ops_ep = fi_ops_ep {
+    size: size_of::<fi_ops_ep>(),
+    cancel: Some(receive::cancel),
+    getopt: Some(getopt),
+    setopt: Some(setopt),
+    tx_ctx: Some(no5),
+    rx_ctx: Some(no5),
+    rx_size_left: Some(no1),
+    tx_size_left: Some(no1),
+};
+
+const NO_OPTION: Errno = Errno(libc::ENOPROTOOPT);
+
+/// The value of an option that reports one of the provider's limits.
+fn limit(handle: Fid, name: c_int) -> Outcome<usize> {
+    let fabric = handle.get::<Endpoint>().map(|endpoint| &endpoint.domain.fabric);
+    let limits = &fabric
+        .or(handle.get::<Passive>().map(|passive| &passive.fabric))
+        .ok_or(NO_OPTION)?
+        .inner
+        .info()
+        .attributes;
+    match name {
+        FI_OPT_CM_DATA_SIZE => Ok(limits.max_private_data),
+        FI_OPT_MAX_MSG_SIZE..=FI_OPT_MAX_RMA_SIZE => Ok(limits.max_message),
+        FI_OPT_MAX_ATOMIC_SIZE | FI_OPT_INJECT_ATOMIC_SIZE => Ok(limits.max_atomic),
+        FI_OPT_INJECT_MSG_SIZE..FI_OPT_INJECT_ATOMIC_SIZE => Ok(limits.max_inject),
+        _ => Err(NO_OPTION),
+    }
+}
+
+entry! {
+    pub fn open(domain: *mut fid_domain, info: *mut fi_info, out: *mut *mut fid_ep, context: *mut c_void) -> c_int {
+        let (domain, info) = (Domain::share(domain)?, Description::read(info)?);
+        if ![FI_EP_MSG, FI_EP_RDM].contains(&info.ep.type_) {
+            return Err(UNSUPPORTED);
+        }
+        let request = Some(info.handle).filter(|handle| Request::exists(*handle));
+        Endpoint {
+            head: head(Endpoint::fid(context)),
+            live: OnceLock::new(),
+            transmit_flags: info.tx.op_flags.into(),
+            receiving: Receiving::new(info.rx.op_flags),
+            connected: info.ep.type_ == FI_EP_MSG,
+            directed: (info.caps | info.rx.caps) & FI_DIRECTED_RECV != 0,
+            destination: info.destination,
+            setup: Mutex::new(Setup { address: info.source, request, ..Setup::default() }),
+            domain,
+        }
+        .give(out)
+    }
+
+    fn getopt(handle: *mut fid, level: c_int, name: c_int, out: *mut c_void, len: *mut usize) -> c_int {
+        let value = match (level, name) {
+            (FI_OPT_ENDPOINT, FI_OPT_MIN_MULTI_RECV) => Receiver::at(handle)?.receiving().min_free.load(Relaxed),
+            (FI_OPT_ENDPOINT, _) => limit(Fid::new(handle), name)?,
+            _ => return Err(NO_OPTION),
+        };
+        put_bytes(&value.to_ne_bytes(), out, len).map(|()| 0)
+    }
+
+    fn setopt(handle: *mut fid, level: c_int, name: c_int, value: *const c_void, len: usize) -> c_int {
+        let size = || Ok::<_, Errno>(usize::from_ne_bytes(array(value.cast::<u8>(), len)?.try_into().or(Err(INVALID))?));
+        match (level, name) {
+            (FI_OPT_ENDPOINT, FI_OPT_MIN_MULTI_RECV) => Receiver::at(handle)?.receiving().min_free.store(size()?, Relaxed),
+            // ferrofab never calls CUDA, so it keeps a ban on it, and has no use for leave.
+            (FI_OPT_ENDPOINT, FI_OPT_CUDA_API_PERMITTED) => {}
+            // A program may promise to use less than a limit.
+            (FI_OPT_ENDPOINT, _) => (limit(Fid::new(handle), name)? >= size()?).then_some(()).ok_or(INVALID)?,
+            _ => return Err(NO_OPTION),
+        }
+        Ok(0)
+    }
+}

@@ -1,0 +1,128 @@
+//! Error numbers for C, and the causes that they cannot carry.
+
+use std::any::Any;
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::ffi::{CString, c_char, c_int};
+use std::fmt::Display;
+use std::io::Write;
+use std::sync::{LazyLock, Mutex};
+
+use ferrofab::{Error, ErrorKind, Fault, Refused};
+use ferrofab_ofi_sys::*;
+
+use crate::abi::{locked, put_text};
+
+/// A positive error number.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Errno(pub c_int);
+
+pub type Outcome<T = ()> = Result<T, Errno>;
+
+pub const AGAIN: Errno = Errno(libc::EAGAIN);
+pub const INVALID: Errno = Errno(libc::EINVAL);
+pub const UNSUPPORTED: Errno = Errno(libc::ENOSYS);
+pub const NO_DATA: Errno = Errno(libc::ENODATA);
+pub const BAD_STATE: Errno = Errno(FI_EOPBADSTATE);
+pub const BAD_FLAGS: Errno = Errno(FI_EBADFLAGS);
+
+impl From<ErrorKind> for Errno {
+    fn from(kind: ErrorKind) -> Self {
+        Self(match kind {
+            ErrorKind::WouldBlock => libc::EAGAIN,
+            ErrorKind::InvalidArgument | ErrorKind::UnknownPeer => libc::EINVAL,
+            ErrorKind::Unsupported => libc::EOPNOTSUPP,
+            ErrorKind::TooLarge => libc::EMSGSIZE,
+            ErrorKind::WrongState => FI_EOPBADSTATE,
+            ErrorKind::Truncated => FI_ETRUNC,
+            ErrorKind::Cancelled => libc::ECANCELED,
+            ErrorKind::TimedOut => libc::ETIMEDOUT,
+            ErrorKind::Unreachable | ErrorKind::Rejected => libc::ECONNREFUSED,
+            ErrorKind::Unauthorised | ErrorKind::AccessDenied | ErrorKind::OutOfRange => libc::EACCES,
+            ErrorKind::PeerLost => libc::ECONNRESET,
+            ErrorKind::PeerClosed => libc::ENOTCONN,
+            ErrorKind::Protocol => libc::EPROTO,
+            ErrorKind::BadKey => libc::EKEYREJECTED,
+            ErrorKind::InUse => libc::EADDRINUSE,
+            ErrorKind::Exhausted => libc::ENOMEM,
+            ErrorKind::CountedError => FI_EAVAIL,
+            _ => libc::EIO,
+        })
+    }
+}
+
+impl From<Error> for Errno {
+    #[cold]
+    fn from(error: Error) -> Self {
+        log(&error);
+        error.kind().into()
+    }
+}
+
+impl From<Fault> for Errno {
+    #[cold]
+    fn from(fault: Fault) -> Self {
+        if !fault.would_block() {
+            log(fault);
+        }
+        fault.kind().into()
+    }
+}
+
+impl From<Refused> for Errno {
+    fn from(refused: Refused) -> Self {
+        refused.fault.into()
+    }
+}
+
+/// The panic has been printed already.
+#[cold]
+pub fn panicked<T>(_: Box<dyn Any + Send>) -> Outcome<T> {
+    Err(Errno(FI_EOTHER))
+}
+
+/// One write, so that the lines of many ranks do not mix.
+pub fn say(message: impl Display) {
+    let _ = std::io::stderr().write_all(format!("ferrofab: {message}\n").as_bytes());
+}
+
+/// Says why a call failed, if the user has asked libfabric for a log.
+pub fn log(message: impl Display) {
+    static WANTED: LazyLock<bool> = LazyLock::new(|| std::env::var_os("FI_LOG_LEVEL").is_some());
+    if *WANTED {
+        say(message);
+    }
+}
+
+/// The latest causes of error entries, each under the `prov_errno` that its entry had.
+static CAUSES: Mutex<VecDeque<(c_int, Fault)>> = Mutex::new(VecDeque::new());
+const CAUSES_KEPT: usize = 1024;
+
+/// The `prov_errno` by which [`explain`] finds `fault`.
+pub fn record(fault: Fault) -> c_int {
+    let mut causes = locked(&CAUSES);
+    let number = causes.back().map_or(1, |(last, _)| last % c_int::MAX + 1);
+    if causes.len() == CAUSES_KEPT {
+        causes.pop_front();
+    }
+    causes.push_back((number, fault));
+    number
+}
+
+/// `fi_cq_strerror` and `fi_eq_strerror`. Without a buffer, the text lasts until the thread's next call.
+///
+/// # Safety
+///
+/// `buffer` is null or writable for `len` bytes.
+pub unsafe fn explain(number: c_int, buffer: *mut c_char, len: usize) -> *const c_char {
+    thread_local!(static TEXT: RefCell<CString> = RefCell::default());
+    let cause = locked(&CAUSES).iter().find(|(each, _)| *each == number).map(|(_, fault)| fault.to_string());
+    let text = cause.unwrap_or_else(|| "no further cause is known".into());
+    if buffer.is_null() || len == 0 {
+        TEXT.set(CString::new(text).unwrap_or_default());
+        return TEXT.with_borrow(|text| text.as_ptr());
+    }
+    // SAFETY: the caller's promise.
+    unsafe { put_text(&text, buffer, len) };
+    buffer
+}

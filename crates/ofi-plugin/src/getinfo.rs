@@ -1,0 +1,274 @@
+//! `fi_getinfo`: what each of ferrofab's offers is in libfabric's terms, and whether it fits the hints.
+
+use std::ffi::{c_char, c_int};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::ptr::null_mut;
+
+use ferrofab::{Address, Capabilities, ErrorKind, Hints, Info};
+use ferrofab_ofi_sys::*;
+
+use crate::abi::{Fid, entry, pointer, put, text};
+use crate::cm::Passive;
+use crate::errors::{NO_DATA, Outcome, log, say};
+use crate::info::Description;
+use crate::{receive, send};
+
+/// Set when a utility provider looks for something to layer on. ferrofab needs none.
+const LAYERING: u64 = 1 << 59;
+
+const PRIMARY: u64 = FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC;
+const MESSAGE_WAYS: u64 = FI_SEND | FI_RECV;
+const RMA_WAYS: u64 = FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
+/// These change what calls mean, so a caller who names capabilities gets them only by asking.
+const ON_REQUEST: u64 = FI_DIRECTED_RECV | FI_SOURCE | FI_RMA_EVENT;
+const TRANSMIT: u64 = PRIMARY | FI_SEND | FI_READ | FI_WRITE | FI_FENCE;
+const RECEIVE: u64 = PRIMARY | FI_RECV | FI_REMOTE_READ | FI_REMOTE_WRITE | FI_MULTI_RECV | ON_REQUEST;
+
+/// A read may see a later write, except among atomics.
+const ORDER: u64 = FI_ORDER_SAS
+    | FI_ORDER_SAW
+    | FI_ORDER_RAW
+    | FI_ORDER_WAW
+    | FI_ORDER_RMA_RAW
+    | FI_ORDER_RMA_WAW
+    | FI_ORDER_ATOMIC_RAR
+    | FI_ORDER_ATOMIC_RAW
+    | FI_ORDER_ATOMIC_WAR
+    | FI_ORDER_ATOMIC_WAW;
+
+const ONE_SIDED: c_int = FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
+/// Objects are limited only by memory and descriptors.
+const MANY: usize = 1 << 16;
+
+/// The offers of the transport that `FERROFAB_PROVIDER` names, or else of auto.
+pub fn offers(hints: Hints) -> Outcome<Vec<Info>> {
+    let named = hints.settings.text(&ferrofab::settings::PROVIDER).to_ascii_lowercase();
+    if named.starts_with("ofi") {
+        // Its own discovery asks libfabric, and so leads here.
+        log("FERROFAB_PROVIDER names libfabric itself, so the plug-in offers nothing");
+        return Err(NO_DATA);
+    }
+    let hints = hints.provider(if named.is_empty() { "auto" } else { &named });
+    ferrofab::discover(&hints).map_err(|error| {
+        let mistyped =
+            error.kind() == ErrorKind::InvalidArgument || error.message().starts_with("there is no");
+        if mistyped {
+            say(error)
+        } else {
+            log(error)
+        }
+        NO_DATA
+    })
+}
+
+/// One name for each offer, since `fi_fabric` is given nothing else.
+pub fn fabric_name(offer: &Info) -> String {
+    format!("{}@{}", offer.fabric, offer.device)
+}
+
+/// The addresses of a node and a service, IPv4 first. With no node, `absent` are the hosts.
+pub fn resolve(node: Option<&str>, service: Option<&str>, absent: &[SocketAddr]) -> Outcome<Vec<SocketAddr>> {
+    let mut found = match node {
+        Some(node) => Address::resolve(node)?.iter().filter_map(Address::socket).collect(),
+        None => absent.to_vec(),
+    };
+    if let Some(service) = service {
+        let port = port(service.trim()).ok_or(NO_DATA)?;
+        found.iter_mut().for_each(|address| address.set_port(port));
+    }
+    found.sort_by_key(SocketAddr::is_ipv6);
+    found.dedup();
+    Ok(found)
+}
+
+fn port(service: &str) -> Option<u16> {
+    if let Ok(port) = service.parse() {
+        return Some(port);
+    }
+    let (name, mut found) = (std::ffi::CString::new(service).ok()?, null_mut());
+    // SAFETY: the name is a C string, and the list is read only if it was made, and then freed.
+    unsafe {
+        (libc::getaddrinfo(std::ptr::null(), name.as_ptr(), std::ptr::null(), &raw mut found) == 0)
+            .then_some(())?;
+        let address = sockaddr::read((*found).ai_addr.cast());
+        libc::freeaddrinfo(found);
+        Some(address?.0.port())
+    }
+}
+
+fn capabilities(offer: &Info, wanted: u64) -> Option<u64> {
+    let reach = [(Capabilities::LOCAL_COMM, FI_LOCAL_COMM), (Capabilities::REMOTE_COMM, FI_REMOTE_COMM)];
+    let reach: u64 =
+        reach.iter().filter(|(ours, _)| offer.capabilities.contains(*ours)).map(|pair| pair.1).sum();
+    let all = TRANSMIT | RECEIVE | reach;
+    if wanted == 0 {
+        return Some(all);
+    }
+    let primary = if wanted & PRIMARY == 0 { PRIMARY } else { wanted & PRIMARY };
+    let ways = |kinds, ways| if primary & kinds != 0 && wanted & ways == 0 { ways } else { 0 };
+    let ways = ways(FI_MSG | FI_TAGGED, MESSAGE_WAYS) | ways(FI_RMA | FI_ATOMIC, RMA_WAYS);
+    (wanted & !(all | FI_REMOTE_CQ_DATA) == 0)
+        .then_some(wanted | primary | ways | reach | FI_MULTI_RECV | FI_FENCE)
+}
+
+fn or<T: Default + PartialEq>(asked: T, otherwise: T) -> T {
+    if asked == T::default() { otherwise } else { asked }
+}
+
+fn describe(offer: &Info, ep_type: fi_ep_type, hints: &Description) -> Option<Description> {
+    let (limits, source) = (&offer.attributes, offer.address.socket()?);
+    let asked = hints.caps | hints.tx.caps | hints.rx.caps;
+    let caps = capabilities(offer, if asked == 0 { 0 } else { asked | hints.domain.caps })?;
+    // Atomics and remote counters need the owner's processor, so their windows cannot be one-sided.
+    let one_sided = offer.capabilities.contains(Capabilities::ONE_SIDED)
+        && hints.domain.mr_mode & ONE_SIDED == ONE_SIDED
+        && caps & (FI_RMA | FI_ATOMIC | FI_RMA_EVENT) == FI_RMA;
+    let contexts = |asked| if asked == FI_SHARED_CONTEXT { asked } else { 1 };
+    let progress = |asked| if asked == FI_PROGRESS_AUTO { asked } else { FI_PROGRESS_MANUAL };
+    Some(Description {
+        caps,
+        format: if source.is_ipv4() { FI_SOCKADDR_IN } else { FI_SOCKADDR_IN6 },
+        source: Some(source),
+        destination: hints.destination,
+        handle: hints.handle,
+        fabric_name: Some(fabric_name(offer)),
+        domain_name: Some(offer.device.clone()),
+        tx: fi_tx_attr {
+            caps: caps & TRANSMIT,
+            op_flags: hints.tx.op_flags,
+            msg_order: ORDER,
+            inject_size: limits.max_inject,
+            size: limits.transmit_depth,
+            iov_limit: limits.max_parts,
+            rma_iov_limit: 1,
+            ..Default::default()
+        },
+        rx: fi_rx_attr {
+            caps: caps & RECEIVE,
+            op_flags: hints.rx.op_flags,
+            msg_order: ORDER,
+            // Programs size arrays by this, so the whole depth is reported only to one who asks for it.
+            size: hints.rx.size.max(MANY).min(limits.receive_depth),
+            iov_limit: limits.max_parts,
+            ..Default::default()
+        },
+        ep: fi_ep_attr {
+            type_: ep_type,
+            protocol_version: 1,
+            max_msg_size: limits.max_message,
+            max_order_raw_size: limits.max_message,
+            max_order_war_size: limits.max_atomic,
+            max_order_waw_size: limits.max_message,
+            mem_tag_format: if hints.ep.mem_tag_format >> 16 == 0 {
+                0xAAAA_AAAA_AAAA_AAAA
+            } else {
+                hints.ep.mem_tag_format
+            },
+            tx_ctx_cnt: contexts(hints.ep.tx_ctx_cnt),
+            rx_ctx_cnt: contexts(hints.ep.rx_ctx_cnt),
+            ..Default::default()
+        },
+        domain: fi_domain_attr {
+            threading: or(hints.domain.threading, FI_THREAD_SAFE),
+            control_progress: or(hints.domain.control_progress, FI_PROGRESS_MANUAL),
+            __bindgen_anon_1: fi_domain_attr__bindgen_ty_1 { progress: progress(hints.progress()) },
+            resource_mgmt: FI_RM_ENABLED,
+            av_type: hints.domain.av_type,
+            mr_mode: match hints.domain.mr_mode {
+                FI_MR_SCALABLE => FI_MR_SCALABLE,
+                _ if one_sided => ONE_SIDED,
+                _ => 0,
+            },
+            mr_key_size: 8,
+            cq_data_size: 8,
+            cq_cnt: MANY,
+            ep_cnt: MANY,
+            tx_ctx_cnt: MANY,
+            rx_ctx_cnt: MANY,
+            max_ep_tx_ctx: 1,
+            max_ep_rx_ctx: 1,
+            max_ep_stx_ctx: MANY,
+            max_ep_srx_ctx: MANY,
+            cntr_cnt: MANY,
+            mr_iov_limit: 1,
+            caps: caps & (FI_LOCAL_COMM | FI_REMOTE_COMM),
+            max_err_data: limits.max_private_data,
+            mr_cnt: u32::MAX as usize,
+            max_cntr_value: u64::MAX,
+            max_err_cntr_value: u64::MAX,
+            ..Default::default()
+        },
+    })
+}
+
+fn fits(ours: &Description, hints: &Description) -> bool {
+    macro_rules! enough {
+        ($($part:ident: $($field:ident)*;)*) => { true $($(&& hints.$part.$field <= ours.$part.$field)*)* };
+    }
+    let within = |asked: u64, offered: u64| asked & !offered == 0;
+    let named = |asked: &Option<String>, name: &Option<String>| asked.is_none() || asked == name;
+    let same_family = |address: Option<SocketAddr>| {
+        address.is_none_or(|address| address.is_ipv4() == (ours.format == FI_SOCKADDR_IN))
+    };
+    [FI_FORMAT_UNSPEC, FI_SOCKADDR, FI_SOCKADDR_IP, ours.format].contains(&hints.format)
+        && [FI_EP_UNSPEC, ours.ep.type_].contains(&hints.ep.type_)
+        && same_family(hints.destination)
+        && named(&hints.fabric_name, &ours.fabric_name)
+        && named(&hints.domain_name, &ours.domain_name)
+        && hints.domain.mr_mode != FI_MR_BASIC
+        && within(hints.domain.caps, ours.domain.caps)
+        && within(hints.tx.msg_order | hints.rx.msg_order, ORDER)
+        && within(hints.tx.op_flags, send::FLAGS)
+        && within(hints.rx.op_flags, receive::DEFAULT_FLAGS)
+        && enough! {
+            tx: comp_order inject_size size iov_limit rma_iov_limit;
+            rx: comp_order size iov_limit;
+            ep: protocol protocol_version max_msg_size tx_ctx_cnt rx_ctx_cnt auth_key_size;
+            ep: max_order_raw_size max_order_war_size max_order_waw_size;
+            domain: mr_key_size cq_data_size cq_cnt ep_cnt cntr_cnt mr_cnt mr_iov_limit auth_key_size;
+            domain: tx_ctx_cnt rx_ctx_cnt max_ep_tx_ctx max_ep_rx_ctx max_ep_stx_ctx max_ep_srx_ctx;
+        }
+}
+
+/// Everything that fits hints whose addresses are settled.
+fn matches(hints: &Description) -> Vec<Description> {
+    let mut wanted = Hints::new();
+    wanted.source = hints.source.map(|address| address.to_string());
+    wanted.destination = hints.destination.map(|address| address.to_string());
+    let offers = offers(wanted).unwrap_or_default();
+    let each = |offer| [FI_EP_RDM, FI_EP_MSG].map(|ep_type| describe(offer, ep_type, hints));
+    offers.iter().flat_map(each).flatten().filter(|ours| fits(ours, hints)).collect()
+}
+
+entry! {
+    pub fn getinfo(
+        api: u32, node: *const c_char, service: *const c_char, flags: u64, hints: *const fi_info, out: *mut *mut fi_info,
+    ) -> c_int {
+        if flags & LAYERING != 0 || api < version(1, 5) {
+            return Err(NO_DATA);
+        }
+        let mut hints = if hints.is_null() { Description::default() } else { Description::read(hints).or(Err(NO_DATA))? };
+        if let Some(passive) = Fid::new(pointer(hints.handle)).get::<Passive>() {
+            hints.source = passive.address().ok();
+        }
+        let (node, service, local) = (text(node), text(service), flags & FI_SOURCE != 0);
+        let mut found = Vec::new();
+        if node.is_none() && service.is_none() {
+            found = matches(&hints);
+        } else {
+            let absent = match local {
+                true => [(Ipv4Addr::UNSPECIFIED, 0).into(), (Ipv6Addr::UNSPECIFIED, 0).into()],
+                false => [(Ipv4Addr::LOCALHOST, 0).into(), (Ipv6Addr::LOCALHOST, 0).into()],
+            };
+            for address in resolve(node.as_deref(), service.as_deref(), &absent).or(Err(NO_DATA))? {
+                *(if local { &mut hints.source } else { &mut hints.destination }) = Some(address);
+                found.extend(matches(&hints));
+            }
+        }
+        if found.is_empty() {
+            return Err(NO_DATA);
+        }
+        put(out, found.iter().rev().try_fold(null_mut(), |next, each| each.to_c(next, None))?)?;
+        Ok(0)
+    }
+}

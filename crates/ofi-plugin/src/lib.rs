@@ -1,0 +1,41 @@
+//! ferrofab as a provider that libfabric loads: a translation of the C calls onto the raw layer.
+//!
+//! It imports no symbol from libfabric, so one file loads under every version. `docs/libfabric.md` is its manual.
+
+mod abi;
+mod atomic;
+mod av;
+mod cm;
+mod counter;
+mod cq;
+mod domain;
+mod endpoint;
+mod eq;
+mod errors;
+mod fabric;
+mod getinfo;
+mod info;
+mod mr;
+mod receive;
+mod rma;
+mod send;
+mod shared;
+
+use ferrofab_ofi_sys::{fi_context, fi_provider, version};
+
+/// libfabric keeps its own flags in `context`, so this must be writable.
+static mut PROVIDER: fi_provider = fi_provider {
+    version: version(0, 1),
+    fi_version: version(2, 6),
+    context: fi_context { internal: [std::ptr::null_mut(); 4] },
+    name: c"ferrofab".as_ptr(),
+    getinfo: Some(getinfo::getinfo),
+    fabric: Some(fabric::open),
+    cleanup: None,
+};
+
+/// What libfabric calls once it has loaded the library.
+#[unsafe(no_mangle)]
+pub extern "C" fn fi_prov_ini() -> *mut fi_provider {
+    &raw mut PROVIDER
+}

@@ -1,0 +1,180 @@
+//! `fid_mr`, and the caller's buffers as the library's raw memory.
+
+use std::collections::HashMap;
+use std::ffi::{c_int, c_void};
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+
+use ferrofab::{Access, ErrorKind, Memory, Registration, Window, WindowConfig};
+use ferrofab_ofi_sys::*;
+
+use crate::abi::*;
+use crate::counter::Counter;
+use crate::domain::Domain;
+use crate::endpoint::Endpoint;
+use crate::errors::{BAD_FLAGS, Errno, INVALID, Outcome, UNSUPPORTED};
+
+/// What a device has registered, by descriptor. A descriptor is a number and is only a hint, since programs
+/// pass stale ones and those of other regions.
+#[derive(Default)]
+pub struct Registrations {
+    last: AtomicU64,
+    known: Mutex<HashMap<u64, (Range<usize>, Box<Registration>)>>,
+}
+
+impl Registrations {
+    #[inline(never)]
+    fn covering(&self, descriptor: *mut c_void, range: Range<usize>) -> Option<*const Registration> {
+        let known = (self.last.load(Ordering::Relaxed) > 0).then(|| locked(&self.known))?;
+        let (covered, registration) = known.get(&number(descriptor))?;
+        (covered.start <= range.start && range.end <= covered.end).then_some(&raw const **registration)
+    }
+
+    /// # Safety
+    ///
+    /// As [`Memory::raw`] for the range. The region of `descriptor` stays open while an operation uses it.
+    #[inline(always)]
+    pub unsafe fn memory(&self, ptr: *const c_void, len: usize, descriptor: *mut c_void) -> Outcome<Memory> {
+        if ptr.is_null() && len > 0 {
+            return Err(INVALID);
+        }
+        let range = ptr.addr()..ptr.addr().saturating_add(len);
+        let registration = if descriptor.is_null() { None } else { self.covering(descriptor, range) };
+        // SAFETY: the caller's promise, and the registration is boxed until its region closes.
+        Ok(unsafe { Memory::raw(ptr.cast_mut().cast(), len, registration.map(|each| &*each)) })
+    }
+
+    /// # Safety
+    ///
+    /// As [`memory`](Self::memory) for each of the `count` parts. `descriptors` is null or has one for each.
+    #[inline(always)]
+    pub unsafe fn list(
+        &self,
+        parts: *const iovec,
+        descriptors: *mut *mut c_void,
+        count: usize,
+    ) -> Outcome<Memory> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let part = |(index, part): (usize, &iovec)| {
+                let descriptor =
+                    if descriptors.is_null() { std::ptr::null_mut() } else { *descriptors.add(index) };
+                self.memory(part.iov_base, part.iov_len, descriptor)
+            };
+            match array(parts, count)? {
+                [] => Ok(Memory::empty()),
+                [one] => part((0, one)),
+                many => many.iter().enumerate().map(part).collect(),
+            }
+        }
+    }
+}
+
+#[repr(C)]
+pub struct Region {
+    head: Head<fid_mr>,
+    /// Only a region with a remote right has one.
+    window: Mutex<Option<(Arc<dyn Window>, WindowConfig)>>,
+    counter: Mutex<Option<Arc<Counter>>>,
+    descriptor: u64,
+    domain: Arc<Domain>,
+}
+
+// SAFETY: it starts with its head.
+unsafe impl Object for Region {
+    const CLASS: usize = FI_CLASS_MR;
+
+    fn bind(&self, other: Fid, flags: u64) -> Outcome {
+        // Every endpoint of the domain serves the region as it is.
+        if other.get::<Endpoint>().is_some() {
+            return Ok(());
+        }
+        let counter = other.share::<Counter>().ok_or(INVALID)?;
+        (flags == FI_REMOTE_WRITE).then_some(()).ok_or(BAD_FLAGS)?;
+        if let Some((window, config)) = &mut *locked(&self.window) {
+            config.key.ok_or(UNSUPPORTED)?;
+            // A window gets its counter as it opens.
+            *window = self.domain.inner.window(window.close()?, &config.clone().counter(&counter.inner))?;
+        }
+        *locked(&self.counter) = Some(counter);
+        Ok(())
+    }
+
+    unsafe fn control(&self, command: c_int, _: *mut c_void) -> Outcome {
+        (command == FI_ENABLE).then_some(()).ok_or(UNSUPPORTED)
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        locked(&self.domain.registrations.known).remove(&self.descriptor);
+    }
+}
+
+fn window_config(domain: &Domain, access: u64, key: u64) -> Option<WindowConfig> {
+    let one_sided = domain.description.is_one_sided();
+    let mut rights = Access::empty();
+    rights.set(Access::READ, access & FI_REMOTE_READ != 0);
+    rights.set(Access::WRITE, access & FI_REMOTE_WRITE != 0);
+    rights.set(Access::ATOMIC, access & FI_REMOTE_WRITE != 0 && !one_sided);
+    let mut config = WindowConfig::new(rights);
+    config.key = (!one_sided).then_some(key);
+    (!rights.is_empty()).then_some(config)
+}
+
+pub static OPS: fi_ops_mr =
+    fi_ops_mr { size: size_of::<fi_ops_mr>(), reg: Some(reg), regv: Some(regv), regattr: Some(regattr) };
+
+entry! {
+    fn reg(
+        domain: *mut fid, start: *const c_void, len: usize, access: u64, offset: u64, key: u64, flags: u64,
+        out: *mut *mut fid_mr, context: *mut c_void,
+    ) -> c_int {
+        let domain = Domain::share(domain)?;
+        // No window spans the whole address space. MPI then uses messages for dynamic windows.
+        array(start.cast::<u8>(), len)?;
+        (offset == 0).then_some(()).ok_or(INVALID)?;
+        (flags & !FI_RMA_EVENT == 0).then_some(()).ok_or(BAD_FLAGS)?;
+        let (start, mut key, mut window, mut descriptor) = (start.cast_mut().cast::<u8>(), key, None, 0);
+        if let Some(config) = window_config(&domain, access, key) {
+            let opened = domain.inner.window(Memory::raw(start, len, None), &config).map_err(|refused| {
+                if refused.fault.kind() == ErrorKind::InUse { Errno(FI_ENOKEY) } else { refused.into() }
+            })?;
+            key = opened.descriptor().one_sided.map_or(key, |(_, device_key)| device_key);
+            window = Some((opened, config));
+        }
+        // Registering only saves time, so memory that a device will not take does without.
+        let local = access & (FI_SEND | FI_RECV | FI_READ | FI_WRITE) != 0 && len > 0;
+        let registration = local.then(|| domain.inner.register(start, len).ok()).flatten();
+        if let Some(registration) = registration.filter(|made| made.issuer() != 0) {
+            descriptor = domain.registrations.last.fetch_add(1, Ordering::Relaxed) + 1;
+            let range = start.addr()..start.addr() + len;
+            locked(&domain.registrations.known).insert(descriptor, (range, Box::new(registration)));
+        }
+        let head = Head::new(fid_mr { fid: Region::fid(context), mem_desc: pointer(descriptor), key });
+        Region { head, window: Mutex::new(window), counter: Mutex::default(), descriptor, domain }.give(out)
+    }
+
+    fn regv(
+        domain: *mut fid, parts: *const iovec, count: usize, access: u64, offset: u64, key: u64, flags: u64,
+        out: *mut *mut fid_mr, context: *mut c_void,
+    ) -> c_int {
+        (flags & !FI_RMA_EVENT == 0).then_some(()).ok_or(BAD_FLAGS)?;
+        let [part] = array(parts, count)? else { return Err(INVALID) };
+        Ok(reg(domain, part.iov_base, part.iov_len, access, offset, key, flags, out, context))
+    }
+
+    // Only the fields that 1.17 has are read, and through the pointer, since the structure may end there.
+    fn regattr(domain: *mut fid, attr: *const fi_mr_attr, flags: u64, out: *mut *mut fid_mr) -> c_int {
+        given(attr.cast::<u8>())?;
+        if (*attr).auth_key_size != 0 {
+            return Err(UNSUPPORTED);
+        }
+        if Domain::at(domain)?.fabric.api_version >= version(1, 10) && (*attr).iface != FI_HMEM_SYSTEM {
+            return Err(UNSUPPORTED);
+        }
+        let (parts, count) = ((*attr).__bindgen_anon_1.mr_iov, (*attr).iov_count);
+        Ok(regv(domain, parts, count, (*attr).access, (*attr).offset, (*attr).requested_key, flags, out, (*attr).context))
+    }
+}

@@ -1,0 +1,261 @@
+//! Receiving, peeking and cancelling, on an endpoint or a shared context.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+
+use ferrofab::{Envelope, ErrorKind, Memory, Peek, RecvOptions, Refused};
+use ferrofab_ofi_sys::*;
+
+use crate::abi::*;
+use crate::cq::{Entry, Failure, Queue};
+use crate::endpoint::{Endpoint, Live};
+use crate::errors::{BAD_FLAGS, BAD_STATE, Errno, INVALID, Outcome};
+use crate::mr::Registrations;
+use crate::shared::SharedReceive;
+
+/// What the calls without flags may be given as their default.
+pub const DEFAULT_FLAGS: u64 = FI_COMPLETION | FI_MULTI_RECV;
+const FLAGS: u64 = DEFAULT_FLAGS | FI_MORE | FI_RECV | FI_MSG | FI_TAGGED | FI_REMOTE_CQ_DATA;
+
+/// What both kinds of receiver keep.
+pub struct Receiving {
+    pub flags: AtomicU64,
+    /// `FI_OPT_MIN_MULTI_RECV`.
+    pub min_free: AtomicUsize,
+    /// By the context that claimed them.
+    claimed: Mutex<HashMap<u64, Envelope>>,
+}
+
+impl Receiving {
+    pub fn new(flags: u64) -> Self {
+        Self { flags: flags.into(), min_free: 16384.into(), claimed: Mutex::default() }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Receiver<'a> {
+    Endpoint(&'a Endpoint),
+    Shared(&'a SharedReceive),
+}
+
+/// What a receive matches, and its context.
+#[derive(Clone, Copy)]
+struct Wanted {
+    source: fi_addr_t,
+    tag: Option<u64>,
+    ignore: u64,
+    context: Context,
+}
+
+#[inline(always)]
+fn untagged(source: fi_addr_t, context: Context) -> Wanted {
+    Wanted { source, tag: None, ignore: 0, context }
+}
+
+#[inline(always)]
+fn tagged(source: fi_addr_t, tag: u64, ignore: u64, context: Context) -> Wanted {
+    Wanted { source, tag: Some(tag), ignore, context }
+}
+
+/// Programs that expect only empty messages post no buffer, whatever length they give.
+#[inline(always)]
+fn capacity(room: Room, len: usize) -> usize {
+    if room.is_null() { 0 } else { len }
+}
+
+/// In libfabric a receive can be posted after the peer has closed in good order, and then waits.
+#[cold]
+fn refused(endpoint: &Endpoint, live: &Live, options: &RecvOptions, refused: Refused) -> Outcome {
+    match &live.receive.queue {
+        _ if refused.fault.kind() != ErrorKind::PeerClosed => return Err(endpoint.refusal(refused.fault)),
+        Some(queue) => queue.strand(live.inner.id(), Entry::receive(options.context, options.tag.is_some())),
+        None => {}
+    }
+    Ok(())
+}
+
+impl<'a> Receiver<'a> {
+    /// # Safety
+    ///
+    /// As [`Fid::new`].
+    #[inline(always)]
+    pub unsafe fn at<F>(handle: *mut F) -> Outcome<Self> {
+        // SAFETY: the caller's promise.
+        let handle = unsafe { Fid::new(handle) };
+        handle.get().map(Self::Endpoint).or_else(|| handle.get().map(Self::Shared)).ok_or(INVALID)
+    }
+
+    #[inline(always)]
+    pub fn receiving(self) -> &'a Receiving {
+        match self {
+            Self::Endpoint(endpoint) => &endpoint.receiving,
+            Self::Shared(context) => &context.receiving,
+        }
+    }
+
+    #[inline(always)]
+    fn options(self, wanted: Wanted) -> Outcome<RecvOptions> {
+        let mut options = RecvOptions::new().ignore(wanted.ignore).context(number(wanted.context));
+        options.tag = wanted.tag;
+        if let Self::Endpoint(endpoint) = self {
+            options.peer = endpoint.live()?.source(wanted.source);
+        }
+        Ok(options)
+    }
+
+    /// Without `flags`, the receiver's own hold.
+    #[inline(always)]
+    fn post(
+        self,
+        memory: impl FnOnce(&Registrations) -> Outcome<Memory>,
+        mut options: RecvOptions,
+        flags: Option<u64>,
+    ) -> Outcome<isize> {
+        let receiving = self.receiving();
+        // A default of `FI_MULTI_RECV` is for untagged receives.
+        let default =
+            || receiving.flags.load(Relaxed) & if options.tag.is_some() { FI_COMPLETION } else { !0 };
+        let flags = flags.unwrap_or_else(default);
+        if flags & FI_MULTI_RECV != 0 {
+            options.multi = Some(receiving.min_free.load(Relaxed));
+        }
+        match self {
+            Self::Endpoint(endpoint) => {
+                let live = endpoint.live()?;
+                options.silent = live.receive.is_silent(flags);
+                let posted = live.inner.recv(memory(&endpoint.domain.registrations)?, &options);
+                posted.or_else(|why| refused(endpoint, live, &options, why))?;
+            }
+            Self::Shared(context) => context.recv(memory(&context.domain.registrations)?, options, flags)?,
+        }
+        Ok(0)
+    }
+
+    #[inline(always)]
+    fn recv(
+        self,
+        memory: impl FnOnce(&Registrations) -> Outcome<Memory>,
+        wanted: Wanted,
+        flags: Option<u64>,
+    ) -> Outcome<isize> {
+        self.post(memory, self.options(wanted)?, flags)
+    }
+
+    fn queue(self) -> Outcome<Arc<Queue>> {
+        match self {
+            Self::Endpoint(endpoint) => endpoint.live()?.receive.queue.clone(),
+            Self::Shared(context) => context.started.get().and_then(|started| started.queue.upgrade()),
+        }
+        .ok_or(Errno(FI_ENOCQ))
+    }
+
+    /// Reports a message that was looked at or discarded, or that there was none.
+    fn report(queue: &Queue, options: &RecvOptions, found: Option<Envelope>) -> Outcome<isize> {
+        let mut entry = Entry { tag: options.tag.unwrap_or(0), ..Entry::receive(options.context, true) };
+        if let Some(Envelope { len, tag, data, peer, .. }) = found {
+            (entry.len, entry.tag, entry.data) = (len, tag, data.unwrap_or(0));
+            entry.flags |= data.map_or(0, |_| FI_REMOTE_CQ_DATA);
+            entry.source = peer.map_or(FI_ADDR_NOTAVAIL, |peer| peer.index().into());
+        }
+        queue.push(
+            entry,
+            found.is_none().then_some(Failure { errno: Errno(libc::ENOMSG), lost: 0, cause: None }),
+        );
+        Ok(0)
+    }
+
+    fn peek(self, options: &RecvOptions, flags: u64) -> Outcome<isize> {
+        let action = match flags {
+            _ if flags & FI_DISCARD != 0 => Peek::Discard,
+            _ if flags & FI_CLAIM != 0 => Peek::Claim,
+            _ => Peek::Look,
+        };
+        let queue = self.queue()?;
+        let found = match self {
+            Self::Endpoint(endpoint) => endpoint.live()?.inner.peek(options, action),
+            Self::Shared(context) => context.started.get().ok_or(BAD_STATE)?.inner.peek(options, action),
+        }?;
+        if let Some(envelope) = found.filter(|envelope| envelope.claim.is_some()) {
+            locked(&self.receiving().claimed).insert(options.context, envelope);
+        }
+        Self::report(&queue, options, found)
+    }
+
+    fn finish_claim(
+        self,
+        memory: impl FnOnce(&Registrations) -> Outcome<Memory>,
+        options: RecvOptions,
+        flags: u64,
+    ) -> Outcome<isize> {
+        let mut claimed = locked(&self.receiving().claimed);
+        let envelope = *claimed.get(&options.context).ok_or(INVALID)?;
+        let claim = envelope.claim.ok_or(INVALID)?;
+        if flags & FI_DISCARD == 0 {
+            self.post(memory, options.peer(None).claim(claim), Some(flags))?;
+        } else {
+            match self {
+                Self::Endpoint(endpoint) => endpoint.live()?.inner.discard(claim),
+                Self::Shared(context) => context.started.get().ok_or(BAD_STATE)?.inner.discard(claim),
+            }?;
+            Self::report(&*self.queue()?, &options, Some(envelope))?;
+        }
+        claimed.remove(&options.context);
+        Ok(0)
+    }
+}
+
+entry! {
+    pub fn recv(ep: *mut fid_ep, room: Room, len: usize, desc: Desc, source: u64, context: Context) -> isize {
+        Receiver::at(ep)?.recv(|known| known.memory(room, capacity(room, len), desc), untagged(source, context), None)
+    }
+
+    pub fn trecv(
+        ep: *mut fid_ep, room: Room, len: usize, desc: Desc, source: u64, tag: u64, ignore: u64, context: Context,
+    ) -> isize {
+        Receiver::at(ep)?.recv(|known| known.memory(room, capacity(room, len), desc), tagged(source, tag, ignore, context), None)
+    }
+
+    pub fn recvv(ep: *mut fid_ep, parts: *const iovec, descs: *mut Desc, count: usize, source: u64, context: Context) -> isize {
+        Receiver::at(ep)?.recv(|known| known.list(parts, descs, count), untagged(source, context), None)
+    }
+
+    pub fn trecvv(
+        ep: *mut fid_ep, parts: *const iovec, descs: *mut Desc, count: usize, source: u64, tag: u64, ignore: u64,
+        context: Context,
+    ) -> isize {
+        Receiver::at(ep)?.recv(|known| known.list(parts, descs, count), tagged(source, tag, ignore, context), None)
+    }
+
+    pub fn recvmsg(ep: *mut fid_ep, msg: *const fi_msg, flags: u64) -> isize {
+        let msg = given(msg)?;
+        (flags & !FLAGS == 0).then_some(()).ok_or(BAD_FLAGS)?;
+        let memory = |known: &Registrations| known.list(msg.msg_iov, msg.desc, msg.iov_count);
+        Receiver::at(ep)?.recv(memory, untagged(msg.addr, msg.context), Some(flags))
+    }
+
+    pub fn trecvmsg(ep: *mut fid_ep, msg: *const fi_msg_tagged, flags: u64) -> isize {
+        let (receiver, msg) = (Receiver::at(ep)?, given(msg)?);
+        let memory = |known: &Registrations| known.list(msg.msg_iov, msg.desc, msg.iov_count);
+        let options = receiver.options(tagged(msg.addr, msg.tag, msg.ignore, msg.context))?;
+        match flags & !FLAGS {
+            0 => receiver.post(memory, options, Some(flags)),
+            other if other & !(FI_PEEK | FI_CLAIM | FI_DISCARD) != 0 || other == FI_DISCARD => Err(BAD_FLAGS),
+            other if other & FI_PEEK != 0 => receiver.peek(&options, flags),
+            _ => receiver.finish_claim(memory, options, flags),
+        }
+    }
+
+    pub fn cancel(handle: *mut fid, context: Context) -> isize {
+        match Receiver::at(handle)? {
+            Receiver::Shared(shared) => shared.cancel(number(context)),
+            Receiver::Endpoint(endpoint) => {
+                let live = endpoint.live()?;
+                if let (false, Some(queue)) = (live.inner.cancel(number(context)), &live.receive.queue) {
+                    queue.cancel(live.inner.id(), number(context));
+                }
+            }
+        }
+        Ok(0)
+    }
+}

@@ -1,0 +1,134 @@
+//! RMA reads and writes.
+
+use ferrofab::{Memory, RmaOptions, WindowDescriptor};
+use ferrofab_ofi_sys::*;
+
+use crate::abi::*;
+use crate::endpoint::Endpoint;
+use crate::errors::{INVALID, Outcome};
+use crate::mr::Registrations;
+use crate::send::{checked, remote_data};
+
+/// Where an RMA or atomic operation goes, and how.
+#[derive(Clone, Copy)]
+pub struct Target {
+    pub peer: fi_addr_t,
+    pub address: u64,
+    pub key: u64,
+    pub data: Option<u64>,
+    pub context: Context,
+    /// Without these, the endpoint's own hold.
+    pub flags: Option<u64>,
+}
+
+pub fn at(peer: fi_addr_t, address: u64, key: u64, context: Context) -> Target {
+    Target { peer, address, key, data: None, context, flags: None }
+}
+
+impl Target {
+    fn data(self, data: u64) -> Self {
+        Self { data: Some(data), ..self }
+    }
+
+    /// The target of one of the calls that take a message structure.
+    pub fn flagged(self, flags: u64, data: u64) -> Outcome<Self> {
+        Ok(Self { data: remote_data(flags, data), flags: Some(checked(flags)?), ..self })
+    }
+
+    /// The options, and the flags in force.
+    pub fn options(self, endpoint: &Endpoint) -> Outcome<(RmaOptions, u64)> {
+        let (live, flags) = (endpoint.live()?, self.flags.unwrap_or_else(|| endpoint.flags()));
+        let mut window = WindowDescriptor::from_key(self.key);
+        // A virtual address is an offset into a window that starts at zero.
+        window.one_sided = endpoint.domain.description.is_one_sided().then_some((0, self.key));
+        let mut options =
+            RmaOptions::at(&window, self.address).peer(live.peer(self.peer)).context(number(self.context));
+        (options.data, options.silent) = (self.data, live.transmit.is_silent(flags));
+        (options.more, options.fence) = (flags & FI_MORE != 0, flags & FI_FENCE != 0);
+        Ok((options, flags))
+    }
+}
+
+/// # Safety
+///
+/// `ep` is open, and what `memory` gives may be used until the operation completes.
+unsafe fn post<const WRITES: bool>(
+    ep: *mut fid_ep,
+    memory: impl FnOnce(&Registrations) -> Outcome<Memory>,
+    target: Target,
+) -> Outcome<isize> {
+    // SAFETY: the caller's promise.
+    let endpoint = unsafe { Endpoint::at(ep) }?;
+    let ((options, flags), inner) = (target.options(endpoint)?, &endpoint.live()?.inner);
+    let memory = memory(&endpoint.domain.registrations)?;
+    let len = memory.len();
+    // SAFETY: the caller's promise.
+    let posted = if WRITES {
+        inner.write(unsafe { endpoint.outgoing(memory, flags) }?, &options)
+    } else {
+        inner.read(memory, len, &options)
+    };
+    posted.map(|()| 0).map_err(|refused| endpoint.refusal(refused.fault))
+}
+
+/// # Safety
+///
+/// `ep` is open, and `bytes` is null or readable for `len`.
+unsafe fn post_copy(ep: *mut fid_ep, bytes: Bytes, len: usize, target: Target) -> Outcome<isize> {
+    // SAFETY: the caller's promise.
+    let (endpoint, bytes) = unsafe { (Endpoint::at(ep)?, array(bytes.cast(), len)?) };
+    let posted = endpoint.live()?.inner.inject_write(bytes, &target.options(endpoint)?.0);
+    posted.map(|()| 0).map_err(|fault| endpoint.refusal(fault))
+}
+
+pub static OPS: fi_ops_rma = fi_ops_rma {
+    size: size_of::<fi_ops_rma>(),
+    read: Some(read),
+    readv: Some(with_parts::<false>),
+    readmsg: Some(with_message::<false>),
+    write: Some(write),
+    writev: Some(with_parts::<true>),
+    writemsg: Some(with_message::<true>),
+    inject: Some(inject),
+    writedata: Some(writedata),
+    injectdata: Some(injectdata),
+};
+
+entry! {
+    fn read(ep: *mut fid_ep, room: Room, len: usize, desc: Desc, peer: u64, address: u64, key: u64, context: Context) -> isize {
+        post::<false>(ep, |known| known.memory(room, len, desc), at(peer, address, key, context))
+    }
+
+    fn write(ep: *mut fid_ep, bytes: Bytes, len: usize, desc: Desc, peer: u64, address: u64, key: u64, context: Context) -> isize {
+        post::<true>(ep, |known| known.memory(bytes, len, desc), at(peer, address, key, context))
+    }
+
+    fn writedata(
+        ep: *mut fid_ep, bytes: Bytes, len: usize, desc: Desc, data: u64, peer: u64, address: u64, key: u64, context: Context,
+    ) -> isize {
+        post::<true>(ep, |known| known.memory(bytes, len, desc), at(peer, address, key, context).data(data))
+    }
+
+    fn with_parts<const WRITES: bool>(
+        ep: *mut fid_ep, parts: *const iovec, descs: *mut Desc, count: usize, peer: u64, address: u64, key: u64, context: Context,
+    ) -> isize {
+        post::<WRITES>(ep, |known| known.list(parts, descs, count), at(peer, address, key, context))
+    }
+
+    fn with_message<const WRITES: bool>(ep: *mut fid_ep, msg: *const fi_msg_rma, flags: u64) -> isize {
+        let msg = given(msg)?;
+        let [remote] = array(msg.rma_iov, msg.rma_iov_count)? else { return Err(INVALID) };
+        let memory = |known: &Registrations| {
+            known.list(msg.msg_iov, msg.desc, msg.iov_count).ok().filter(|memory| memory.len() <= remote.len).ok_or(INVALID)
+        };
+        post::<WRITES>(ep, memory, at(msg.addr, remote.addr, remote.key, msg.context).flagged(flags, msg.data)?)
+    }
+
+    fn inject(ep: *mut fid_ep, bytes: Bytes, len: usize, peer: u64, address: u64, key: u64) -> isize {
+        post_copy(ep, bytes, len, at(peer, address, key, std::ptr::null_mut()))
+    }
+
+    fn injectdata(ep: *mut fid_ep, bytes: Bytes, len: usize, data: u64, peer: u64, address: u64, key: u64) -> isize {
+        post_copy(ep, bytes, len, at(peer, address, key, std::ptr::null_mut()).data(data))
+    }
+}

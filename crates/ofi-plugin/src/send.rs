@@ -1,0 +1,214 @@
+//! Sending messages, tagged or not.
+
+use std::ffi::c_void;
+
+use ferrofab::{CompletionLevel, Fault, Memory, SendOptions, SharedBuffer};
+use ferrofab_ofi_sys::*;
+
+use crate::abi::*;
+use crate::endpoint::Endpoint;
+use crate::errors::{BAD_FLAGS, Errno, Outcome};
+use crate::receive;
+
+const DELIVERED: u64 = FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE;
+/// What a send, an RMA or an atomic operation may be flagged with.
+pub const FLAGS: u64 = FI_COMPLETION
+    | FI_INJECT
+    | FI_MORE
+    | FI_FENCE
+    | FI_REMOTE_CQ_DATA
+    | FI_INJECT_COMPLETE
+    | DELIVERED
+    | FI_MATCH_COMPLETE;
+
+pub fn checked(flags: u64) -> Outcome<u64> {
+    // Programs pass the kind of the operation too, and libfabric's own providers let them.
+    let kinds = FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC | FI_SEND | FI_READ | FI_WRITE;
+    (flags & !(FLAGS | kinds) == 0).then_some(flags).ok_or(BAD_FLAGS)
+}
+
+impl Endpoint {
+    /// Many programs try again without reading a queue, so a post that would block makes progress itself.
+    #[cold]
+    pub fn refusal(&self, fault: Fault) -> Errno {
+        if fault.would_block() {
+            self.domain.inner.progress();
+        }
+        fault.into()
+    }
+
+    /// With `FI_INJECT` the caller's buffer is free at once, so the operation gets a copy.
+    ///
+    /// # Safety
+    ///
+    /// The contents of `memory` are readable.
+    #[inline(always)]
+    pub unsafe fn outgoing(&self, memory: Memory, flags: u64) -> Outcome<Memory> {
+        // SAFETY: the caller's promise.
+        if flags & FI_INJECT == 0 { Ok(memory) } else { unsafe { self.copy(&memory) } }
+    }
+
+    /// # Safety
+    ///
+    /// As [`outgoing`](Self::outgoing).
+    #[inline(never)]
+    unsafe fn copy(&self, memory: &Memory) -> Outcome<Memory> {
+        if memory.len() > self.domain.inner.info().attributes.max_inject {
+            return Err(Errno(libc::EMSGSIZE));
+        }
+        let mut bytes = Vec::with_capacity(memory.len());
+        for part in memory.parts() {
+            // SAFETY: the caller's promise.
+            bytes.extend_from_slice(unsafe { array(part.as_ptr(), part.len()) }?);
+        }
+        Ok(SharedBuffer::from(bytes).into())
+    }
+}
+
+/// What every send has besides its bytes.
+#[derive(Clone, Copy)]
+struct Envelope {
+    to: fi_addr_t,
+    tag: Option<u64>,
+    data: Option<u64>,
+    context: *mut c_void,
+}
+
+#[inline(always)]
+fn to(to: fi_addr_t, tag: Option<u64>, data: Option<u64>, context: *mut c_void) -> Envelope {
+    Envelope { to, tag, data, context }
+}
+
+/// Without `flags`, the endpoint's own hold.
+///
+/// # Safety
+///
+/// `ep` is open, and the contents that `memory` gives are readable until the send completes.
+#[inline(always)]
+unsafe fn post(
+    ep: *mut fid_ep,
+    memory: impl FnOnce(&crate::mr::Registrations) -> Outcome<Memory>,
+    envelope: Envelope,
+    flags: Option<u64>,
+) -> Outcome<isize> {
+    // SAFETY: the caller's promise.
+    let endpoint = unsafe { Endpoint::at(ep) }?;
+    let (live, flags) = (endpoint.live()?, flags.unwrap_or_else(|| endpoint.flags()));
+    let mut options = SendOptions::to(live.peer(envelope.to)).context(number(envelope.context));
+    (options.tag, options.data, options.silent) =
+        (envelope.tag, envelope.data, live.transmit.is_silent(flags));
+    (options.more, options.fence) = (flags & FI_MORE != 0, flags & FI_FENCE != 0);
+    if flags & (DELIVERED | FI_MATCH_COMPLETE) != 0 {
+        options.level = if flags & FI_MATCH_COMPLETE == 0 {
+            CompletionLevel::Delivered
+        } else {
+            CompletionLevel::Matched
+        };
+    }
+    // SAFETY: the caller's promise.
+    let memory = unsafe { endpoint.outgoing(memory(&endpoint.domain.registrations)?, flags) }?;
+    live.inner.send(memory, &options).map(|()| 0).map_err(|refused| endpoint.refusal(refused.fault))
+}
+
+/// # Safety
+///
+/// `ep` is open, and `bytes` is null or readable for `len`.
+#[inline(always)]
+unsafe fn post_copy(ep: *mut fid_ep, bytes: *const c_void, len: usize, envelope: Envelope) -> Outcome<isize> {
+    // SAFETY: the caller's promise.
+    let (endpoint, bytes) = unsafe { (Endpoint::at(ep)?, array(bytes.cast(), len)?) };
+    let live = endpoint.live()?;
+    let mut options = SendOptions::to(live.peer(envelope.to));
+    (options.tag, options.data) = (envelope.tag, envelope.data);
+    live.inner.inject(bytes, &options).map(|()| 0).map_err(|fault| endpoint.refusal(fault))
+}
+
+pub fn remote_data(flags: u64, data: u64) -> Option<u64> {
+    (flags & FI_REMOTE_CQ_DATA != 0).then_some(data)
+}
+
+pub static MESSAGE_OPS: fi_ops_msg = fi_ops_msg {
+    size: size_of::<fi_ops_msg>(),
+    recv: Some(receive::recv),
+    recvv: Some(receive::recvv),
+    recvmsg: Some(receive::recvmsg),
+    send: Some(send),
+    sendv: Some(sendv),
+    sendmsg: Some(sendmsg),
+    inject: Some(inject),
+    senddata: Some(senddata),
+    injectdata: Some(injectdata),
+};
+
+pub static TAGGED_OPS: fi_ops_tagged = fi_ops_tagged {
+    size: size_of::<fi_ops_tagged>(),
+    recv: Some(receive::trecv),
+    recvv: Some(receive::trecvv),
+    recvmsg: Some(receive::trecvmsg),
+    send: Some(tsend),
+    sendv: Some(tsendv),
+    sendmsg: Some(tsendmsg),
+    inject: Some(tinject),
+    senddata: Some(tsenddata),
+    injectdata: Some(tinjectdata),
+};
+
+const NONE: Context = std::ptr::null_mut();
+
+entry! {
+    fn send(ep: *mut fid_ep, bytes: Bytes, len: usize, desc: Desc, peer: u64, context: Context) -> isize {
+        post(ep, |known| known.memory(bytes, len, desc), to(peer, None, None, context), None)
+    }
+
+    fn tsend(ep: *mut fid_ep, bytes: Bytes, len: usize, desc: Desc, peer: u64, tag: u64, context: Context) -> isize {
+        post(ep, |known| known.memory(bytes, len, desc), to(peer, Some(tag), None, context), None)
+    }
+
+    fn senddata(ep: *mut fid_ep, bytes: Bytes, len: usize, desc: Desc, data: u64, peer: u64, context: Context) -> isize {
+        post(ep, |known| known.memory(bytes, len, desc), to(peer, None, Some(data), context), None)
+    }
+
+    fn tsenddata(
+        ep: *mut fid_ep, bytes: Bytes, len: usize, desc: Desc, data: u64, peer: u64, tag: u64, context: Context,
+    ) -> isize {
+        post(ep, |known| known.memory(bytes, len, desc), to(peer, Some(tag), Some(data), context), None)
+    }
+
+    fn sendv(ep: *mut fid_ep, parts: *const iovec, descs: *mut Desc, count: usize, peer: u64, context: Context) -> isize {
+        post(ep, |known| known.list(parts, descs, count), to(peer, None, None, context), None)
+    }
+
+    fn tsendv(
+        ep: *mut fid_ep, parts: *const iovec, descs: *mut Desc, count: usize, peer: u64, tag: u64, context: Context,
+    ) -> isize {
+        post(ep, |known| known.list(parts, descs, count), to(peer, Some(tag), None, context), None)
+    }
+
+    fn sendmsg(ep: *mut fid_ep, msg: *const fi_msg, flags: u64) -> isize {
+        let msg = given(msg)?;
+        let envelope = to(msg.addr, None, remote_data(flags, msg.data), msg.context);
+        post(ep, |known| known.list(msg.msg_iov, msg.desc, msg.iov_count), envelope, Some(checked(flags)?))
+    }
+
+    fn tsendmsg(ep: *mut fid_ep, msg: *const fi_msg_tagged, flags: u64) -> isize {
+        let msg = given(msg)?;
+        let envelope = to(msg.addr, Some(msg.tag), remote_data(flags, msg.data), msg.context);
+        post(ep, |known| known.list(msg.msg_iov, msg.desc, msg.iov_count), envelope, Some(checked(flags)?))
+    }
+
+    fn inject(ep: *mut fid_ep, bytes: Bytes, len: usize, peer: u64) -> isize {
+        post_copy(ep, bytes, len, to(peer, None, None, NONE))
+    }
+
+    fn tinject(ep: *mut fid_ep, bytes: Bytes, len: usize, peer: u64, tag: u64) -> isize {
+        post_copy(ep, bytes, len, to(peer, Some(tag), None, NONE))
+    }
+
+    fn injectdata(ep: *mut fid_ep, bytes: Bytes, len: usize, data: u64, peer: u64) -> isize {
+        post_copy(ep, bytes, len, to(peer, None, Some(data), NONE))
+    }
+
+    fn tinjectdata(ep: *mut fid_ep, bytes: Bytes, len: usize, data: u64, peer: u64, tag: u64) -> isize {
+        post_copy(ep, bytes, len, to(peer, Some(tag), Some(data), NONE))
+    }
+}

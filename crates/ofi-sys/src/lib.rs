@@ -1,0 +1,18 @@
+//! libfabric's C ABI as of version 2.6: its types, its constants and its socket addresses. It links nothing.
+//!
+//! The types are bindgen's output for libfabric's headers, which their authors offer under the BSD licence.
+//! Some structures have grown since 1.17, so use their last fields only where the running version has them.
+#![allow(missing_docs, reason = "libfabric's manual pages document these names")]
+
+#[allow(non_camel_case_types, unsafe_op_in_unsafe_fn, clippy::all, clippy::undocumented_unsafe_blocks)]
+mod bindings;
+mod constants;
+pub mod sockaddr;
+
+pub use bindings::*;
+pub use constants::*;
+
+/// `FI_VERSION`.
+pub const fn version(major: u32, minor: u32) -> u32 {
+    major << 16 | minor
+}
