@@ -44,8 +44,7 @@ macro_rules! entry {
             // SAFETY: the caller keeps libfabric's contract for this call: each pointer is null or valid for
             // what the manual says, and each buffer stays so until its operation completes.
             let body = || -> $crate::errors::Outcome<$ret> { unsafe { $body } };
-            let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(body));
-            outcome.unwrap_or_else($crate::errors::panicked).unwrap_or_else($crate::abi::Status::failure)
+            $crate::abi::guarded(body)
         }
     )*};
 }
@@ -183,9 +182,11 @@ impl<'a> Fid<'a> {
     }
 }
 
-fn guarded(body: impl FnOnce() -> Outcome) -> c_int {
-    let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(body));
-    outcome.unwrap_or_else(crate::errors::panicked).map_or_else(Status::failure, |()| 0)
+/// Runs a call from C. A panic has been printed by the time that it is caught.
+#[inline(always)]
+pub fn guarded<R: Status>(body: impl FnOnce() -> Outcome<R>) -> R {
+    let status = std::panic::AssertUnwindSafe(|| body().unwrap_or_else(R::failure));
+    std::panic::catch_unwind(status).unwrap_or_else(|_| R::failure(Errno(FI_EOTHER)))
 }
 
 unsafe extern "C" fn close<O: Object>(handle: *mut fid) -> c_int {
@@ -197,18 +198,18 @@ unsafe extern "C" fn close<O: Object>(handle: *mut fid) -> c_int {
         }
         // SAFETY: this is C's own count, which it gives up.
         unsafe { Arc::decrement_strong_count(handle.cast::<O>()) };
-        Ok(())
+        Ok(0)
     })
 }
 
 unsafe extern "C" fn bind<O: Object>(handle: *mut fid, other: *mut fid, flags: u64) -> c_int {
     // SAFETY: C binds only open objects of one provider.
-    guarded(|| unsafe { O::at(handle)?.bind(Fid::new(other), flags) })
+    guarded(|| unsafe { O::at(handle)?.bind(Fid::new(other), flags).map(|()| 0) })
 }
 
 unsafe extern "C" fn control<O: Object>(handle: *mut fid, command: c_int, argument: *mut c_void) -> c_int {
     // SAFETY: the object is open, and the argument is the command's.
-    guarded(|| unsafe { O::at(handle)?.control(command, argument) })
+    guarded(|| unsafe { O::at(handle)?.control(command, argument).map(|()| 0) })
 }
 
 /// # Safety

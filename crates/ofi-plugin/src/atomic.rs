@@ -8,6 +8,7 @@ use ferrofab::{Atomic, AtomicOp, Datatype, Memory};
 use ferrofab_ofi_sys::*;
 
 use crate::abi::*;
+use crate::buffers;
 use crate::domain::Domain;
 use crate::endpoint::Endpoint;
 use crate::errors::{BAD_FLAGS, Errno, INVALID, Outcome};
@@ -94,10 +95,10 @@ unsafe fn post(
     let posted = if family == PLAIN {
         inner.atomic(&atomic, &options)
     } else {
-        let known = &endpoint.domain.registrations;
         // SAFETY: the caller's promise.
-        let part =
-            |part: &fi_ioc| unsafe { known.memory(part.addr, part.count.saturating_mul(size), null_mut()) };
+        let room =
+            |part: &fi_ioc| unsafe { buffers::one(part.addr, part.count.saturating_mul(size), null_mut()) };
+        let part = |part| room(part).memory(&endpoint.domain);
         let result = match values.results {
             [one] => part(one)?,
             many => many.iter().map(part).collect::<Outcome<Memory>>()?,

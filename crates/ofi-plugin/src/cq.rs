@@ -265,9 +265,11 @@ impl Queue {
             }
         }
         // SAFETY: the caller's promise.
-        unsafe { self.read_ready::<WORDS>(held, out, count) }
+        Ok(unsafe { self.read_ready::<WORDS>(held, out, count) })
     }
 
+    /// Returns C's status, which a register holds where an `Outcome` would go through memory.
+    ///
     /// # Safety
     ///
     /// As [`read`](Self::read).
@@ -277,7 +279,7 @@ impl Queue {
         held: &mut Held,
         out: (*mut c_void, *mut fi_addr_t),
         count: usize,
-    ) -> Outcome<isize> {
+    ) -> isize {
         // A program that only ever peeks must still see its other operations end.
         held.drain(&*self.inner);
         let mut written = 0;
@@ -288,9 +290,9 @@ impl Queue {
             written += 1;
         }
         match held.ready.front() {
-            Some((_, Some(_))) if written == 0 => Err(Errno(FI_EAVAIL)),
-            None if written == 0 => Err(AGAIN),
-            _ => Ok(written as isize),
+            Some((_, Some(_))) if written == 0 => isize::failure(Errno(FI_EAVAIL)),
+            None if written == 0 => isize::failure(AGAIN),
+            _ => written as isize,
         }
     }
 
@@ -298,9 +300,9 @@ impl Queue {
     fn wait(&self, milliseconds: c_int, read: impl Fn() -> Outcome<isize>) -> Outcome<isize> {
         let (start, signals, mut arrived) = (Instant::now(), self.signals.0.load(SeqCst), Vec::new());
         loop {
-            let found = read();
-            if found != Err(AGAIN) {
-                return found;
+            let found = read().unwrap_or_else(isize::failure);
+            if found != isize::failure(AGAIN) {
+                return Ok(found);
             }
             let left = timeout(milliseconds).map(|all| all.saturating_sub(start.elapsed()));
             let signalled = self.signals.1.swap(false, SeqCst) || self.signals.0.load(SeqCst) != signals;

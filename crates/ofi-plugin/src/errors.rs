@@ -1,6 +1,5 @@
 //! Error numbers for C, and the causes that they cannot carry.
 
-use std::any::Any;
 use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::ffi::{CString, c_char, c_int};
@@ -73,12 +72,6 @@ impl From<Refused> for Errno {
     fn from(refused: Refused) -> Self {
         refused.fault.into()
     }
-}
-
-/// The panic has been printed already.
-#[cold]
-pub fn panicked<T>(_: Box<dyn Any + Send>) -> Outcome<T> {
-    Err(Errno(FI_EOTHER))
 }
 
 /// One write, so that the lines of many ranks do not mix.

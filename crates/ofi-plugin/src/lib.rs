@@ -5,6 +5,7 @@
 mod abi;
 mod atomic;
 mod av;
+mod buffers;
 mod cm;
 mod counter;
 mod cq;

@@ -1,4 +1,4 @@
-//! `fid_mr`, and the caller's buffers as the library's raw memory.
+//! `fid_mr`.
 
 use std::collections::HashMap;
 use std::ffi::{c_int, c_void};
@@ -24,50 +24,11 @@ pub struct Registrations {
 }
 
 impl Registrations {
-    #[inline(never)]
-    fn covering(&self, descriptor: *mut c_void, range: Range<usize>) -> Option<*const Registration> {
+    /// The result is valid until its region closes.
+    pub fn covering(&self, descriptor: *mut c_void, range: Range<usize>) -> Option<*const Registration> {
         let known = (self.last.load(Ordering::Relaxed) > 0).then(|| locked(&self.known))?;
         let (covered, registration) = known.get(&number(descriptor))?;
         (covered.start <= range.start && range.end <= covered.end).then_some(&raw const **registration)
-    }
-
-    /// # Safety
-    ///
-    /// As [`Memory::raw`] for the range. The region of `descriptor` stays open while an operation uses it.
-    #[inline(always)]
-    pub unsafe fn memory(&self, ptr: *const c_void, len: usize, descriptor: *mut c_void) -> Outcome<Memory> {
-        if ptr.is_null() && len > 0 {
-            return Err(INVALID);
-        }
-        let range = ptr.addr()..ptr.addr().saturating_add(len);
-        let registration = if descriptor.is_null() { None } else { self.covering(descriptor, range) };
-        // SAFETY: the caller's promise, and the registration is boxed until its region closes.
-        Ok(unsafe { Memory::raw(ptr.cast_mut().cast(), len, registration.map(|each| &*each)) })
-    }
-
-    /// # Safety
-    ///
-    /// As [`memory`](Self::memory) for each of the `count` parts. `descriptors` is null or has one for each.
-    #[inline(always)]
-    pub unsafe fn list(
-        &self,
-        parts: *const iovec,
-        descriptors: *mut *mut c_void,
-        count: usize,
-    ) -> Outcome<Memory> {
-        // SAFETY: the caller's promise.
-        unsafe {
-            let part = |(index, part): (usize, &iovec)| {
-                let descriptor =
-                    if descriptors.is_null() { std::ptr::null_mut() } else { *descriptors.add(index) };
-                self.memory(part.iov_base, part.iov_len, descriptor)
-            };
-            match array(parts, count)? {
-                [] => Ok(Memory::empty()),
-                [one] => part((0, one)),
-                many => many.iter().enumerate().map(part).collect(),
-            }
-        }
     }
 }
 

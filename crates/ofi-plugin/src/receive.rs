@@ -4,14 +4,14 @@ use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use ferrofab::{Envelope, ErrorKind, Memory, Peek, RecvOptions, Refused};
+use ferrofab::{Envelope, ErrorKind, Peek, RecvOptions, Refused};
 use ferrofab_ofi_sys::*;
 
 use crate::abi::*;
+use crate::buffers::{Buffers, many, one};
 use crate::cq::{Entry, Failure, Queue};
 use crate::endpoint::{Endpoint, Live};
 use crate::errors::{BAD_FLAGS, BAD_STATE, Errno, INVALID, Outcome};
-use crate::mr::Registrations;
 use crate::shared::SharedReceive;
 
 /// What the calls without flags may be given as their default.
@@ -106,12 +106,7 @@ impl<'a> Receiver<'a> {
 
     /// Without `flags`, the receiver's own hold.
     #[inline(always)]
-    fn post(
-        self,
-        memory: impl FnOnce(&Registrations) -> Outcome<Memory>,
-        mut options: RecvOptions,
-        flags: Option<u64>,
-    ) -> Outcome<isize> {
+    fn post(self, buffers: Buffers, mut options: RecvOptions, flags: Option<u64>) -> Outcome<isize> {
         let receiving = self.receiving();
         // A default of `FI_MULTI_RECV` is for untagged receives.
         let default =
@@ -124,22 +119,20 @@ impl<'a> Receiver<'a> {
             Self::Endpoint(endpoint) => {
                 let live = endpoint.live()?;
                 options.silent = live.receive.is_silent(flags);
-                let posted = live.inner.recv(memory(&endpoint.domain.registrations)?, &options);
+                let posted = match buffers.plain() {
+                    Some(memory) => live.inner.recv(memory(), &options),
+                    None => live.inner.recv(buffers.memory(&endpoint.domain)?, &options),
+                };
                 posted.or_else(|why| refused(endpoint, live, &options, why))?;
             }
-            Self::Shared(context) => context.recv(memory(&context.domain.registrations)?, options, flags)?,
+            Self::Shared(context) => context.recv(buffers.memory(&context.domain)?, options, flags)?,
         }
         Ok(0)
     }
 
     #[inline(always)]
-    fn recv(
-        self,
-        memory: impl FnOnce(&Registrations) -> Outcome<Memory>,
-        wanted: Wanted,
-        flags: Option<u64>,
-    ) -> Outcome<isize> {
-        self.post(memory, self.options(wanted)?, flags)
+    fn recv(self, buffers: Buffers, wanted: Wanted, flags: Option<u64>) -> Outcome<isize> {
+        self.post(buffers, self.options(wanted)?, flags)
     }
 
     fn queue(self) -> Outcome<Arc<Queue>> {
@@ -182,17 +175,12 @@ impl<'a> Receiver<'a> {
         Self::report(&queue, options, found)
     }
 
-    fn finish_claim(
-        self,
-        memory: impl FnOnce(&Registrations) -> Outcome<Memory>,
-        options: RecvOptions,
-        flags: u64,
-    ) -> Outcome<isize> {
+    fn finish_claim(self, buffers: Buffers, options: RecvOptions, flags: u64) -> Outcome<isize> {
         let mut claimed = locked(&self.receiving().claimed);
         let envelope = *claimed.get(&options.context).ok_or(INVALID)?;
         let claim = envelope.claim.ok_or(INVALID)?;
         if flags & FI_DISCARD == 0 {
-            self.post(memory, options.peer(None).claim(claim), Some(flags))?;
+            self.post(buffers, options.peer(None).claim(claim), Some(flags))?;
         } else {
             match self {
                 Self::Endpoint(endpoint) => endpoint.live()?.inner.discard(claim),
@@ -207,42 +195,42 @@ impl<'a> Receiver<'a> {
 
 entry! {
     pub fn recv(ep: *mut fid_ep, room: Room, len: usize, desc: Desc, source: u64, context: Context) -> isize {
-        Receiver::at(ep)?.recv(|known| known.memory(room, capacity(room, len), desc), untagged(source, context), None)
+        Receiver::at(ep)?.recv(one(room, capacity(room, len), desc), untagged(source, context), None)
     }
 
     pub fn trecv(
         ep: *mut fid_ep, room: Room, len: usize, desc: Desc, source: u64, tag: u64, ignore: u64, context: Context,
     ) -> isize {
-        Receiver::at(ep)?.recv(|known| known.memory(room, capacity(room, len), desc), tagged(source, tag, ignore, context), None)
+        Receiver::at(ep)?.recv(one(room, capacity(room, len), desc), tagged(source, tag, ignore, context), None)
     }
 
     pub fn recvv(ep: *mut fid_ep, parts: *const iovec, descs: *mut Desc, count: usize, source: u64, context: Context) -> isize {
-        Receiver::at(ep)?.recv(|known| known.list(parts, descs, count), untagged(source, context), None)
+        Receiver::at(ep)?.recv(many(parts, descs, count), untagged(source, context), None)
     }
 
     pub fn trecvv(
         ep: *mut fid_ep, parts: *const iovec, descs: *mut Desc, count: usize, source: u64, tag: u64, ignore: u64,
         context: Context,
     ) -> isize {
-        Receiver::at(ep)?.recv(|known| known.list(parts, descs, count), tagged(source, tag, ignore, context), None)
+        Receiver::at(ep)?.recv(many(parts, descs, count), tagged(source, tag, ignore, context), None)
     }
 
     pub fn recvmsg(ep: *mut fid_ep, msg: *const fi_msg, flags: u64) -> isize {
         let msg = given(msg)?;
         (flags & !FLAGS == 0).then_some(()).ok_or(BAD_FLAGS)?;
-        let memory = |known: &Registrations| known.list(msg.msg_iov, msg.desc, msg.iov_count);
-        Receiver::at(ep)?.recv(memory, untagged(msg.addr, msg.context), Some(flags))
+        let buffers = many(msg.msg_iov, msg.desc, msg.iov_count);
+        Receiver::at(ep)?.recv(buffers, untagged(msg.addr, msg.context), Some(flags))
     }
 
     pub fn trecvmsg(ep: *mut fid_ep, msg: *const fi_msg_tagged, flags: u64) -> isize {
         let (receiver, msg) = (Receiver::at(ep)?, given(msg)?);
-        let memory = |known: &Registrations| known.list(msg.msg_iov, msg.desc, msg.iov_count);
+        let buffers = many(msg.msg_iov, msg.desc, msg.iov_count);
         let options = receiver.options(tagged(msg.addr, msg.tag, msg.ignore, msg.context))?;
         match flags & !FLAGS {
-            0 => receiver.post(memory, options, Some(flags)),
+            0 => receiver.post(buffers, options, Some(flags)),
             other if other & !(FI_PEEK | FI_CLAIM | FI_DISCARD) != 0 || other == FI_DISCARD => Err(BAD_FLAGS),
             other if other & FI_PEEK != 0 => receiver.peek(&options, flags),
-            _ => receiver.finish_claim(memory, options, flags),
+            _ => receiver.finish_claim(buffers, options, flags),
         }
     }
 

@@ -1,12 +1,12 @@
 //! RMA reads and writes.
 
-use ferrofab::{Memory, RmaOptions, WindowDescriptor};
+use ferrofab::{RmaOptions, WindowDescriptor};
 use ferrofab_ofi_sys::*;
 
 use crate::abi::*;
+use crate::buffers::{Buffers, many, one};
 use crate::endpoint::Endpoint;
 use crate::errors::{INVALID, Outcome};
-use crate::mr::Registrations;
 use crate::send::{checked, remote_data};
 
 /// Where an RMA or atomic operation goes, and how.
@@ -15,6 +15,8 @@ pub struct Target {
     pub peer: fi_addr_t,
     pub address: u64,
     pub key: u64,
+    /// The most bytes that the caller allows there.
+    pub room: usize,
     pub data: Option<u64>,
     pub context: Context,
     /// Without these, the endpoint's own hold.
@@ -22,7 +24,7 @@ pub struct Target {
 }
 
 pub fn at(peer: fi_addr_t, address: u64, key: u64, context: Context) -> Target {
-    Target { peer, address, key, data: None, context, flags: None }
+    Target { peer, address, key, room: usize::MAX, data: None, context, flags: None }
 }
 
 impl Target {
@@ -51,23 +53,15 @@ impl Target {
 
 /// # Safety
 ///
-/// `ep` is open, and what `memory` gives may be used until the operation completes.
-unsafe fn post<const WRITES: bool>(
-    ep: *mut fid_ep,
-    memory: impl FnOnce(&Registrations) -> Outcome<Memory>,
-    target: Target,
-) -> Outcome<isize> {
+/// `ep` is open.
+unsafe fn post<const WRITES: bool>(ep: *mut fid_ep, buffers: Buffers, target: Target) -> Outcome<isize> {
     // SAFETY: the caller's promise.
     let endpoint = unsafe { Endpoint::at(ep) }?;
     let ((options, flags), inner) = (target.options(endpoint)?, &endpoint.live()?.inner);
-    let memory = memory(&endpoint.domain.registrations)?;
+    let memory = endpoint.outgoing(buffers, if WRITES { flags } else { 0 })?;
     let len = memory.len();
-    // SAFETY: the caller's promise.
-    let posted = if WRITES {
-        inner.write(unsafe { endpoint.outgoing(memory, flags) }?, &options)
-    } else {
-        inner.read(memory, len, &options)
-    };
+    (len <= target.room).then_some(()).ok_or(INVALID)?;
+    let posted = if WRITES { inner.write(memory, &options) } else { inner.read(memory, len, &options) };
     posted.map(|()| 0).map_err(|refused| endpoint.refusal(refused.fault))
 }
 
@@ -96,32 +90,30 @@ pub static OPS: fi_ops_rma = fi_ops_rma {
 
 entry! {
     fn read(ep: *mut fid_ep, room: Room, len: usize, desc: Desc, peer: u64, address: u64, key: u64, context: Context) -> isize {
-        post::<false>(ep, |known| known.memory(room, len, desc), at(peer, address, key, context))
+        post::<false>(ep, one(room, len, desc), at(peer, address, key, context))
     }
 
     fn write(ep: *mut fid_ep, bytes: Bytes, len: usize, desc: Desc, peer: u64, address: u64, key: u64, context: Context) -> isize {
-        post::<true>(ep, |known| known.memory(bytes, len, desc), at(peer, address, key, context))
+        post::<true>(ep, one(bytes, len, desc), at(peer, address, key, context))
     }
 
     fn writedata(
         ep: *mut fid_ep, bytes: Bytes, len: usize, desc: Desc, data: u64, peer: u64, address: u64, key: u64, context: Context,
     ) -> isize {
-        post::<true>(ep, |known| known.memory(bytes, len, desc), at(peer, address, key, context).data(data))
+        post::<true>(ep, one(bytes, len, desc), at(peer, address, key, context).data(data))
     }
 
     fn with_parts<const WRITES: bool>(
         ep: *mut fid_ep, parts: *const iovec, descs: *mut Desc, count: usize, peer: u64, address: u64, key: u64, context: Context,
     ) -> isize {
-        post::<WRITES>(ep, |known| known.list(parts, descs, count), at(peer, address, key, context))
+        post::<WRITES>(ep, many(parts, descs, count), at(peer, address, key, context))
     }
 
     fn with_message<const WRITES: bool>(ep: *mut fid_ep, msg: *const fi_msg_rma, flags: u64) -> isize {
         let msg = given(msg)?;
         let [remote] = array(msg.rma_iov, msg.rma_iov_count)? else { return Err(INVALID) };
-        let memory = |known: &Registrations| {
-            known.list(msg.msg_iov, msg.desc, msg.iov_count).ok().filter(|memory| memory.len() <= remote.len).ok_or(INVALID)
-        };
-        post::<WRITES>(ep, memory, at(msg.addr, remote.addr, remote.key, msg.context).flagged(flags, msg.data)?)
+        let target = Target { room: remote.len, ..at(msg.addr, remote.addr, remote.key, msg.context) };
+        post::<WRITES>(ep, many(msg.msg_iov, msg.desc, msg.iov_count), target.flagged(flags, msg.data)?)
     }
 
     fn inject(ep: *mut fid_ep, bytes: Bytes, len: usize, peer: u64, address: u64, key: u64) -> isize {

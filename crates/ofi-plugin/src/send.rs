@@ -6,6 +6,7 @@ use ferrofab::{CompletionLevel, Fault, Memory, SendOptions, SharedBuffer};
 use ferrofab_ofi_sys::*;
 
 use crate::abi::*;
+use crate::buffers::{Buffers, many, one};
 use crate::endpoint::Endpoint;
 use crate::errors::{BAD_FLAGS, Errno, Outcome};
 use crate::receive;
@@ -38,27 +39,18 @@ impl Endpoint {
     }
 
     /// With `FI_INJECT` the caller's buffer is free at once, so the operation gets a copy.
-    ///
-    /// # Safety
-    ///
-    /// The contents of `memory` are readable.
-    #[inline(always)]
-    pub unsafe fn outgoing(&self, memory: Memory, flags: u64) -> Outcome<Memory> {
-        // SAFETY: the caller's promise.
-        if flags & FI_INJECT == 0 { Ok(memory) } else { unsafe { self.copy(&memory) } }
-    }
-
-    /// # Safety
-    ///
-    /// As [`outgoing`](Self::outgoing).
     #[inline(never)]
-    unsafe fn copy(&self, memory: &Memory) -> Outcome<Memory> {
+    pub fn outgoing(&self, buffers: Buffers, flags: u64) -> Outcome<Memory> {
+        let memory = buffers.memory(&self.domain)?;
+        if flags & FI_INJECT == 0 {
+            return Ok(memory);
+        }
         if memory.len() > self.domain.inner.info().attributes.max_inject {
             return Err(Errno(libc::EMSGSIZE));
         }
         let mut bytes = Vec::with_capacity(memory.len());
         for part in memory.parts() {
-            // SAFETY: the caller's promise.
+            // SAFETY: buffers to send are readable.
             bytes.extend_from_slice(unsafe { array(part.as_ptr(), part.len()) }?);
         }
         Ok(SharedBuffer::from(bytes).into())
@@ -83,14 +75,9 @@ fn to(to: fi_addr_t, tag: Option<u64>, data: Option<u64>, context: *mut c_void) 
 ///
 /// # Safety
 ///
-/// `ep` is open, and the contents that `memory` gives are readable until the send completes.
+/// `ep` is open.
 #[inline(always)]
-unsafe fn post(
-    ep: *mut fid_ep,
-    memory: impl FnOnce(&crate::mr::Registrations) -> Outcome<Memory>,
-    envelope: Envelope,
-    flags: Option<u64>,
-) -> Outcome<isize> {
+unsafe fn post(ep: *mut fid_ep, buffers: Buffers, envelope: Envelope, flags: Option<u64>) -> Outcome<isize> {
     // SAFETY: the caller's promise.
     let endpoint = unsafe { Endpoint::at(ep) }?;
     let (live, flags) = (endpoint.live()?, flags.unwrap_or_else(|| endpoint.flags()));
@@ -105,9 +92,11 @@ unsafe fn post(
             CompletionLevel::Matched
         };
     }
-    // SAFETY: the caller's promise.
-    let memory = unsafe { endpoint.outgoing(memory(&endpoint.domain.registrations)?, flags) }?;
-    live.inner.send(memory, &options).map(|()| 0).map_err(|refused| endpoint.refusal(refused.fault))
+    let posted = match buffers.plain().filter(|_| flags & FI_INJECT == 0) {
+        Some(memory) => live.inner.send(memory(), &options),
+        None => live.inner.send(endpoint.outgoing(buffers, flags)?, &options),
+    };
+    posted.map(|()| 0).map_err(|refused| endpoint.refusal(refused.fault))
 }
 
 /// # Safety
@@ -157,43 +146,43 @@ const NONE: Context = std::ptr::null_mut();
 
 entry! {
     fn send(ep: *mut fid_ep, bytes: Bytes, len: usize, desc: Desc, peer: u64, context: Context) -> isize {
-        post(ep, |known| known.memory(bytes, len, desc), to(peer, None, None, context), None)
+        post(ep, one(bytes, len, desc), to(peer, None, None, context), None)
     }
 
     fn tsend(ep: *mut fid_ep, bytes: Bytes, len: usize, desc: Desc, peer: u64, tag: u64, context: Context) -> isize {
-        post(ep, |known| known.memory(bytes, len, desc), to(peer, Some(tag), None, context), None)
+        post(ep, one(bytes, len, desc), to(peer, Some(tag), None, context), None)
     }
 
     fn senddata(ep: *mut fid_ep, bytes: Bytes, len: usize, desc: Desc, data: u64, peer: u64, context: Context) -> isize {
-        post(ep, |known| known.memory(bytes, len, desc), to(peer, None, Some(data), context), None)
+        post(ep, one(bytes, len, desc), to(peer, None, Some(data), context), None)
     }
 
     fn tsenddata(
         ep: *mut fid_ep, bytes: Bytes, len: usize, desc: Desc, data: u64, peer: u64, tag: u64, context: Context,
     ) -> isize {
-        post(ep, |known| known.memory(bytes, len, desc), to(peer, Some(tag), Some(data), context), None)
+        post(ep, one(bytes, len, desc), to(peer, Some(tag), Some(data), context), None)
     }
 
     fn sendv(ep: *mut fid_ep, parts: *const iovec, descs: *mut Desc, count: usize, peer: u64, context: Context) -> isize {
-        post(ep, |known| known.list(parts, descs, count), to(peer, None, None, context), None)
+        post(ep, many(parts, descs, count), to(peer, None, None, context), None)
     }
 
     fn tsendv(
         ep: *mut fid_ep, parts: *const iovec, descs: *mut Desc, count: usize, peer: u64, tag: u64, context: Context,
     ) -> isize {
-        post(ep, |known| known.list(parts, descs, count), to(peer, Some(tag), None, context), None)
+        post(ep, many(parts, descs, count), to(peer, Some(tag), None, context), None)
     }
 
     fn sendmsg(ep: *mut fid_ep, msg: *const fi_msg, flags: u64) -> isize {
         let msg = given(msg)?;
         let envelope = to(msg.addr, None, remote_data(flags, msg.data), msg.context);
-        post(ep, |known| known.list(msg.msg_iov, msg.desc, msg.iov_count), envelope, Some(checked(flags)?))
+        post(ep, many(msg.msg_iov, msg.desc, msg.iov_count), envelope, Some(checked(flags)?))
     }
 
     fn tsendmsg(ep: *mut fid_ep, msg: *const fi_msg_tagged, flags: u64) -> isize {
         let msg = given(msg)?;
         let envelope = to(msg.addr, Some(msg.tag), remote_data(flags, msg.data), msg.context);
-        post(ep, |known| known.list(msg.msg_iov, msg.desc, msg.iov_count), envelope, Some(checked(flags)?))
+        post(ep, many(msg.msg_iov, msg.desc, msg.iov_count), envelope, Some(checked(flags)?))
     }
 
     fn inject(ep: *mut fid_ep, bytes: Bytes, len: usize, peer: u64) -> isize {

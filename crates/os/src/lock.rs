@@ -44,7 +44,22 @@ pub struct BiasedLock<T> {
 unsafe impl<T: Send> Sync for BiasedLock<T> {}
 
 /// A number that no other live thread has.
+///
+/// In a shared library the address of a thread-local costs a call, so this reads the thread pointer.
+#[inline(always)]
+#[cfg(all(target_arch = "x86_64", not(miri)))]
+fn this_thread() -> usize {
+    let pointer;
+    // SAFETY: the ELF TLS ABI keeps the thread pointer at `fs:0`, and it never changes within a thread.
+    unsafe {
+        std::arch::asm!("mov {}, fs:0", out(reg) pointer, options(nostack, preserves_flags, pure, nomem))
+    };
+    pointer
+}
+
+/// A number that no other live thread has.
 #[inline]
+#[cfg(not(all(target_arch = "x86_64", not(miri))))]
 fn this_thread() -> usize {
     thread_local!(static ANCHOR: u8 = const { 0 });
     ANCHOR.with(|anchor| ptr::from_ref(anchor).addr())

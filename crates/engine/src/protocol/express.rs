@@ -43,9 +43,14 @@ struct Route {
 /// `to` is valid for writes.
 #[inline(always)]
 pub(super) unsafe fn relocate(from: &mut Memory, to: *mut Memory) {
+    type Word = std::mem::MaybeUninit<*const ()>;
+    let words = std::ptr::from_mut(from).cast::<Word>();
     // SAFETY: `from` is unique, so it is not `to`, and it is overwritten before anything could drop it.
     unsafe {
-        to.copy_from_nonoverlapping(from, 1);
+        // The caller may have just built it a word at a time, so the loads must not be merged.
+        for index in 0..size_of::<Memory>() / size_of::<Word>() {
+            to.cast::<Word>().add(index).write(words.add(index).read_volatile());
+        }
         std::ptr::write(from, Memory::empty());
     }
 }
