@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 pub mod apt;
+pub mod conda;
 pub mod process;
 pub mod vm;
 pub mod workspace;

@@ -4,6 +4,7 @@
 
 mod checklist;
 mod lint;
+mod plugin;
 mod sim;
 mod soak;
 mod tally;
@@ -25,9 +26,11 @@ const HELP: &str = "\
 Usage: cargo xtask CHORE
 
   test [PART...]              Install missing packages and run every test.
-      PART                    Only this: workspace, suite, loom or verbs
+      PART                    Only this: workspace, suite, loom, plugin or verbs
 
   lint                        Run rustfmt, clippy and rustdoc, and check the default build.
+
+  plugin                      Build target/plugin/libferrofab-fi.so, which libfabric loads.
 
   soak [PROVIDER...]          Run the largest sizes and counts, on tcp and shm.
       --memory-cap GIB        The address space of each process [10]
@@ -56,6 +59,7 @@ enum Chore {
     Test(Vec<&'static str>),
     TestOnDevice(Vec<PathBuf>),
     Lint,
+    Plugin,
     Soak(Vec<&'static str>, u64),
     Sim(sim::Seeds),
     Bench(Vec<OsString>),
@@ -84,6 +88,7 @@ fn run(chore: Chore) -> Result<u8> {
         Chore::Test(parts) => test::run(&parts)?,
         Chore::TestOnDevice(programs) => test::on_device(&programs)?,
         Chore::Lint => lint::run()?,
+        Chore::Plugin => drop(plugin::build()?),
         Chore::Soak(providers, cap) => soak::run(&providers, cap)?,
         Chore::Sim(seeds) => sim::run(&seeds)?,
         Chore::Bench(arguments) => {
@@ -107,6 +112,7 @@ fn parse(mut arguments: Parser) -> Result<Chore, Error> {
         test::ON_DEVICE => return Ok(Chore::TestOnDevice(arguments.raw_args()?.map(Into::into).collect())),
         "test" => Chore::Test(Vec::new()),
         "lint" => Chore::Lint,
+        "plugin" => Chore::Plugin,
         "soak" => Chore::Soak(Vec::new(), soak::MEMORY_CAP),
         "sim" => Chore::Sim(sim::Seeds::default()),
         "vm" => Chore::Vm(Guest::default(), Vec::new()),
@@ -165,6 +171,6 @@ mod tests {
     fn test_runs_every_part_unless_some_are_named() {
         assert!(matches!(parsed("test"), Ok(Chore::Test(parts)) if parts == test::PARTS));
         assert!(matches!(parsed("Test VERBS"), Ok(Chore::Test(parts)) if parts == ["verbs"]));
-        assert_eq!(parsed("test verb").err().unwrap(), "\"verb\" is none of workspace, suite, loom, verbs");
+        assert_eq!(parsed("test verb").err().unwrap(), "\"verb\" is none of workspace, suite, loom, plugin, verbs");
     }
 }

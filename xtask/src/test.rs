@@ -13,7 +13,7 @@ use xtask::workspace::{self, Built, Workspace, cargo};
 use xtask::{apt, command};
 
 use crate::checklist::Checklist;
-use crate::tally;
+use crate::{plugin, tally};
 
 /// A step that takes this long has hung.
 const LIMIT: Duration = Duration::from_secs(20 * 60);
@@ -22,10 +22,10 @@ const LIMIT: Duration = Duration::from_secs(20 * 60);
 pub const ON_DEVICE: &str = "test-on-device";
 
 /// What the tests themselves run, besides the verbs libraries.
-const PACKAGES: &[&str] = &["iproute2", "nftables", "util-linux"];
+const PACKAGES: &[&str] = &["iproute2", "libfabric-dev", "nftables", "util-linux"];
 
 /// The parts that can be asked for by name.
-pub const PARTS: [&str; 4] = ["workspace", "suite", "loom", "verbs"];
+pub const PARTS: [&str; 5] = ["workspace", "suite", "loom", "plugin", "verbs"];
 
 pub fn run(parts: &[&str]) -> Result<()> {
     // A build may replace this program's file, and from then on the kernel calls it deleted.
@@ -46,6 +46,9 @@ pub fn run(parts: &[&str]) -> Result<()> {
     }
     if parts.contains(&"loom") && workspace.host_providers().contains(&"shm") {
         list.step("loom", || loom(&workspace));
+    }
+    if parts.contains(&"plugin") {
+        plugin::test(&mut list);
     }
     if parts.contains(&"verbs") {
         list.step("verbs", || verbs(&xtask));

@@ -47,7 +47,7 @@ impl Tools {
             Some(prefix) => {
                 Some(prefix.canonicalize().with_context(|| format!("--peers {}", prefix.display()))?)
             }
-            None => from_conda()?,
+            None => xtask::conda::prefix(&FROM_CONDA)?,
         };
         let ucx = match &prefix {
             Some(prefix) => Some(prefix.join("bin/ucx_perftest")).filter(|file| file.exists()),
@@ -176,22 +176,6 @@ pub fn result(contestant: Contestant, output: &str) -> Result<f64> {
     };
     let time = output.lines().rev().find_map(read).filter(|time| time.is_finite() && *time > 0.0);
     time.with_context(|| format!("{} printed no time: {output:?}", contestant.name()))
-}
-
-fn from_conda() -> Result<Option<PathBuf>> {
-    let prefix = workspace::cache("peers")?.join(FROM_CONDA.join("-").replace('=', ""));
-    let done = prefix.join("installed");
-    if !done.exists() {
-        let Some(micromamba) = find("micromamba") else { return Ok(None) };
-        eprintln!("Installing {} from conda-forge in {}", FROM_CONDA.join(" and "), prefix.display());
-        if prefix.exists() {
-            std::fs::remove_dir_all(&prefix)?;
-        }
-        let mut create = command!(micromamba, "create", "--yes", "--quiet", "--prefix", &prefix);
-        create.args(["--channel", "conda-forge"]).args(FROM_CONDA).read()?;
-        std::fs::write(done, "")?;
-    }
-    Ok(Some(prefix))
 }
 
 fn from_system() -> Result<Option<PathBuf>> {

@@ -1,0 +1,332 @@
+/* What MPI and fi_pingpong leave untried: refusals, error entries, formats, shared contexts and every atomic.
+ * All endpoints are in one domain, on the best address that the transport offers. */
+#define _GNU_SOURCE
+#include <netinet/in.h>
+#include <poll.h>
+#include <rdma/fi_atomic.h>
+#include <rdma/fi_cm.h>
+#include <rdma/fi_collective.h>
+#include <rdma/fi_errno.h>
+#include <rdma/fi_tagged.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define IS(call, expected)                                                                      \
+	do {                                                                                    \
+		long got = (long) (call);                                                       \
+		if (got != (long) (expected)) {                                                 \
+			printf("line %d: %s is %ld, not %s\n", __LINE__, #call, got, #expected); \
+			exit(1);                                                                \
+		}                                                                               \
+	} while (0)
+#define OK(call) IS(call, 0)
+
+enum { PATIENCE = 20000, ONE_SIDED = FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY };
+
+static struct fi_info *info;
+static struct fid_fabric *fabric;
+static struct fid_domain *domain;
+static struct fid_av *av;
+static struct fid_cq *cq;
+
+static int ask(uint64_t caps, enum fi_ep_type type, int mr_mode, struct fi_info **found)
+{
+	struct fi_info *hints = fi_allocinfo();
+	hints->caps = caps, hints->ep_attr->type = type, hints->domain_attr->mr_mode = mr_mode;
+	int status = fi_getinfo(FI_VERSION(1, 17), NULL, NULL, 0, hints, found);
+	fi_freeinfo(hints);
+	return status;
+}
+
+static struct fid_cq *queue(enum fi_cq_format format)
+{
+	struct fid_cq *made;
+	OK(fi_cq_open(domain, &(struct fi_cq_attr){ .format = format, .wait_obj = FI_WAIT_FD }, &made, NULL));
+	return made;
+}
+
+static void start(uint64_t caps, enum fi_ep_type type, int mr_mode)
+{
+	OK(ask(caps, type, mr_mode, &info));
+	OK(strcmp(info->fabric_attr->prov_name, "ferrofab"));
+	OK(fi_fabric(info->fabric_attr, &fabric, NULL));
+	OK(fi_domain(fabric, info, &domain, NULL));
+	OK(fi_av_open(domain, &(struct fi_av_attr){ .type = FI_AV_TABLE }, &av, NULL));
+	cq = queue(FI_CQ_FORMAT_TAGGED);
+}
+
+static void stop(void)
+{
+	IS(fi_close(&domain->fid), -FI_EBUSY);
+	OK(fi_close(&cq->fid));
+	OK(fi_close(&av->fid));
+	OK(fi_close(&domain->fid));
+	OK(fi_close(&fabric->fid));
+	fi_freeinfo(info);
+}
+
+/* Sends are reported on `cq` only with FI_COMPLETION. */
+static struct fid_ep *endpoint(struct fid_cq *receives, struct fid *extra, fi_addr_t *address)
+{
+	struct fid_ep *ep;
+	char name[64];
+	size_t len = 0;
+	OK(fi_endpoint(domain, info, &ep, NULL));
+	IS(fi_send(ep, "", 0, NULL, 0, NULL), -FI_EOPBADSTATE);
+	IS(fi_enable(ep), -FI_ENOAV);
+	OK(fi_ep_bind(ep, &av->fid, 0));
+	OK(fi_ep_bind(ep, &cq->fid, FI_TRANSMIT | FI_SELECTIVE_COMPLETION));
+	OK(fi_ep_bind(ep, &receives->fid, FI_RECV));
+	OK(extra ? fi_ep_bind(ep, extra, FI_READ | FI_WRITE) : 0);
+	OK(fi_enable(ep));
+	IS(fi_getname(&ep->fid, NULL, &len), -FI_ETOOSMALL);
+	OK(fi_getname(&ep->fid, name, &len));
+	IS(fi_av_insert(av, name, 1, address, 0, NULL), 1);
+	return ep;
+}
+
+static struct fi_cq_tagged_entry success(void)
+{
+	struct fi_cq_tagged_entry entry;
+	IS(fi_cq_sread(cq, &entry, 1, NULL, PATIENCE), 1);
+	return entry;
+}
+
+static struct fi_cq_err_entry failure(int expected, const char *cause)
+{
+	struct { struct fi_cq_err_entry entry; long after; } guarded = { .after = 7 };
+	struct fi_cq_tagged_entry entry;
+	char text[200];
+	IS(fi_cq_sread(cq, &entry, 1, NULL, PATIENCE), -FI_EAVAIL);
+	IS(fi_cq_readerr(cq, &guarded.entry, 0), 1);
+	IS(guarded.entry.err, expected);
+	IS(guarded.after, 7);
+	IS(!strstr(fi_cq_strerror(cq, guarded.entry.prov_errno, guarded.entry.err_data, text, sizeof text), cause), 0);
+	return guarded.entry;
+}
+
+static void refusals(void)
+{
+	struct fi_info *none;
+	struct fid_ep *scalable;
+	struct fid_mr *mr, *again;
+	struct fi_cq_tagged_entry entry;
+	static char bytes[1 << 20];
+	fi_addr_t self, gone;
+	IS(ask(FI_MSG, FI_EP_DGRAM, 0, &none), -FI_ENODATA);
+	IS(ask(FI_MSG | FI_TRIGGER, FI_EP_RDM, 0, &none), -FI_ENODATA);
+	start(FI_TAGGED | FI_MSG | FI_RMA, FI_EP_RDM, 0);
+	struct fid_ep *ep = endpoint(cq, NULL, &self), *other = endpoint(cq, NULL, &gone);
+	IS(fi_scalable_ep(domain, info, &scalable, NULL), -FI_ENOSYS);
+	IS(fi_barrier(ep, 0, NULL), -FI_ENOSYS);
+	IS(fi_send(ep, NULL, 8, NULL, self, NULL), -FI_EINVAL);
+	IS(fi_send(ep, bytes, 8, NULL, 99, NULL), -FI_EINVAL);
+	IS(fi_send(ep, bytes, 8, NULL, FI_ADDR_UNSPEC, NULL), -FI_EINVAL);
+	IS(fi_sendmsg(ep, NULL, 0), -FI_EINVAL);
+	IS(fi_sendmsg(ep, &(struct fi_msg){ .addr = self }, FI_TRIGGER), -FI_EBADFLAGS);
+	IS(fi_inject(ep, bytes, sizeof bytes, self), -FI_EMSGSIZE);
+	IS(fi_ep_bind(ep, &av->fid, 0), -FI_EOPBADSTATE);
+	IS(fi_mr_reg(domain, NULL, SIZE_MAX, FI_REMOTE_READ, 0, 1, 0, &mr, NULL), -FI_EINVAL);
+	OK(fi_mr_reg(domain, bytes, 8, FI_REMOTE_READ, 0, 1, 0, &mr, NULL));
+	IS(fi_mr_reg(domain, bytes, 8, FI_REMOTE_READ, 0, 1, 0, &again, NULL), -FI_ENOKEY);
+
+	OK(fi_write(ep, bytes, 8, NULL, self, 0, 1, bytes));
+	IS(failure(FI_EACCES, "does not give that right").op_context, bytes);
+	OK(fi_trecv(ep, bytes, 2, NULL, FI_ADDR_UNSPEC, 0, ~0ULL, NULL));
+	OK(fi_tsenddata(ep, "hello", 5, NULL, 6, self, 7, NULL));
+	struct fi_cq_err_entry cut = failure(FI_ETRUNC, "shorter than the message");
+	IS(cut.len == 2 && cut.olen == 3 && cut.data == 6 && cut.tag == 7, 1);
+
+	/* Closing discards what was posted, and a send to the closed endpoint says why it fails. */
+	OK(fi_recv(other, bytes, 8, NULL, FI_ADDR_UNSPEC, NULL));
+	OK(fi_close(&other->fid));
+	IS(fi_cq_read(cq, &entry, 1), -FI_EAGAIN);
+	OK(fi_send(ep, bytes, 8, NULL, gone, NULL));
+	failure(FI_ECONNREFUSED, "(peer ");
+	OK(fi_close(&mr->fid));
+	OK(fi_close(&ep->fid));
+	stop();
+}
+
+static void formats(void)
+{
+	static const size_t words[] = { 0, 1, 3, 5, 6 };
+	start(FI_TAGGED | FI_SOURCE, FI_EP_RDM, 0);
+	for (int format = FI_CQ_FORMAT_CONTEXT; format <= FI_CQ_FORMAT_TAGGED; format++) {
+		struct fid_cq *own = queue(format);
+		struct pollfd readable = { .events = POLLIN };
+		uint64_t entry[7] = { 0 };
+		fi_addr_t self, source;
+		char room[8] = "";
+		struct fid_ep *ep = endpoint(own, NULL, &self);
+		OK(fi_control(&own->fid, FI_GETWAIT, &readable.fd));
+		OK(fi_trecv(ep, room, sizeof room, NULL, FI_ADDR_UNSPEC, 9, 0, &entry));
+		OK(fi_tsendv(ep, (struct iovec[]){ { "ab", 2 }, { "c", 1 } }, NULL, 2, self, 9, NULL));
+		while (fi_cq_readfrom(own, entry, 1, &source) == -FI_EAGAIN)
+			if (fi_trywait(fabric, (struct fid *[]){ &own->fid }, 1) == 0)
+				IS(poll(&readable, 1, PATIENCE), 1);
+		uint64_t whole[7] = { (uintptr_t) &entry, FI_TAGGED | FI_RECV, 3, (uintptr_t) room, 0, 9 };
+		for (size_t word = 0; word < 7; word++)
+			IS(entry[word], word < words[format] ? whole[word] : 0);
+		IS(source, self);
+		OK(strcmp(room, "abc"));
+		IS(fi_close(&own->fid), -FI_EBUSY);
+		OK(fi_close(&ep->fid));
+		OK(fi_close(&own->fid));
+	}
+	stop();
+}
+
+static void shared_multi_receive(void)
+{
+	struct fid_ep *srx, *eps[2];
+	fi_addr_t addresses[2];
+	char room[8];
+	size_t least = 1;
+	start(FI_MSG | FI_MULTI_RECV, FI_EP_RDM, 0);
+	OK(fi_srx_context(domain, info->rx_attr, &srx, NULL));
+	OK(fi_setopt(&srx->fid, FI_OPT_ENDPOINT, FI_OPT_MIN_MULTI_RECV, &least, sizeof least));
+	struct fi_msg whole = { .msg_iov = &(struct iovec){ room, 8 }, .iov_count = 1, .addr = FI_ADDR_UNSPEC };
+	OK(fi_recvmsg(srx, &whole, FI_MULTI_RECV));
+	for (int i = 0; i < 2; i++) {
+		eps[i] = endpoint(cq, &srx->fid, &addresses[i]);
+		OK(fi_send(eps[0], "abcdefgh" + 4 * i, 4, NULL, addresses[i], NULL));
+		IS(success().buf, room + 4 * i);
+	}
+	IS(success().flags, FI_MULTI_RECV);
+	OK(memcmp(room, "abcdefgh", 8));
+	OK(fi_close(&eps[0]->fid));
+	OK(fi_close(&eps[1]->fid));
+	OK(fi_close(&srx->fid));
+	stop();
+}
+
+/* Each valid pair of datatype and operation is offered and is applied. */
+static void atomics(void)
+{
+	enum { DIFFERENCE = 19 };
+	struct fid_cntr *counter;
+	struct fid_mr *mr;
+	fi_addr_t self;
+	uint64_t target, zero = 0, fetched, done = 0;
+	size_t count;
+	start(FI_ATOMIC, FI_EP_RDM, 0);
+	OK(fi_cntr_open(domain, &(struct fi_cntr_attr){ .wait_obj = FI_WAIT_UNSPEC }, &counter, NULL));
+	struct fid_ep *ep = endpoint(cq, &counter->fid, &self);
+	OK(fi_mr_reg(domain, &target, 8, FI_REMOTE_READ | FI_REMOTE_WRITE, 0, 5, 0, &mr, NULL));
+	for (int type = FI_INT8; type <= FI_DOUBLE; type++) {
+		size_t size = type >= FI_FLOAT ? 4 << (type - FI_FLOAT) : 1 << type / 2;
+		for (int op = FI_MIN; op <= DIFFERENCE; op++) {
+			int compares = op >= FI_CSWAP && op <= FI_MSWAP;
+			int valid = type < FI_FLOAT || (op != FI_BOR && op != FI_BAND && op != FI_BXOR && op != FI_MSWAP);
+			IS(!fi_atomicvalid(ep, type, op, &count), valid && !compares && op != FI_ATOMIC_READ);
+			IS(!fi_fetch_atomicvalid(ep, type, op, &count), valid && !compares);
+			IS(!fi_compare_atomicvalid(ep, type, op, &count), valid && compares);
+			target = 0x0101010101010101, fetched = 0;
+			IS(compares ? fi_compare_atomic(ep, &zero, 1, NULL, &zero, NULL, &fetched, NULL, self, 0, 5, type, op, NULL)
+				    : fi_fetch_atomic(ep, &zero, 1, NULL, &fetched, NULL, self, 0, 5, type, op, NULL),
+			   valid ? 0 : -FI_EOPNOTSUPP);
+			OK(fi_cntr_wait(counter, done += valid, PATIENCE));
+			IS(fetched, valid ? 0x0101010101010101 >> (64 - 8 * size) : 0);
+		}
+	}
+	IS(fi_atomicvalid(ep, FI_FLOAT_COMPLEX, FI_SUM, &count), -FI_EOPNOTSUPP);
+	target = 50;
+	OK(fi_inject_atomic(ep, &(uint64_t){ 8 }, 1, self, 0, 5, FI_UINT64, DIFFERENCE));
+	OK(fi_cntr_wait(counter, ++done, PATIENCE));
+	IS(target, 42);
+	IS(fi_cntr_wait(counter, done + 1, 0), -FI_ETIMEDOUT);
+	OK(fi_close(&mr->fid));
+	OK(fi_close(&ep->fid));
+	OK(fi_close(&counter->fid));
+	stop();
+}
+
+/* On verbs this is the device's own write and read, by virtual address. */
+static void rma(void)
+{
+	static char local[300000], remote[sizeof local];
+	struct fid_mr *mine, *theirs;
+	fi_addr_t self;
+	start(FI_RMA, FI_EP_RDM, ONE_SIDED);
+	IS(info->domain_attr->mr_mode, strcmp(getenv("FERROFAB_PROVIDER"), "verbs") ? 0 : ONE_SIDED);
+	struct fid_ep *ep = endpoint(cq, NULL, &self);
+	OK(fi_control(&ep->fid, FI_SETOPSFLAG, &(uint64_t){ FI_TRANSMIT | FI_COMPLETION }));
+	OK(fi_mr_reg(domain, local, sizeof local, FI_READ | FI_WRITE, 0, 0, 0, &mine, NULL));
+	OK(fi_mr_reg(domain, remote, sizeof remote, FI_REMOTE_READ | FI_REMOTE_WRITE, 0, 3, 0, &theirs, NULL));
+	uint64_t base = info->domain_attr->mr_mode ? (uintptr_t) remote : 0;
+	memset(local, 'x', sizeof local);
+	OK(fi_write(ep, local, sizeof local - 1, fi_mr_desc(mine), self, base + 1, fi_mr_key(theirs), NULL));
+	IS(success().flags, FI_RMA | FI_WRITE);
+	OK(fi_read(ep, local, sizeof local, fi_mr_desc(mine), self, base, fi_mr_key(theirs), NULL));
+	IS(success().flags, FI_RMA | FI_READ);
+	IS(local[0] == 0 && local[1] == 'x' && remote[sizeof remote - 1] == 'x', 1);
+	OK(fi_close(&ep->fid));
+	OK(fi_close(&mine->fid));
+	OK(fi_close(&theirs->fid));
+	stop();
+}
+
+static struct fi_eq_cm_entry event(struct fid_eq *eq, uint32_t expected)
+{
+	struct fi_eq_cm_entry entry;
+	uint32_t kind;
+	IS(fi_eq_sread(eq, &kind, &entry, sizeof entry, PATIENCE, 0), sizeof entry);
+	IS(kind, expected);
+	return entry;
+}
+
+/* A peer that closes in good order leaves receives posted, and they can still be cancelled. */
+static void orderly_close(void)
+{
+	struct fid_eq *eq;
+	struct fid_pep *pep;
+	struct fid_ep *eps[2];
+	struct sockaddr_in6 name;
+	struct fi_cq_tagged_entry entry;
+	size_t len = sizeof name;
+	char rooms[2];
+	start(FI_MSG, FI_EP_MSG, 0);
+	OK(fi_eq_open(fabric, &(struct fi_eq_attr){ .wait_obj = FI_WAIT_UNSPEC }, &eq, NULL));
+	OK(fi_passive_ep(fabric, info, &pep, NULL));
+	IS(fi_listen(pep), -FI_ENOEQ);
+	OK(fi_pep_bind(pep, &eq->fid, 0));
+	OK(fi_listen(pep));
+	OK(fi_getname(&pep->fid, &name, &len));
+	for (int side = 0; side < 2; side++) {
+		struct fi_info *own = side ? event(eq, FI_CONNREQ).info : fi_dupinfo(info);
+		OK(fi_endpoint(domain, own, &eps[side], NULL));
+		OK(fi_ep_bind(eps[side], &eq->fid, 0));
+		OK(fi_ep_bind(eps[side], &cq->fid, FI_TRANSMIT | FI_RECV));
+		OK(side ? fi_accept(eps[1], NULL, 0) : fi_connect(eps[0], &name, NULL, 0));
+		IS(fi_reject(pep, own->handle, NULL, 0), -FI_EINVAL);
+		fi_freeinfo(own);
+	}
+	event(eq, FI_CONNECTED), event(eq, FI_CONNECTED);
+	OK(fi_recv(eps[0], &rooms[0], 1, NULL, 0, &rooms[0]));
+	OK(fi_close(&eps[1]->fid));
+	IS(event(eq, FI_SHUTDOWN).fid, &eps[0]->fid);
+	OK(fi_recv(eps[0], &rooms[1], 1, NULL, 0, &rooms[1]));
+	IS(fi_cq_read(cq, &entry, 1), -FI_EAGAIN);
+	for (int i = 0; i < 2; i++) {
+		OK(fi_cancel(&eps[0]->fid, &rooms[i]));
+		IS(failure(FI_ECANCELED, "").op_context, &rooms[i]);
+	}
+	OK(fi_close(&eps[0]->fid));
+	OK(fi_close(&pep->fid));
+	OK(fi_close(&eq->fid));
+	stop();
+}
+
+int main(void)
+{
+	refusals();
+	formats();
+	shared_multi_receive();
+	atomics();
+	rma();
+	orderly_close();
+	printf("every call passed under libfabric %u.%u\n", FI_MAJOR(fi_version()), FI_MINOR(fi_version()));
+	return 0;
+}
