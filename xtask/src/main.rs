@@ -171,6 +171,9 @@ mod tests {
     fn test_runs_every_part_unless_some_are_named() {
         assert!(matches!(parsed("test"), Ok(Chore::Test(parts)) if parts == test::PARTS));
         assert!(matches!(parsed("Test VERBS"), Ok(Chore::Test(parts)) if parts == ["verbs"]));
-        assert_eq!(parsed("test verb").err().unwrap(), "\"verb\" is none of workspace, suite, loom, plugin, verbs");
+        assert_eq!(
+            parsed("test verb").err().unwrap(),
+            "\"verb\" is none of workspace, suite, loom, plugin, verbs"
+        );
     }
 }

@@ -17,7 +17,8 @@ const TRANSPORTS: [&str; 3] = ["tcp", "shm", "auto"];
 
 /// Returns the folder for `FI_PROVIDER_PATH`.
 pub fn build() -> Result<PathBuf> {
-    let build = |features: &str| cargo(&format!("build --release --package ferrofab-ofi-plugin {features}")).run();
+    let build =
+        |features: &str| cargo(&format!("build --release --package ferrofab-ofi-plugin {features}")).run();
     if let Err(error) = apt::install(apt::VERBS).and_then(|()| build("--features verbs")) {
         eprintln!("warning: building without verbs, since {error:#}");
         build("")?;
@@ -59,7 +60,10 @@ impl Plugin {
         let (out, err) = (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
         ensure!(output.status.success(), "`{}` failed ({})\n{out}{err}", command.line(), output.status);
         let busy = senders(&err, transport);
-        ensure!(busy >= processes, "{busy} of {processes} processes sent through ferrofab's {transport}\n{err}");
+        ensure!(
+            busy >= processes,
+            "{busy} of {processes} processes sent through ferrofab's {transport}\n{err}"
+        );
         Ok(out.into_owned())
     }
 
@@ -71,10 +75,12 @@ impl Plugin {
 
     fn pingpong(&self, transport: &str, endpoint: &str) -> Result<()> {
         let port = std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?.port().to_string();
-        let side = |flag| command!("fi_pingpong", "-p", "ferrofab", "-e", endpoint, "-c", "-I", "5", flag, &port);
+        let side =
+            |flag| command!("fi_pingpong", "-p", "ferrofab", "-e", endpoint, "-c", "-I", "5", flag, &port);
         thread::scope(|scope| {
             let server = scope.spawn(|| self.carries(transport, 1, &mut side("-B")));
-            let listening = || command!("ss", "-Hltn", format!("sport = :{port}")).read().is_ok_and(|it| !it.is_empty());
+            let listening =
+                || command!("ss", "-Hltn", format!("sport = :{port}")).read().is_ok_and(|it| !it.is_empty());
             while !server.is_finished() && !listening() {
                 thread::sleep(Duration::from_millis(10));
             }
@@ -86,10 +92,17 @@ impl Plugin {
     fn mpi(&self, (prefix, program): &(PathBuf, PathBuf), transport: &str, ranks: usize) -> Result<()> {
         let mut job = command!(prefix.join("bin/mpiexec"), "-launcher", "fork", "-hosts", "127.0.0.1");
         job.args(["-n", &ranks.to_string()]).arg(program).stdin(Stdio::null());
-        job.envs([("MPIR_CVAR_CH4_NETMOD", "ofi"), ("MPIR_CVAR_NOLOCAL", "1"), ("MPIR_CVAR_DEBUG_SUMMARY", "1")]);
+        job.envs([
+            ("MPIR_CVAR_CH4_NETMOD", "ofi"),
+            ("MPIR_CVAR_NOLOCAL", "1"),
+            ("MPIR_CVAR_DEBUG_SUMMARY", "1"),
+        ]);
         let out = self.carries(transport, ranks, &mut job)?;
         for feature in ["TAGGED", "RMA", "ATOMICS"] {
-            ensure!(out.contains(&format!("MPIDI_OFI_ENABLE_{feature}: 1")), "MPICH emulates {feature}\n{out}");
+            ensure!(
+                out.contains(&format!("MPIDI_OFI_ENABLE_{feature}: 1")),
+                "MPICH emulates {feature}\n{out}"
+            );
         }
         ensure!(out.contains(&format!("{ranks} ranks passed")), "the program did not finish\n{out}");
         Ok(())
@@ -103,8 +116,10 @@ fn senders(diagnostics: &str, transport: &str) -> usize {
 }
 
 fn compile(name: &str, flags: &[String]) -> Result<PathBuf> {
-    let (source, program) =
-        (workspace::root().join(format!("crates/ofi-plugin/tests/{name}.c")), Workspace::read()?.target.join(name));
+    let (source, program) = (
+        workspace::root().join(format!("crates/ofi-plugin/tests/{name}.c")),
+        Workspace::read()?.target.join(name),
+    );
     command!("cc", "-O1", "-g", "-Wall", "-Werror", source, "-o", &program).args(flags).run()?;
     Ok(program)
 }
@@ -149,7 +164,9 @@ mod tests {
 
     #[test]
     fn only_a_domain_that_sent_over_the_transport_counts() {
-        let line = |transport, sends| format!("ferrofab: statistics of {transport}: eager_sends={sends} links_lost=0\n");
+        let line = |transport, sends| {
+            format!("ferrofab: statistics of {transport}: eager_sends={sends} links_lost=0\n")
+        };
         assert_eq!(senders(&[line("tcp", 10), line("tcp", 0), line("shm", 3)].concat(), "tcp"), 1);
     }
 }

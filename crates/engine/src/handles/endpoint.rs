@@ -114,11 +114,14 @@ impl<T: Transport> EndpointHandle<T> {
     }
 
     #[inline(never)]
-    fn send_alone(&self, mut memory: Memory, options: &SendOptions) -> Result<(), Refused> {
+    fn send_longer(&self, mut memory: Memory, options: &SendOptions) -> Result<(), Refused> {
         let shared = &self.receiver.shared;
         if shared.express(
             #[inline(always)]
-            |state, transport| state.express_send(transport, self.endpoint, &mut memory, options),
+            |state, transport| {
+                state.burst_send::<false, T>(transport, self.endpoint, &mut memory, options)
+                    || state.express_send(transport, self.endpoint, &mut memory, options)
+            },
         ) {
             return taken(memory);
         }
@@ -172,11 +175,11 @@ impl<T: Transport> Endpoint for EndpointHandle<T> {
         let shared = &self.receiver.shared;
         if shared.express(
             #[inline(always)]
-            |state, transport| state.burst_send(transport, self.endpoint, &mut memory, options),
+            |state, transport| state.burst_send::<true, T>(transport, self.endpoint, &mut memory, options),
         ) {
             return taken(memory);
         }
-        self.send_alone(memory, options)
+        self.send_longer(memory, options)
     }
 
     fn inject(&self, bytes: &[u8], options: &SendOptions) -> Result<(), Fault> {

@@ -19,6 +19,9 @@ use crate::matching::{ANY, Posted};
 use crate::slab::Id;
 use crate::wire::{HEADER, Header, Kind, flag};
 
+/// The longest message in a burst. Beyond it, the copy outweighs what a burst saves.
+const BURST: usize = 512;
+
 /// A run of short sends on one busy link. All was checked at its start, and it is booked at its end.
 #[derive(Default)]
 pub(super) struct Burst {
@@ -32,8 +35,10 @@ struct Route {
     link: Id<Link>,
     queue: Id<Queue>,
     name: EndpointId,
-    /// The messages that the link's credit is sure to cover.
-    limit: usize,
+    /// The link's credit when the burst began.
+    credit: Amount,
+    /// One more than the longest message that may join.
+    below: usize,
 }
 
 /// Moves `from` to `to` with no stop on the stack, and leaves it empty. What was at `to` is not dropped.
@@ -185,10 +190,11 @@ impl State {
             let completion = queue.push_new(Operation::Send, options.context, bindings.id, memory);
             (completion.len, completion.peer) = (taken, link.peer);
             (completion.tagged, completion.tag) = (options.tag.is_some(), options.tag.unwrap_or(0));
-            if link.busy && link.express_below > SHORT {
-                let limit = link.allowance.left.messages.min(link.allowance.left.bytes / SHORT);
+            if link.busy && taken <= BURST && link.express_below > SHORT {
+                let (credit, below) = (link.allowance.left, link.express_below.min(BURST + 1));
                 let (queue, name) = (bindings.transmit_queue, bindings.id);
-                self.burst.route = Some(Route { endpoint, peer: link.peer, link: id, queue, name, limit });
+                self.burst.route =
+                    Some(Route { endpoint, peer: link.peer, link: id, queue, name, credit, below });
             }
         }
         true
@@ -196,9 +202,10 @@ impl State {
 
     /// Adds a short message to a burst that is under way. Takes `memory` if it does.
     ///
-    /// This calls nothing, which leaves it every register and less than half the instructions of the others.
+    /// With `TINY` it takes only what is copied without a call. It then calls nothing, which leaves it every
+    /// register and less than half the instructions of the others.
     #[inline(always)]
-    pub(crate) fn burst_send<T: Transport>(
+    pub(crate) fn burst_send<const TINY: bool, T: Transport>(
         &mut self,
         transport: &mut T,
         endpoint: Id<Endpoint>,
@@ -206,6 +213,9 @@ impl State {
         options: &SendOptions,
     ) -> bool {
         let (burst, len) = (&mut self.burst, memory.len());
+        if TINY && len > SHORT {
+            return false;
+        }
         let plain = !options.fence & !options.silent & (options.level == CompletionLevel::Reusable);
         let Some(route) =
             burst.route.as_ref().filter(|route| route.endpoint == endpoint && route.peer == options.peer)
@@ -214,9 +224,9 @@ impl State {
         };
         let Some(queue) = self.queues.get_mut(route.queue) else { return false };
         if !(plain
-            && len <= SHORT
+            && (TINY || len < route.below)
             && memory.is_contiguous()
-            && burst.sent.messages < route.limit
+            && route.credit.covers(burst.sent + Amount::message(len))
             && queue.has_room())
         {
             return false;

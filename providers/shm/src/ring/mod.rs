@@ -1,7 +1,7 @@
 //! One direction of a link: a ring with one writer and one reader, in memory that both map.
 //!
-//! The ring is a row of cache-line *cells*. A short record is all in its cell, so it crosses between cores as
-//! one line. A longer one is in the [`Arena`], and its cell says where. The reader trusts nothing in either.
+//! The ring is a row of *cells* of two cache lines. A short record is all in its cell, and the shortest cross
+//! between cores as one line. A longer one is in the [`Arena`], and its cell says where. The reader trusts nothing in either.
 //!
 //! The short writes of a burst are packed into one record, a *batch*. The reader does not poll those lines while
 //! they fill, and fetches them all at once.
@@ -24,14 +24,16 @@ use std::ptr::NonNull;
 pub(crate) use arena::{ARENA, Arena, PIECE};
 use sync::{AtomicU32, AtomicU64, Fence, Ordering, UnsafeCell, fence};
 
-const CELLS: u32 = if cfg!(all(test, loom)) { 2 } else { 256 };
+const CELLS: u32 = if cfg!(all(test, loom)) { 2 } else { 128 };
 /// The longest record that fits a cell.
-pub(crate) const INLINE: usize = 56;
+pub(crate) const INLINE: usize = 120;
 const LINE: usize = 64;
 /// The size of a batch. The reader starts on one while the writer fills the next.
 const BATCH: usize = 1792;
 /// Up to this length, the reader asks for all of a record's lines at once. Beyond it, the hardware keeps up.
 const PREFETCH: usize = 4096 + LINE;
+/// The most of an expected answer whose lines are claimed ahead.
+const EXPECTED: usize = 1024 + LINE;
 /// A writer without room has at least this much unread, so a reader checks on it once in this much.
 const CHECK_EVERY: usize = arena::SMALLEST / 4;
 
@@ -44,7 +46,7 @@ pub(crate) struct Corrupt;
 #[repr(C, align(128))]
 struct Apart(AtomicU32);
 
-#[repr(C, align(64))]
+#[repr(C, align(128))]
 struct Cell {
     /// A [`Stamp`]. Storing it publishes the record.
     stamp: AtomicU64,
@@ -159,6 +161,8 @@ pub(crate) struct Writer {
     consumed: u32,
     /// The count at the last check for a sleeping reader.
     announced: u32,
+    /// The length of the last record, which is the best guess at the next.
+    last_len: usize,
     batch: Batch,
     arena: Arena,
     /// The last write found no room.
@@ -173,6 +177,7 @@ impl Writer {
             produced: 0,
             consumed: 0,
             announced: 0,
+            last_len: 0,
             batch: Batch::default(),
             arena,
             blocked: false,
@@ -192,7 +197,17 @@ impl Writer {
         if in_burst && (len < self.batch.left || self.next_batch(len)) && self.append(head, body) {
             return Some(body.len());
         }
-        self.write_pieces(head, body)
+        let taken = self.write_pieces(head, body);
+        if in_burst && len <= 2 * EXPECTED {
+            self.claim_arena(len + LINE);
+        }
+        taken
+    }
+
+    /// Starts to take from the reader's core the lines where a record of `len` bytes would go next.
+    #[inline(always)]
+    fn claim_arena(&self, len: usize) {
+        prefetch::for_writing(self.place.arena.as_ptr().wrapping_add(self.arena.next(len)), len);
     }
 
     /// Adds to the open batch, if there is one with room.
@@ -226,12 +241,12 @@ impl Writer {
     #[inline(never)]
     fn next_batch(&mut self, len: usize) -> bool {
         self.close_batch();
-        let Some((offset, left)) = (len <= BATCH / 4).then(|| self.reserve(0, BATCH)).flatten() else {
+        let Some((offset, left)) = (len <= BATCH / 3).then(|| self.reserve(0, BATCH)).flatten() else {
             return false;
         };
         self.batch = Batch { offset, filled: 0, left };
         // The batch after this one is claimed while this one fills.
-        prefetch::for_writing(self.place.arena.as_ptr().wrapping_add(self.arena.next(left)), left);
+        self.claim_arena(left);
         true
     }
 
@@ -278,7 +293,7 @@ impl Writer {
         // Pairs with the acquire in `Reader::read`.
         self.place.cell(self.produced).stamp.store(Stamp::new(self.produced, len, offset).0, sync::release());
         self.produced = self.produced.wrapping_add(1);
-        self.blocked = false;
+        (self.blocked, self.last_len) = (false, len);
     }
 
     /// Looks at the reader's count. Returns whether it has moved; if not, the writer is blocked.
@@ -307,10 +322,17 @@ impl Writer {
         take_flag(&self.place.shared().reader_sleeps)
     }
 
-    /// Starts to take the next cell's line from the reader's core, for an answer that is probably coming.
+    /// Starts to take the next record's lines from the reader's core, for an answer that is probably coming.
     #[inline(always)]
     pub(crate) fn expect_write(&self) {
-        prefetch::for_writing(std::ptr::from_ref(self.place.cell(self.produced)).cast(), 1);
+        let cell = std::ptr::from_ref(self.place.cell(self.produced)).cast();
+        if self.last_len <= INLINE {
+            return prefetch::for_writing(cell, size_of::<AtomicU64>() + self.last_len);
+        }
+        prefetch::for_writing(cell, 1);
+        if self.last_len <= EXPECTED {
+            self.claim_arena(self.last_len + LINE);
+        }
     }
 
     /// Asks a reader to ring when it makes room. Returns `false` if it already has made some.
@@ -326,24 +348,31 @@ pub(crate) struct Reader {
     consumed: u32,
     /// The weight of the records read since the last check for a sleeping writer.
     unchecked: usize,
+    /// The last record reached its cell's second line, so the next one probably will.
+    fills_cells: bool,
 }
 
 impl Reader {
     pub(crate) fn new(place: Place) -> Self {
-        Self { place, consumed: 0, unchecked: 0 }
+        Self { place, consumed: 0, unchecked: 0, fills_cells: false }
     }
 
     /// Whether [`read`](Self::read) has something to report.
     #[inline(always)]
     pub(crate) fn is_ready(&self) -> bool {
-        let stamp = Stamp(self.place.cell(self.consumed).stamp.load(Ordering::Relaxed));
+        let cell = self.place.cell(self.consumed);
+        // Watching both of the cell's lines lets them cross between the cores together.
+        if self.fills_cells {
+            prefetch::for_reading(std::ptr::from_ref(cell).cast::<u8>().wrapping_add(LINE), 1);
+        }
+        let stamp = Stamp(cell.stamp.load(Ordering::Relaxed));
         stamp.lap() != Stamp::lap_of(self.consumed).wrapping_sub(1)
     }
 
     /// Gives `take` each record that is there, up to one lap. The bytes stay mapped during the call, but a
     /// hostile writer may change them. Returns whether the writer must be woken.
     ///
-    /// A `hurried` reader stops after a record that fit its cell. That one travelled alone, and looking at the
+    /// A `hurried` reader stops after a short record. That one probably travelled alone, and looking at the
     /// next cell could cost a trip between cores while its receiver waits.
     #[inline(always)]
     pub(crate) fn read(
@@ -375,10 +404,11 @@ impl Reader {
                 |inline| take(arena.unwrap_or(inline.cast()), len),
             );
             self.consumed = self.consumed.wrapping_add(1);
+            self.fills_cells = (LINE - size_of::<AtomicU64>() + 1..=INLINE).contains(&len);
             self.unchecked += CHECK_EVERY.div_ceil(CELLS as usize / 2);
             // Pairs with the acquire in `Writer::refresh`. The line stays here until the writer runs short.
             self.place.shared().consumed.0.store(self.consumed, sync::release());
-            if hurried && stamp.offset().is_none() {
+            if hurried && len <= EXPECTED {
                 break;
             }
         }
