@@ -67,6 +67,12 @@ impl Completion {
         Self { context, operation, status, len, lost, tagged, tag, data, peer, endpoint, memory }
     }
 
+    /// Itself if the operation succeeded, and otherwise why not: `queue.next(None)?.unwrap().success()?`.
+    #[inline]
+    pub fn success(self) -> Result<Self, Fault> {
+        self.status.map(|()| self)
+    }
+
     /// The contents of the buffer. They are empty for raw memory and for lists.
     #[inline]
     pub fn bytes(&self) -> &[u8] {

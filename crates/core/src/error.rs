@@ -268,6 +268,34 @@ impl From<Refused> for Error {
     }
 }
 
+/// The [`Error`] stays inside, for `downcast`.
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        use io::ErrorKind as Io;
+        let kind = match error.kind {
+            ErrorKind::WouldBlock => Io::WouldBlock,
+            ErrorKind::InvalidArgument | ErrorKind::TooLarge | ErrorKind::OutOfRange => Io::InvalidInput,
+            ErrorKind::Unsupported => Io::Unsupported,
+            ErrorKind::TimedOut => Io::TimedOut,
+            ErrorKind::Unreachable | ErrorKind::Rejected => Io::ConnectionRefused,
+            ErrorKind::Unauthorised | ErrorKind::AccessDenied => Io::PermissionDenied,
+            ErrorKind::PeerLost => Io::ConnectionReset,
+            ErrorKind::PeerClosed => Io::BrokenPipe,
+            ErrorKind::Protocol | ErrorKind::Truncated => Io::InvalidData,
+            ErrorKind::InUse => Io::AddrInUse,
+            ErrorKind::Exhausted => Io::OutOfMemory,
+            _ => Io::Other,
+        };
+        Self::new(kind, error)
+    }
+}
+
+impl From<Fault> for io::Error {
+    fn from(fault: Fault) -> Self {
+        Error::from(fault).into()
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

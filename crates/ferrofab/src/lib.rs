@@ -9,6 +9,7 @@
 //! ```
 #![forbid(unsafe_code)]
 
+pub mod aio;
 mod discovery;
 #[cfg(doctest)]
 mod misuse;

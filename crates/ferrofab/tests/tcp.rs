@@ -118,16 +118,21 @@ fn each_interface_can_be_chosen_by_hint_or_by_setting() {
     assert!(error.message().contains("tcp_interface names \"eth99\""), "{error}");
 }
 
-/// The send and receive buffers of this process's sockets that have `address` at either end.
-fn socket_buffers(address: SocketAddr) -> Vec<[usize; 2]> {
+/// The send buffer, receive buffer and type of service of this process's sockets with `address` at either end.
+fn socket_options(address: SocketAddr) -> Vec<[usize; 3]> {
     let buffers = |number: RawFd| {
         // SAFETY: this touches no memory, and fails if another test has closed the descriptor since.
         let copy = unsafe { libc::fcntl(number, libc::F_DUPFD_CLOEXEC, 0) };
         // SAFETY: the copy is new, so nothing else owns it.
         let socket = (copy >= 0).then(|| unsafe { socket2::Socket::from_raw_fd(copy) })?;
         let ends = [socket.local_addr().ok()?.as_socket()?, socket.peer_addr().ok()?.as_socket()?];
-        ends.contains(&address)
-            .then(|| [socket.send_buffer_size().unwrap(), socket.recv_buffer_size().unwrap()])
+        ends.contains(&address).then(|| {
+            [
+                socket.send_buffer_size().unwrap(),
+                socket.recv_buffer_size().unwrap(),
+                socket.tos_v4().unwrap() as usize,
+            ]
+        })
     };
     let entries = std::fs::read_dir("/proc/self/fd").unwrap().flatten();
     let numbers: Vec<RawFd> = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
@@ -135,12 +140,13 @@ fn socket_buffers(address: SocketAddr) -> Vec<[usize; 2]> {
 }
 
 #[test]
-fn the_socket_buffer_size_reaches_both_ends_of_a_link() {
+fn socket_settings_reach_both_ends_of_a_link() {
     for (typed, bytes) in [("40k", 40 << 10), ("100000", 100_000)] {
-        let hints = tcp().source("127.0.0.1").set("tcp_socket_buffer", typed);
+        let hints =
+            tcp().source("127.0.0.1").set("tcp_socket_buffer", typed).set("tcp_type_of_service", "0x28");
         for pair in [rdm_pair(&hints, "127.0.0.1"), msg_pair(&hints)] {
             // Linux doubles what it is given, to allow for its own bookkeeping.
-            assert_eq!(socket_buffers(socket_of(&*pair[1])), [[2 * bytes; 2]; 2]);
+            assert_eq!(socket_options(socket_of(&*pair[1])), [[2 * bytes, 2 * bytes, 0x28]; 2]);
         }
     }
 }

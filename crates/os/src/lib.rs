@@ -9,6 +9,8 @@ mod lock;
 mod pace;
 mod poller;
 mod table;
+#[cfg(feature = "tokio")]
+mod watch;
 
 pub use acceptors::Acceptors;
 pub use bell::{Bell, sleep};
@@ -17,6 +19,8 @@ pub use lock::{BiasGuard, BiasedLock, Guard};
 pub use pace::Pace;
 pub use poller::{Interest, Poller, Ready};
 pub use table::Table;
+#[cfg(feature = "tokio")]
+pub use watch::Watch;
 
 /// Bytes from the kernel's random source.
 pub fn random<const N: usize>() -> std::io::Result<[u8; N]> {

@@ -17,6 +17,9 @@ static SOCKET_BUFFER: Setting = Setting::new(
     "Each socket's send and receive buffer. Unset, the kernel tunes them.",
 );
 
+static TYPE_OF_SERVICE: Setting =
+    Setting::new("tcp_type_of_service", "", "The IP type of service or traffic class, from 0 to 255.");
+
 /// The tcp provider.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Tcp;
@@ -28,6 +31,7 @@ pub struct Device {
     /// Whether connections must leave from the interface's address, and not wherever the route says.
     pinned: bool,
     socket_buffer: Option<usize>,
+    type_of_service: Option<u8>,
     timeouts: Timeouts,
 }
 
@@ -35,6 +39,7 @@ impl Tcp {
     /// The devices for the source, destination and settings in `hints`, best first.
     pub fn devices(hints: &Hints) -> Result<Vec<Device>> {
         let socket_buffer = hints.settings.get_optional_within(&SOCKET_BUFFER, 1, i32::MAX as usize)?;
+        let type_of_service = hints.settings.get(&TYPE_OF_SERVICE)?;
         let timeouts = Timeouts::read(&hints.settings)?;
         let wanted: Option<String> = hints.settings.get(&INTERFACE)?;
         let mut found = interfaces::matching(hints)?;
@@ -55,6 +60,7 @@ impl Tcp {
             pinned: chosen && !interface.wildcard,
             interface,
             socket_buffer,
+            type_of_service,
             timeouts,
         };
         Ok(found.into_iter().map(device).collect())
@@ -88,7 +94,7 @@ impl Provider for Tcp {
     }
 
     fn settings(&self) -> Vec<&'static Setting> {
-        [ferrofab_engine::settings(), vec![&INTERFACE, &SOCKET_BUFFER]].concat()
+        [ferrofab_engine::settings(), vec![&INTERFACE, &SOCKET_BUFFER, &TYPE_OF_SERVICE]].concat()
     }
 
     fn discover(&self, hints: &Hints) -> Result<Vec<Info>> {

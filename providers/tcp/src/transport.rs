@@ -82,6 +82,12 @@ impl TcpTransport {
             socket.set_send_buffer_size(size)?;
             socket.set_recv_buffer_size(size)?;
         }
+        // Accepted connections inherit it from their listener.
+        match self.device.type_of_service {
+            Some(class) if address.is_ipv4() => socket.set_tos_v4(class.into())?,
+            Some(class) => socket.set_tclass_v6(class.into())?,
+            None => {}
+        }
         Ok(socket)
     }
 
