@@ -40,7 +40,8 @@ impl<T: Transport> Core<T> {
     /// armed again, and those whose wait is over must be woken.
     #[inline(never)]
     fn attend(&mut self) {
-        let idle = self.state.prepare_to_sleep(&mut self.transport);
+        let idle =
+            self.state.prepare_to_sleep(&mut self.transport) & !std::mem::take(&mut self.state.reopened);
         let (state, next) = (&self.state, self.state.next_deadline());
         self.sleepers.retain(|sleeper| {
             let early = next.is_some_and(|next| sleeper.deadline.is_none_or(|own| next < own));

@@ -77,6 +77,8 @@ pub(crate) struct State {
     strangers: usize,
     /// Strangers should make room for new connections.
     crowded: bool,
+    /// A post that would have blocked may no longer do so, which no completion need show.
+    pub(crate) reopened: bool,
     ops_posted: u64,
     secret: [u8; 32],
     secrets_drawn: u64,
@@ -135,6 +137,7 @@ impl State {
             timers: BTreeSet::new(),
             strangers: 0,
             crowded: false,
+            reopened: false,
             ops_posted: 0,
             secret,
             secrets_drawn: 0,

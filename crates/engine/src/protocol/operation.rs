@@ -171,16 +171,18 @@ impl State {
         // A link may queue no more than is left, so however many peers stall, each leaves some to the others.
         let share = if inject { context.depth.div_ceil(2) } else { context.free };
         let id = self.link_to(remote);
-        let link = &self.links[id];
-        if link.allowance.no_messages {
-            Err(would_block(&"the peer has too many unmatched messages").with_peer(&link.address))
+        let link = &mut self.links[id];
+        let reason = if link.allowance.no_messages {
+            &"the peer has too many unmatched messages"
         } else if link.output.backlog.len() >= share
             || (inject && link.output.inject_bytes >= MAX_INJECT_BACKLOG)
         {
-            Err(would_block(&"the link is backed up").with_peer(&link.address))
+            &"the link is backed up"
         } else {
-            Ok(id)
-        }
+            return Ok(id);
+        };
+        link.output.refused = true;
+        Err(would_block(reason).with_peer(&link.address))
     }
 
     /// An inject has no completion to fail in, so it is not accepted before there is a link.

@@ -42,6 +42,8 @@ pub(super) struct Output {
     pub(super) unapplied: usize,
     /// What the injects in this link's care weigh.
     pub(super) inject_bytes: usize,
+    /// A post has been told that this link would block, and nobody has been told otherwise since.
+    pub(super) refused: bool,
     /// Those of them whose payload the transport does not have yet. Closing waits for these, not for replies.
     pub(super) unsent_injects: usize,
     /// It has closed with every completed send and inject in the hands of the peer's kernel or device.
@@ -133,7 +135,13 @@ impl State {
                 self.busy[kept] = weak;
                 kept += 1;
             } else if let Some(id) = self.links.upgrade(weak) {
-                self.links[id].busy = false;
+                let link = &mut self.links[id];
+                link.busy = false;
+                if link.output.refused && link.output.backlog.is_empty() && !link.allowance.no_messages {
+                    (link.output.refused, self.reopened) = (false, true);
+                }
+            } else {
+                self.reopened = true;
             }
         }
         self.busy.truncate(kept);

@@ -1,0 +1,9 @@
+//! What middleware keeps rewriting, once and for every provider of ferrofab: a [stream socket](stream) and
+//! [published memory](published).
+//!
+//! All of it uses ferrofab's public, safe API and nothing else.
+#![forbid(unsafe_code)]
+
+mod meeting;
+pub mod published;
+pub mod stream;
