@@ -1,0 +1,117 @@
+//! Opening paths: anywhere on the client, and only under the root on the server.
+//!
+//! A path that a person typed is opened here. From there on, each name is one component in a folder that is
+//! already open, and no link is followed.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Component, Path};
+
+use anyhow::{Context, Result, bail, ensure};
+use cap_std::fs::{Dir, OpenOptions, OpenOptionsExt};
+use rustix::fs::{Mode, OFlags};
+
+/// Without this, opening a pipe would wait for its other end.
+const AT_ONCE: OFlags = OFlags::NONBLOCK.union(OFlags::NOCTTY).union(OFlags::CLOEXEC);
+
+pub enum Base {
+    Anywhere,
+    Root(Dir),
+}
+
+/// Opens a file or a folder for reading.
+pub fn open_in(folder: &File, name: &OsStr) -> io::Result<File> {
+    Ok(rustix::fs::openat(folder, name, AT_ONCE | OFlags::NOFOLLOW, Mode::empty())?.into())
+}
+
+fn or_here(path: &Path) -> &Path {
+    if path.as_os_str().is_empty() { ".".as_ref() } else { path }
+}
+
+/// The last component, unless the path ends in `.` or `..` or has none.
+pub fn last_name(path: &Path) -> Option<&OsStr> {
+    let last = path.as_os_str().as_bytes().rsplit(|byte| *byte == b'/').find(|part| !part.is_empty());
+    path.file_name().filter(|name| Some(name.as_bytes()) == last)
+}
+
+/// Where the top of a copy goes.
+pub struct Target {
+    pub folder: File,
+    /// The name that it takes there, in place of its own.
+    pub name: Option<OsString>,
+}
+
+impl Base {
+    pub fn check(&self, path: &Path) -> Result<()> {
+        let outward = path.components().any(|part| matches!(part, Component::RootDir | Component::ParentDir));
+        ensure!(
+            matches!(self, Self::Anywhere) || !outward,
+            "{path:?}: a path on the server is relative to its root, with no `..`"
+        );
+        Ok(())
+    }
+
+    fn open_with(&self, path: &Path, flags: OFlags) -> io::Result<File> {
+        match self {
+            Self::Anywhere => Ok(rustix::fs::open(or_here(path), flags, Mode::empty())?.into()),
+            Self::Root(root) => Ok(root
+                .open_with(or_here(path), OpenOptions::new().read(true).custom_flags(flags.bits() as i32))?
+                .into_std()),
+        }
+    }
+
+    pub fn open(&self, path: &Path) -> io::Result<File> {
+        self.open_with(path, AT_ONCE)
+    }
+
+    pub fn folder(&self, path: &Path) -> io::Result<File> {
+        self.open_with(path, AT_ONCE | OFlags::DIRECTORY)
+    }
+
+    fn make_folder(&self, path: &Path, parents: bool) -> Result<File> {
+        match self {
+            _ if !parents => Ok(()),
+            Self::Anywhere => std::fs::create_dir_all(or_here(path)),
+            Self::Root(root) => root.create_dir_all(or_here(path)),
+        }
+        .with_context(|| format!("cannot make the folder {path:?}"))?;
+        if parents {
+            // A source may be removed on the strength of this copy, so the way to it must outlast a crash too.
+            path.ancestors()
+                .skip(1)
+                .filter_map(|above| self.folder(above).ok())
+                .try_for_each(|above| sync_folder(&above))?;
+        }
+        match self.folder(path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                bail!("there is no folder {path:?}; --parents makes it")
+            }
+            opened => opened.with_context(|| format!("cannot open the folder {path:?}")),
+        }
+    }
+
+    /// As `cp` has it: into `path` if that is a folder, ends in a slash or takes `many`, and otherwise as `path`.
+    pub fn target(&self, path: &Path, many: bool, parents: bool) -> Result<Target> {
+        self.check(path)?;
+        let name = last_name(path).filter(|_| !many && !path.as_os_str().as_bytes().ends_with(b"/"));
+        match (self.folder(path), name.zip(path.parent())) {
+            (Ok(folder), _) => Ok(Target { folder, name: None }),
+            (Err(error), _) if !matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
+                Err(error).with_context(|| format!("cannot open {path:?}"))
+            }
+            (_, Some((name, parent))) => {
+                Ok(Target { folder: self.make_folder(parent, parents)?, name: Some(name.into()) })
+            }
+            (_, None) => Ok(Target { folder: self.make_folder(path, parents)?, name: None }),
+        }
+    }
+}
+
+/// Some file systems cannot sync a folder, and have nothing more to offer.
+pub fn sync_folder(folder: &File) -> io::Result<()> {
+    folder
+        .sync_all()
+        .or_else(|error| if error.kind() == ErrorKind::InvalidInput { Ok(()) } else { Err(error) })
+}

@@ -1,0 +1,6 @@
+//! The `fabcp` program, on `FERROFAB_PROVIDER` or else on tcp and shm.
+
+mod confinement;
+mod copying;
+mod failing;
+mod site;
