@@ -40,6 +40,7 @@ Usage: cargo xtask CHORE
       --seed S                The first seed. Alone, it replays that seed and prints each step.
 
   bench PROVIDER [OPTION...]  Time ferrofab beside libfabric and UCX. See `cargo xtask bench --help`.
+  bench services              Time the stream socket beside TcpStream, and fabcp beside rsync.
 
   vm [OPTION...] COMMAND...   Run a command in a QEMU guest that has a Soft-RoCE device. Exits with
                               the command's status, 124 on a timeout, or 125 if the guest failed.

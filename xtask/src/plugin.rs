@@ -120,7 +120,9 @@ fn compile(name: &str, flags: &[String]) -> Result<PathBuf> {
         workspace::root().join(format!("crates/ofi-plugin/tests/{name}.c")),
         Workspace::read()?.target.join(name),
     );
-    command!("cc", "-O1", "-g", "-Wall", "-Werror", source, "-o", &program).args(flags).run()?;
+    command!("cc", "-O1", "-g", "-Wall", "-Werror", "-Wno-psabi", source, "-o", &program)
+        .args(flags)
+        .run()?;
     Ok(program)
 }
 

@@ -13,7 +13,8 @@ use xtask::workspace::{self, Built, Workspace, cargo};
 use xtask::{apt, command};
 
 use crate::checklist::Checklist;
-use crate::{plugin, tally};
+use crate::plugin::{self, Plugin};
+use crate::tally;
 
 /// A step that takes this long has hung.
 const LIMIT: Duration = Duration::from_secs(20 * 60);
@@ -23,6 +24,9 @@ pub const ON_DEVICE: &str = "test-on-device";
 
 /// What the tests themselves run, besides the verbs libraries.
 const PACKAGES: &[&str] = &["iproute2", "libfabric-dev", "nftables", "util-linux"];
+
+/// The test programs that take their provider from `FERROFAB_PROVIDER`.
+const ON_ANY_PROVIDER: [&str; 4] = ["faults", "aio", "services", "copying"];
 
 /// The parts that can be asked for by name.
 pub const PARTS: [&str; 5] = ["workspace", "suite", "loom", "plugin", "verbs"];
@@ -74,23 +78,30 @@ fn loom(workspace: &Workspace) -> Result<()> {
 
 fn verbs(xtask: &Path) -> Result<()> {
     let built = build()?;
-    let programs =
-        [vec![built.binary("fabtest")?, built.test("faults")?], built.tests(&workspace::provider("verbs"))]
-            .concat();
+    let Plugin { folder, calls } = Plugin::prepare()?;
+    let mut programs = vec![built.binary("fabtest")?, folder, calls];
+    for name in ON_ANY_PROVIDER {
+        programs.push(built.test(name)?);
+    }
+    programs.extend(built.tests(&workspace::provider("verbs")));
     if has_active_port(Path::new(DEVICES)) {
         return on_device(&programs);
     }
     eprintln!("No RDMA port is active here, so these tests run in a guest.");
     let words = [xtask.into(), ON_DEVICE.into()].into_iter().chain(programs.into_iter().map(OsString::from));
-    let status = Guest { timeout: LIMIT, ..Guest::default() }.run(&words.collect::<Vec<_>>())?;
+    let status = Guest { timeout: 3 * LIMIT, ..Guest::default() }.run(&words.collect::<Vec<_>>())?;
     ensure!(status == 0, "the run in the guest exited with {status}");
     Ok(())
 }
 
-/// Runs the tests that need an RDMA device. `programs` is fabtest, its `faults`, and the provider's tests.
+/// Runs the tests that need an RDMA device. `programs` is fabtest, the plug-in and its test, the tests
+/// [on any provider](ON_ANY_PROVIDER), and the provider's own.
 pub fn on_device(programs: &[PathBuf]) -> Result<()> {
     ensure!(has_active_port(Path::new(DEVICES)), "no RDMA device has an active port");
-    let ([fabtest, faults], tests) = programs.split_first_chunk().context("too few programs were named")?;
+    let ([fabtest, folder, calls], rest) =
+        programs.split_first_chunk().context("too few programs were named")?;
+    let (general, tests) =
+        rest.split_at_checked(ON_ANY_PROVIDER.len()).context("too few tests were named")?;
     let mut list = Checklist::default();
     list.step("ferrofab-verbs tests", || {
         // They share one device, and some take it away, so no two run at once.
@@ -102,9 +113,17 @@ pub fn on_device(programs: &[PathBuf]) -> Result<()> {
         tally::all_ran(&outputs.into_iter().collect::<Result<String>>()?)
     });
     list.step("suite on verbs", || suite(fabtest, "verbs"));
-    list.step("faults on verbs", || {
-        tally::all_ran(&Command::new(faults).env("FERROFAB_PROVIDER", "verbs").bounded(LIMIT).tee()?)
+    list.step("suite on verbs without rdma_cm", || {
+        let mut run = command!(fabtest, "run", "-p", "verbs");
+        tally::all_ran(&run.env("FERROFAB_VERBS_CONNECT", "tcp").bounded(LIMIT).tee()?)
     });
+    for (name, test) in ON_ANY_PROVIDER.into_iter().zip(general) {
+        list.step(format!("{name} on verbs"), || {
+            tally::all_ran(&Command::new(test).env("FERROFAB_PROVIDER", "verbs").bounded(LIMIT).tee()?)
+        });
+    }
+    let plugin = Plugin { folder: folder.clone(), calls: calls.clone() };
+    list.step("the plug-in on verbs", || plugin.try_calls("verbs", None));
     list.step("shared_ctx on verbs", || {
         command!(fabtest, "shared_ctx", "--ep-count", "8", "-p", "verbs").bounded(LIMIT).run()
     });

@@ -7,6 +7,7 @@ mod machine;
 mod plot;
 mod remote;
 mod report;
+mod services;
 mod sweep;
 mod tools;
 mod trial;
@@ -37,6 +38,8 @@ const LARGEST: u64 = 64 << 20;
 const NOT_FROM_THE_GUEST: &str = "timings from the emulated guest are not published: leave out --out";
 
 /// Times ferrofab beside libfabric, UCX and the bare machine, interleaved, and writes a table and plots.
+///
+/// `cargo xtask bench services`, with no options, times the stream socket and fabcp instead.
 #[derive(Parser)]
 #[command(name = "cargo xtask bench", bin_name = "cargo xtask bench")]
 struct Options {
@@ -91,7 +94,10 @@ fn cores(text: &str) -> Result<(usize, usize), &'static str> {
 }
 
 fn main() -> ExitCode {
-    let outcome = run(Options::parse()).inspect_err(|error| eprintln!("error: {error:#}"));
+    let services =
+        matches!(&env::args_os().collect::<Vec<_>>()[..], [_, only] if only.eq_ignore_ascii_case("services"));
+    let outcome = if services { services::run() } else { run(Options::parse()) };
+    let outcome = outcome.inspect_err(|error| eprintln!("error: {error:#}"));
     if outcome.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 

@@ -19,7 +19,7 @@ pub fn number(value: f64) -> String {
     format!("{value:.decimals$}")
 }
 
-fn cell(Spread { low, median, high }: Spread) -> String {
+pub fn cell(Spread { low, median, high }: Spread) -> String {
     format!("{} ({}–{})", number(median), number(low), number(high))
 }
 
