@@ -15,12 +15,14 @@ use crate::domain::Domain;
 use crate::endpoint::Endpoint;
 use crate::errors::{BAD_FLAGS, Errno, INVALID, Outcome, UNSUPPORTED};
 
+type Registered = (Range<usize>, Box<Registration>);
+
 /// What a device has registered, by descriptor. A descriptor is a number and is only a hint, since programs
 /// pass stale ones and those of other regions.
 #[derive(Default)]
 pub struct Registrations {
     last: AtomicU64,
-    known: Mutex<HashMap<u64, (Range<usize>, Box<Registration>)>>,
+    known: Mutex<HashMap<u64, Registered>>,
 }
 
 impl Registrations {
