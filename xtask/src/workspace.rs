@@ -52,7 +52,7 @@ impl Workspace {
     /// The providers that `fabtest` finds with no device. sim is never discovered, and runs the suite in its own tests.
     pub fn host_providers(&self) -> Vec<&str> {
         let names = self.folders.iter().filter_map(|folder| folder.strip_prefix(provider("")).ok()?.to_str());
-        names.filter(|name| !["verbs", "sim"].contains(name)).collect()
+        names.filter(|name| !["verbs", "sim", "ofi"].contains(name)).collect()
     }
 }
 

@@ -2,7 +2,7 @@
 
 use zerocopy::{Immutable, IntoBytes};
 
-use crate::{ErrorKind, Fault};
+use crate::{Access, ErrorKind, Fault};
 
 /// Declares an enum whose numbers travel on the wire, with the list of its values.
 macro_rules! numbered {
@@ -175,6 +175,11 @@ impl<'a> Atomic<'a> {
         matches!(self.op, AtomicOp::Sum | AtomicOp::CompareSwap)
             && matches!(self.datatype, Datatype::I64 | Datatype::U64)
             && self.operands.len() == 8
+    }
+
+    /// The right that a window must give for it.
+    pub fn right(&self) -> Access {
+        if self.is_word() { Access::WORD_ATOMIC } else { Access::ATOMIC }
     }
 
     /// Whether the parts fit together.

@@ -46,6 +46,20 @@ bitflags::bitflags! {
         const REMOTE_COMM = 1 << 16;
         /// RMA that completes while the target sleeps.
         const ONE_SIDED = 1 << 17;
+        /// Whatever follows a write or an atomic operation towards one peer sees its effect.
+        const RMA_ORDER = 1 << 18;
+        /// Sends that complete when they are [matched](crate::CompletionLevel::Matched).
+        const MATCH_COMPLETE = 1 << 19;
+        /// Windows with the caller's own key.
+        const WINDOW_KEYS = 1 << 20;
+        /// A bad access to an engine-served window, or its closing, fails that operation alone and says why.
+        const ACCESS_CHECKS = 1 << 21;
+        /// When a peer is absent, lost or restarted, what depends on it fails in time and names it.
+        const FAILURE_DETECTION = 1 << 22;
+        /// A flood slows its sender towards that peer only, and memory stays bounded.
+        const FLOW_CONTROL = 1 << 23;
+        /// Admission by job key.
+        const JOB_KEY = 1 << 24;
     }
 }
 
@@ -176,7 +190,7 @@ type Opener = dyn Fn(&Info) -> Result<Arc<dyn Fabric>> + Send + Sync;
 #[derive(Clone)]
 #[non_exhaustive]
 pub struct Info {
-    /// The provider's name.
+    /// The provider's name, and after a colon that of any provider under it.
     pub provider: String,
     /// The network interface or RDMA device.
     pub device: String,
@@ -217,6 +231,27 @@ impl Info {
     pub fn open(&self) -> Result<Arc<dyn Fabric>> {
         (self.opener)(self)
     }
+
+    /// For providers: whether an endpoint of the fabric could have this address.
+    pub fn check_reachable(&self, address: &Address) -> Result<()> {
+        let why = match (address.socket(), self.address.socket()) {
+            (Some(_), None) | (None, Some(_)) => "is another provider's kind of address",
+            (Some(socket), _) if socket.port() == 0 => "has no port",
+            (Some(socket), _) if socket.ip().is_unspecified() || socket.ip().is_multicast() => {
+                "names no single host"
+            }
+            _ => return Ok(()),
+        };
+        Err(Error::new(ErrorKind::InvalidArgument, format!("{address} {why}")))
+    }
+
+    /// The address of `host:port` that the fabric can best reach.
+    pub fn resolve(&self, name: &str) -> Result<Address> {
+        let family = |address: &Address| address.socket().map(|socket| socket.is_ipv4());
+        let best =
+            Address::resolve(name)?.into_iter().min_by_key(|each| family(each) != family(&self.address));
+        best.ok_or_else(|| Error::new(ErrorKind::Unreachable, format!("{name:?} has no address")))
+    }
 }
 
 impl fmt::Debug for Info {
@@ -229,6 +264,11 @@ impl fmt::Debug for Info {
 pub trait Provider: Send + Sync {
     /// Its name, in lower case.
     fn name(&self) -> &str;
+
+    /// Whether a name that a person typed means this provider.
+    fn answers_to(&self, name: &str) -> bool {
+        name.trim().eq_ignore_ascii_case(self.name())
+    }
 
     /// Every setting that it reads.
     fn settings(&self) -> Vec<&'static Setting>;

@@ -22,7 +22,7 @@ pub use config::{Counted, DomainConfig, EndpointConfig, EndpointType};
 pub use discovery::{Attributes, Capabilities, Hints, Info, Provider};
 pub use error::{Error, ErrorKind, Fault, Refused, Result};
 pub use event::{ConnectionRequest, Event, PendingConnection};
-pub use memory::{Buffer, Memory, Pool, Registration, Segment, SharedBuffer};
+pub use memory::{Buffer, Contents, Memory, Pool, Registration, Segment, SharedBuffer};
 pub use options::{CompletionLevel, Peek, RecvOptions, RmaOptions, SendOptions};
 pub use traits::{
     AddressVector, CompletionQueue, Counter, Domain, Endpoint, EventQueue, Fabric, PassiveEndpoint,

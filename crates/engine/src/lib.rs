@@ -16,7 +16,7 @@ mod wire;
 
 pub use handles::offer;
 pub use profile::Profile;
-pub use settings::{Timeouts, settings};
+pub use settings::{Timeouts, has_job_key, settings};
 pub use transport::{
     Action, GREETING_OVERHEAD, LinkId, ListenerId, MAX_HEAD, OneSided, PARTING_OVERHEAD, Path, Posted, Sink,
     Transport,

@@ -51,6 +51,11 @@ pub struct Timeouts {
     pub peer: Duration,
 }
 
+/// Whether a job key is set, for a provider that cannot honour one.
+pub fn has_job_key(settings: &Settings) -> bool {
+    [&JOB_KEY, &JOB_KEY_FILE].iter().any(|setting| !settings.text(setting).is_empty())
+}
+
 const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
 
 impl Timeouts {

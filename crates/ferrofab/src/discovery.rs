@@ -15,6 +15,7 @@ pub fn providers() -> Vec<Arc<dyn Provider>> {
         Arc::new(crate::no_verbs::NoVerbs),
         Arc::new(ferrofab_tcp::Tcp),
         Arc::new(ferrofab_shm::Shm),
+        Arc::new(ferrofab_ofi::Ofi),
     ]
 }
 
@@ -24,7 +25,7 @@ pub fn discover(hints: &Hints) -> Result<Vec<Info>> {
     check_setting_names(hints, &providers)?;
     if let Some(wanted) = hints.provider.clone().or(hints.settings.get(&PROVIDER)?) {
         let names: Vec<String> = providers.iter().map(|provider| provider.name().to_owned()).collect();
-        providers.retain(|provider| provider.name().eq_ignore_ascii_case(wanted.trim()));
+        providers.retain(|provider| provider.answers_to(&wanted));
         if providers.is_empty() {
             let origin = if hints.provider.is_some() {
                 String::new()

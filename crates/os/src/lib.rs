@@ -9,6 +9,7 @@ mod lock;
 mod pace;
 mod poller;
 mod table;
+mod waiting;
 #[cfg(feature = "tokio")]
 mod watch;
 
@@ -19,6 +20,7 @@ pub use lock::{BiasGuard, BiasedLock, Guard};
 pub use pace::Pace;
 pub use poller::{Interest, Poller, Ready};
 pub use table::Table;
+pub use waiting::{Source, Sources, Waiters};
 #[cfg(feature = "tokio")]
 pub use watch::Watch;
 

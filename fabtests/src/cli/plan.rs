@@ -196,9 +196,10 @@ pub fn select(filter: Option<&str>, exact: bool) -> Result<Vec<Case>, Stop> {
 /// The provider that the hints name, or else all of them.
 pub fn choose(providers: &[Arc<dyn Provider>], hints: &Hints) -> Result<Vec<Arc<dyn Provider>>, Stop> {
     let Some(typed) = &hints.provider else { return Ok(providers.to_vec()) };
-    let name = typed.split_once(':').map_or(&**typed, |(name, _under)| name);
-    providers.iter().find(|each| each.name() == name).map(|found| vec![Arc::clone(found)]).ok_or_else(|| {
-        let names: Vec<_> = providers.iter().map(|each| each.name()).collect();
-        Stop::usage(format!("no provider is named {typed:?}; there are: {}", names.join(", ")))
-    })
+    providers.iter().find(|each| each.answers_to(typed)).map(|found| vec![Arc::clone(found)]).ok_or_else(
+        || {
+            let names: Vec<_> = providers.iter().map(|each| each.name()).collect();
+            Stop::usage(format!("no provider is named {typed:?}; there are: {}", names.join(", ")))
+        },
+    )
 }

@@ -15,6 +15,7 @@ use crate::Case;
 
 /// What the cases about restarts and busy peers need.
 const DIRECTED: Can = Can::TAGGED.union(Can::DIRECTED_RECV);
+const DETECTS: Can = Can::FAILURE_DETECTION;
 
 /// A case whose deadlines are all [`busy::DEADLINE`].
 fn hasty(body: fn(&crate::Side) -> crate::Outcome) -> Case {
@@ -23,17 +24,18 @@ fn hasty(body: fn(&crate::Side) -> crate::Outcome) -> Case {
 
 cases! { __faults;
     /// Every kind of operation towards nobody fails and names the address, which works once the peer is up.
-    nobody_listens: hasty(absent::nobody_listens).rdm().needs(DIRECTED.union(Can::RMA).union(Can::ATOMIC));
+    nobody_listens: hasty(absent::nobody_listens).rdm().needs(DETECTS)
+        .needs(DIRECTED.union(Can::RMA).union(Can::ATOMIC));
     /// A connection to nobody fails and names the address, which works once the listener is up.
-    nobody_accepts: Case::new(absent::nobody_accepts).msg().needs(Can::MSG);
+    nobody_accepts: Case::new(absent::nobody_accepts).msg().needs(Can::MSG | DETECTS);
     /// A name that cannot be resolved is an error that quotes it.
     bad_names: Case::new(absent::bad_names).rdm();
     /// A peer restarts at its address: old operations fail, and new messages arrive once and in order.
-    restart: Case::new(restart::one_side).rdm().needs(DIRECTED);
+    restart: Case::new(restart::one_side).rdm().needs(DIRECTED | DETECTS);
     /// A peer restarts, and then both sides send first at once.
-    restart_crossing: Case::new(restart::crossing).rdm().needs(DIRECTED);
+    restart_crossing: Case::new(restart::crossing).rdm().needs(DIRECTED | DETECTS);
     /// Both sides restart, and both send first at once.
-    restart_both: Case::new(restart::both_sides).rdm().needs(DIRECTED);
+    restart_both: Case::new(restart::both_sides).rdm().needs(DIRECTED | DETECTS);
     /// Nothing fails while a peer computes past every deadline, and the transfers resume.
     busy_peer: hasty(busy::with_a_link).needs(DIRECTED);
     /// First contact waits for a listener that computes past every deadline.
@@ -42,10 +44,10 @@ cases! { __faults;
     busy_dialler: hasty(busy::dialler).needs(Can::MSG);
     /// A flood is slowed towards its receiver only, and then all of it arrives.
     flood_slowed: Case::new(flood::slows_one_peer)
-        .needs(Can::TAGGED.union(Can::SHARED_TRANSMIT).union(Can::SHARED_RECEIVE))
+        .needs(Can::TAGGED | Can::SHARED_TRANSMIT | Can::SHARED_RECEIVE | Can::FLOW_CONTROL)
         .set("unexpected_messages", "512").set("unexpected_bytes", "64k").set("transmit_depth", "64");
     /// A message is received from behind 20,000 unmatched ones, and then they all arrive.
-    flood_overtaken: Case::new(flood::overtaken).needs(Can::TAGGED).set("unexpected_bytes", "512k");
+    flood_overtaken: Case::new(flood::overtaken).needs(Can::TAGGED | Can::FLOW_CONTROL).set("unexpected_bytes", "512k");
     /// An unknown or removed peer is refused by every kind of post.
     unknown_peer: Case::new(misuse::unknown_peer).rdm().needs(DIRECTED.union(Can::RMA).union(Can::ATOMIC));
     /// A call that comes too early or too late is refused.
@@ -58,15 +60,15 @@ cases! { __faults;
     /// A bad setting is an error that names it.
     bad_settings: Case::new(misuse::bad_settings).rdm();
     /// An endpoint is dropped with work in flight, and every operation on both sides ends once.
-    dropped_endpoint: Case::new(handles::dropped_endpoint).needs(DIRECTED.union(Can::RMA));
+    dropped_endpoint: Case::new(handles::dropped_endpoint).needs(DIRECTED | Can::RMA | Can::MATCH_COMPLETE | DETECTS);
     /// Every handle is dropped with work in flight, in any order, and the peer's operations all end.
-    dropped_handles: Case::new(handles::dropped_in_any_order).needs(DIRECTED.union(Can::RMA));
+    dropped_handles: Case::new(handles::dropped_in_any_order).needs(DIRECTED | Can::RMA | Can::MATCH_COMPLETE | DETECTS);
     /// A handle that is never dropped keeps alive all that its work needs.
     forgotten_endpoint: Case::new(handles::forgotten_endpoint).needs(Can::MSG);
     /// A job key in code admits a peer whose key is in a file, whatever its line end.
-    job_key: Case::new(keys::right_key).needs(Can::MSG);
+    job_key: Case::new(keys::right_key).needs(Can::MSG | Can::JOB_KEY);
     /// A peer with another job key, or none, is refused before any message or RMA.
-    job_key_wrong: Case::new(keys::wrong_key).needs(Can::MSG.union(Can::RMA));
+    job_key_wrong: Case::new(keys::wrong_key).needs(Can::MSG | Can::RMA | Can::JOB_KEY);
     /// The keys of engine-served windows follow no pattern.
-    window_keys: Case::new(keys::window_keys).rdm().needs(Can::RMA);
+    window_keys: Case::new(keys::window_keys).rdm().needs(Can::RMA | Can::WINDOW_KEYS);
 }

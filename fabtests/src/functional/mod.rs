@@ -100,7 +100,7 @@ cases! { __functional;
     /// A cancelled receive gives its buffer back, and the next one takes the message.
     recv_cancel: tagged(matching::cancel_receive);
     /// A send that has not started can be cancelled, and never arrives.
-    send_cancel: plain(matching::cancel_send).needs(Can::FENCE);
+    send_cancel: plain(matching::cancel_send).needs(Can::FENCE | Can::MATCH_COMPLETE);
     /// A multi-receive buffer packs eager and rendezvous messages, and is released once, after the last.
     multi_recv: tagged(multi_recv::packing).needs(Can::MULTI_RECV | Can::REMOTE_DATA);
     /// Under lowered limits, a multi-receive buffer takes chunked messages.
@@ -113,20 +113,20 @@ cases! { __functional;
     /// Under lowered limits, a flood runs out of credit again and again.
     flood_low_credit: lowered(plain(flow::flood));
     /// A sender whose messages are not taken would block, holds up no other, and recovers.
-    credit_exhaustion: lowered(tagged(flow::credit_exhaustion)).needs(Can::SHARED_RECEIVE);
+    credit_exhaustion: lowered(tagged(flow::credit_exhaustion)).needs(Can::SHARED_RECEIVE | Can::FLOW_CONTROL);
 
     /// Silent sends and receives report only failures.
-    silent_completion: tagged(completion::silent).needs(Can::FENCE);
+    silent_completion: tagged(completion::silent).needs(Can::FENCE | Can::MATCH_COMPLETE);
     /// A buffer can be overwritten as soon as its send completes.
     level_reusable: plain(completion::reusable);
     /// A delivered send completes once the peer's library holds the payload, and no sooner.
     level_delivered: tagged(completion::delivered);
     /// A matched send completes once it is received or discarded, and no sooner.
-    level_matched: tagged(completion::matched);
+    level_matched: tagged(completion::matched).needs(Can::MATCH_COMPLETE);
     /// Posts flagged "more" leave on a flush, the next inject or progress.
     more_flag: plain(completion::more);
     /// A fenced send waits for every earlier one, and later ones wait behind it.
-    fence: tagged(completion::fence).needs(Can::FENCE);
+    fence: tagged(completion::fence).needs(Can::FENCE | Can::MATCH_COMPLETE);
     /// Counters count each kind of local operation, silent and injected ones too, and failures apart.
     local_counters: atomics(completion::local_counters).needs(Can::COUNTERS);
     /// Counters of an RDM endpoint and of a window count the peer's operations.
@@ -141,19 +141,19 @@ cases! { __functional;
     /// Under lowered limits, writes and reads go in many chunks.
     chunked_rma: lowered(remote(rma::read_write));
     /// Many windows, with the provider's keys and the caller's, are kept apart.
-    multi_mr: remote(rma::many_windows);
+    multi_mr: remote(rma::many_windows).needs(Can::WINDOW_KEYS);
     /// Whatever follows a write or an atomic operation sees its effect, on any mix of windows.
-    rma_order: atomics(rma::order).needs(Can::FENCE);
+    rma_order: atomics(rma::order).needs(Can::FENCE | Can::RMA_ORDER);
     /// A write with data completes at the target once its bytes are there, and uses no receive.
     rma_write_data: remote(rma::write_with_data).needs(Can::REMOTE_DATA | Can::SOURCE);
     /// RMA to a one-sided window completes while the target sleeps, and to any other once it wakes.
     rma_sleeping_target: atomics(rma::sleeping_target);
     /// A wrong key, a closed window, a missing right or a bad range touches no memory and spares the link.
-    rma_refused: atomics(protection::refused).needs(Can::REMOTE_DATA);
+    rma_refused: atomics(protection::refused).needs(Can::REMOTE_DATA | Can::ACCESS_CHECKS);
     /// An edited descriptor gets past no check, the device's included.
-    rma_edited_descriptor: atomics(protection::refused_by_device).needs(Can::REMOTE_DATA);
+    rma_edited_descriptor: atomics(protection::refused_by_device).needs(Can::REMOTE_DATA | Can::ACCESS_CHECKS);
     /// Closing a window stops the transfers that are under way.
-    rma_window_close: remote(protection::closed_in_mid_transfer);
+    rma_window_close: remote(protection::closed_in_mid_transfer).needs(Can::ACCESS_CHECKS);
 
     /// Every atomic operation on every datatype, plain and fetching, agrees with a model.
     rdm_atomic: atomics(atomic::every_operation).rdm();

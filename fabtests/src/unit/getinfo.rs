@@ -10,7 +10,7 @@ pub fn offers(side: &Side) -> Outcome {
     let offers = side.hints.ask(&*side.provider)?;
     for info in &offers {
         let limits = &info.attributes;
-        ensure_eq!(info.provider, name);
+        ensure!(side.provider.answers_to(&info.provider), "{name} made the offer {info:?}");
         ensure!(!info.device.is_empty() && !info.fabric.is_empty(), "{info:?} names no device or no fabric");
         ensure!(!info.endpoint_types.is_empty(), "{info:?} has no endpoint type");
         let reach = Capabilities::LOCAL_COMM | Capabilities::REMOTE_COMM;

@@ -91,7 +91,7 @@ cases! { __unit;
     /// Windows of each size describe themselves, keep their bounds, and give their memory back.
     mr: Case::new(mr::windows).rdm().needs(Can::RMA);
     /// A caller's key names one window of a domain at a time.
-    mr_keys: Case::new(mr::keys).rdm().needs(Can::RMA);
+    mr_keys: Case::new(mr::keys).rdm().needs(Can::RMA | Can::WINDOW_KEYS);
     /// Shared memory cannot be made writable, and a list cannot be a window.
     mr_unfit_memory: Case::new(mr::unfit_memory).rdm().needs(Can::RMA);
     /// The owner's operations on a window's words are atomic, aligned and in bounds.
@@ -130,5 +130,5 @@ cases! { __unit;
     /// A wait that polls still ends at its timeout, and at a signal.
     setopt_spin_time: Case::new(setopt::spin_time).rdm().set("spin_time", "1h");
     /// Equal job keys admit a peer, and unequal ones do not.
-    setopt_job_key: Case::new(setopt::job_key).rdm().needs(Can::MSG | Can::AUTO_PROGRESS);
+    setopt_job_key: Case::new(setopt::job_key).rdm().needs(Can::MSG | Can::AUTO_PROGRESS | Can::JOB_KEY);
 }

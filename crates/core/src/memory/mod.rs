@@ -2,6 +2,7 @@
 
 mod block;
 mod buffer;
+mod contents;
 mod pool;
 mod registration;
 
@@ -11,6 +12,7 @@ use std::{fmt, slice};
 
 use block::Block;
 pub use buffer::{Buffer, SharedBuffer};
+pub use contents::Contents;
 pub use pool::Pool;
 pub use registration::Registration;
 

@@ -35,8 +35,9 @@ unsafe impl Send for Slab {}
 unsafe impl Sync for Slab {}
 
 impl Pool {
-    /// Allocates `count` zeroed buffers, and has `register` register all of them as one range.
-    pub(crate) fn new(
+    /// For providers: allocates `count` zeroed buffers, and has `register` register all of them as one range.
+    /// Programs call [`Domain::pool`](crate::Domain::pool).
+    pub fn new(
         buffer_size: usize,
         count: usize,
         register: impl FnOnce(*mut u8, usize) -> Result<Registration>,

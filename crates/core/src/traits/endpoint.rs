@@ -14,8 +14,9 @@ use crate::{
 ///
 /// # Order
 ///
-/// Towards one peer, messages match in the order sent, and whatever follows a write or an atomic operation
-/// sees its effect. A read may see a later write, and completions come in any order; a fence orders those.
+/// Towards one peer, messages match in the order sent. With [`RMA_ORDER`](crate::Capabilities::RMA_ORDER),
+/// whatever follows a write or an atomic operation sees its effect. A read may see a later write, and completions
+/// come in any order; a fence orders those.
 pub trait Endpoint: Any + Send + Sync {
     /// Names it in completions and events.
     fn id(&self) -> EndpointId;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use ferrofab_core::{
     Access, Address, AddressVector, AtomicOp, CompletionQueue, Counter, Datatype, Domain, Endpoint,
-    EndpointConfig, Error, ErrorKind, Fault, Info, Memory, Peer, Refused, Registration, Result,
+    EndpointConfig, ErrorKind, Fault, Info, Memory, Peer, Refused, Registration, Result,
     SharedReceiveContext, SharedTransmitContext, Statistics, Window, WindowConfig, WindowDescriptor, WordOp,
 };
 
@@ -107,32 +107,14 @@ impl<T: Transport> VectorHandle<T> {
     }
 }
 
-/// Whether an endpoint of the fabric could have this address.
-pub(super) fn check_reachable(info: &Info, address: &Address) -> Result<()> {
-    let why = match (address.socket(), info.address.socket()) {
-        (Some(_), None) | (None, Some(_)) => "is another provider's kind of address",
-        (Some(socket), _) if socket.port() == 0 => "has no port",
-        (Some(socket), _) if socket.ip().is_unspecified() || socket.ip().is_multicast() => {
-            "names no single host"
-        }
-        _ => return Ok(()),
-    };
-    Err(Error::new(ErrorKind::InvalidArgument, format!("{address} {why}")))
-}
-
 impl<T: Transport> AddressVector for VectorHandle<T> {
     fn insert(&self, address: &Address) -> Result<Peer> {
-        check_reachable(&self.shared.network.info, address)?;
+        self.shared.network.info.check_reachable(address)?;
         self.shared.enter(|state, _| state.insert_address(self.id, address))
     }
 
     fn resolve(&self, name: &str) -> Result<Peer> {
-        let family = |address: &Address| address.socket().map(|socket| socket.is_ipv4());
-        let own_family = family(&self.shared.network.info.address);
-        let best = Address::resolve(name)?.into_iter().min_by_key(|address| family(address) != own_family);
-        self.insert(
-            &best.ok_or_else(|| Error::new(ErrorKind::Unreachable, format!("{name:?} has no address")))?,
-        )
+        self.insert(&self.shared.network.info.resolve(name)?)
     }
 
     fn remove(&self, peer: Peer) -> Result<()> {
@@ -163,15 +145,15 @@ impl<T: Transport> Window for WindowHandle<T> {
     }
 
     fn read(&self, offset: usize, into: &mut [u8]) -> Result<(), Fault> {
-        self.shared.enter(|state, _| state.window(self.id)?.read(offset, into))
+        self.shared.enter(|state, _| state.window(self.id)?.contents().read(offset, into))
     }
 
     fn write(&self, offset: usize, bytes: &[u8]) -> Result<(), Fault> {
-        self.shared.enter(|state, _| state.window(self.id)?.write(offset, bytes))
+        self.shared.enter(|state, _| state.window(self.id)?.contents().write(offset, bytes))
     }
 
     fn word(&self, offset: usize, op: WordOp) -> Result<u64, Fault> {
-        self.shared.enter(|state, _| state.window(self.id)?.word(offset, op))
+        self.shared.enter(|state, _| state.window(self.id)?.contents().word(offset, op))
     }
 
     fn close(&self) -> Result<Memory> {

@@ -11,7 +11,7 @@ use ferrofab_core::{
 };
 
 use super::contexts::{ReceiveHandle, Receiver, TransmitHandle, taken};
-use super::domain::{VectorHandle, check_reachable};
+use super::domain::VectorHandle;
 use super::events::{EventHandle, Pending};
 use super::queues::{CounterHandle, QueueHandle};
 use super::shared::Shared;
@@ -236,7 +236,7 @@ impl<T: Transport> Endpoint for EndpointHandle<T> {
     }
 
     fn connect(&self, address: &Address, data: &[u8]) -> Result<()> {
-        check_reachable(&self.receiver.shared.network.info, address)?;
+        self.receiver.shared.network.info.check_reachable(address)?;
         self.enter(|state, transport| state.connect(transport, self.endpoint, address, data))
     }
 

@@ -22,7 +22,7 @@ use crate::slab::{self, Id};
 struct Mailbox {
     events: Mutex<VecDeque<Event>>,
     /// Each domain or listener that is bound to the queue, once.
-    sources: Mutex<Vec<Weak<dyn Source>>>,
+    sources: Mutex<Vec<Weak<dyn Source<Wake>>>>,
     waiters: Waiters,
 }
 
@@ -59,7 +59,7 @@ impl EventHandle {
     ) -> Result<Notify> {
         let mailbox = Arc::clone(&own::<Self>(&**queue, "event queue", |_| true)?.0);
         let listener = Arc::downgrade(domain);
-        let source: Weak<dyn Source> = listener.clone();
+        let source: Weak<dyn Source<Wake>> = listener.clone();
         let mut sources = locked(&mailbox.sources);
         sources.retain(|other| other.strong_count() > 0 && !other.ptr_eq(&source));
         sources.push(source);

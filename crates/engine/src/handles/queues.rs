@@ -15,7 +15,7 @@ use crate::protocol::{Count, Queue};
 use crate::slab::Id;
 
 fn only<T: Transport>(shared: &Arc<Shared<T>>) -> Sources {
-    [Arc::clone(shared) as Arc<dyn Source>].into_iter().collect()
+    [Arc::clone(shared) as Arc<dyn Source<Wake>>].into_iter().collect()
 }
 
 pub(super) struct QueueHandle<T: Transport> {

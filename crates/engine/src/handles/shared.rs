@@ -136,7 +136,7 @@ impl<T: Transport> Shared<T> {
     }
 }
 
-impl<T: Transport> Source for Shared<T> {
+impl<T: Transport> Source<Wake> for Shared<T> {
     fn progress(&self) {
         self.enter(State::progress);
     }

@@ -27,11 +27,6 @@ impl From<DeviceToken> for u32 {
     }
 }
 
-/// The right that an atomic operation needs.
-pub(super) fn right_for(atomic: &Atomic<'_>) -> Access {
-    if atomic.is_word() { Access::WORD_ATOMIC } else { Access::ATOMIC }
-}
-
 fn check_destination(memory: &Memory, len: usize, options: &RmaOptions) -> Result<(), Fault> {
     check_memory(memory, len)?;
     if !memory.is_writable() {
@@ -166,7 +161,7 @@ impl State {
             (None, _) => Ok(()),
         });
         let request =
-            Request { endpoint, kind: Kind::Atomic, right: right_for(atomic), len, inject: false, options };
+            Request { endpoint, kind: Kind::Atomic, right: atomic.right(), len, inject: false, options };
         let op = checked.and_then(|()| self.prepare(transport, request)).map(|mut op| {
             op.header.flags = if result.is_some() { flag::FETCH } else { 0 };
             op.data = u16::from_le_bytes([atomic.op as u8, atomic.datatype as u8]).into();

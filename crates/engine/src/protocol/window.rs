@@ -1,16 +1,13 @@
 //! Windows, and the target's side of RMA and atomics by frames.
 
-use std::sync::atomic::{AtomicU64, Ordering};
-
 use ferrofab_core::{
-    Access, Atomic, AtomicOp, Capabilities, Completion, Datatype, ErrorKind, Fault, Memory, Operation,
-    Refused, Registration, WindowConfig, WindowDescriptor, WordOp,
+    Access, Atomic, AtomicOp, Capabilities, Completion, Contents, Datatype, ErrorKind, Fault, Memory,
+    Operation, Refused, Registration, WindowConfig, WindowDescriptor,
 };
 
 use super::input::Target;
 use super::output::{Stream, StreamSource};
 use super::receive::READ_ONLY;
-use super::rma::right_for;
 use super::{Count, Link, State, atomic, invalid, violation};
 use crate::Transport;
 use crate::slab::{Id, Slab, Weak};
@@ -31,47 +28,9 @@ impl Window {
         unsafe { std::slice::from_raw_parts(self.memory.as_ptr(), self.memory.len()) }
     }
 
-    /// The owner's way to `len` bytes at `offset`.
-    fn local(&self, offset: usize, len: usize, write: bool) -> Result<*mut u8, Fault> {
-        self.descriptor.permits(Access::empty(), offset as u64, len as u64)?;
-        if write && !self.memory.is_writable() {
-            Err(READ_ONLY)
-        } else {
-            Ok(self.memory.as_ptr().wrapping_add(offset))
-        }
-    }
-
-    pub(crate) fn read(&self, offset: usize, into: &mut [u8]) -> Result<(), Fault> {
-        // SAFETY: the range is in the window, which lends no slice that `into` could be.
-        unsafe {
-            self.local(offset, into.len(), false)?.copy_to_nonoverlapping(into.as_mut_ptr(), into.len())
-        };
-        Ok(())
-    }
-
-    pub(crate) fn write(&self, offset: usize, bytes: &[u8]) -> Result<(), Fault> {
-        // SAFETY: the range is in the window, which is writable and lends no slice.
-        unsafe {
-            self.local(offset, bytes.len(), true)?.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len())
-        };
-        Ok(())
-    }
-
-    pub(crate) fn word(&self, offset: usize, op: WordOp) -> Result<u64, Fault> {
-        let ptr = self.local(offset, 8, op != WordOp::Load)?.cast::<u64>();
-        if !ptr.is_aligned() {
-            return Err(invalid(&"the word is not aligned"));
-        }
-        // SAFETY: the word is aligned and in the window. In a shared buffer it is only loaded.
-        let word = unsafe { AtomicU64::from_ptr(ptr) };
-        Ok(match op {
-            WordOp::Swap(new) => word.swap(new, Ordering::SeqCst),
-            WordOp::Add(amount) => word.fetch_add(amount, Ordering::SeqCst),
-            WordOp::CompareSwap { expected, new } => word
-                .compare_exchange(expected, new, Ordering::SeqCst, Ordering::SeqCst)
-                .unwrap_or_else(|old| old),
-            _ => word.load(Ordering::SeqCst),
-        })
+    pub(crate) fn contents(&self) -> Contents<'_> {
+        // SAFETY: the window owns its memory and lends no slice, and the domain's lock keeps other threads out.
+        unsafe { Contents::new(&self.memory) }
     }
 }
 
@@ -270,7 +229,7 @@ impl State {
         request.check().map_err(|_| malformed)?;
 
         let by_engine = |window: &Id<Window>| self.windows[*window].descriptor.one_sided.is_none();
-        let window = self.authorise(header, right_for(&request), operands.len() as u64);
+        let window = self.authorise(header, request.right(), operands.len() as u64);
         let window =
             match window.and_then(|window| Some(window).filter(by_engine).ok_or(Verdict::DeviceAtomics)) {
                 Ok(window) => &self.windows[window],

@@ -1,0 +1,62 @@
+//! The owner's access to memory that peers can reach too.
+
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+
+use crate::{ErrorKind, Fault, Memory, WordOp};
+
+/// For providers: the copies and word atomics of a [`Window`](crate::Window).
+pub struct Contents<'a>(&'a Memory);
+
+impl<'a> Contents<'a> {
+    /// The contents of `memory`.
+    ///
+    /// # Safety
+    ///
+    /// It is one range, and initialised. While the result lives, no other thread touches it, and if it is
+    /// writable there is no reference to its bytes.
+    pub unsafe fn new(memory: &'a Memory) -> Self {
+        Self(memory)
+    }
+
+    fn at(&self, offset: usize, len: usize, write: bool) -> Result<*mut u8, Fault> {
+        if offset.checked_add(len).is_none_or(|end| end > self.0.len()) {
+            Err(Fault::new(ErrorKind::OutOfRange, &"the range ends past the window"))
+        } else if write && !self.0.is_writable() {
+            Err(Fault::new(ErrorKind::InvalidArgument, &"a shared buffer cannot be written"))
+        } else {
+            Ok(self.0.as_ptr().wrapping_add(offset))
+        }
+    }
+
+    /// See [`Window::read`](crate::Window::read).
+    pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<(), Fault> {
+        // SAFETY: the range is in the memory, which `into` cannot be a reference to.
+        unsafe { self.at(offset, into.len(), false)?.copy_to_nonoverlapping(into.as_mut_ptr(), into.len()) };
+        Ok(())
+    }
+
+    /// See [`Window::write`](crate::Window::write).
+    pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<(), Fault> {
+        // SAFETY: the range is in the memory, which is writable, so that `bytes` is elsewhere.
+        unsafe { self.at(offset, bytes.len(), true)?.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+        Ok(())
+    }
+
+    /// See [`Window::word`](crate::Window::word).
+    pub fn word(&self, offset: usize, op: WordOp) -> Result<u64, Fault> {
+        let ptr = self.at(offset, 8, op != WordOp::Load)?.cast::<u64>();
+        if !ptr.is_aligned() {
+            return Err(Fault::new(ErrorKind::InvalidArgument, &"the word is not aligned"));
+        }
+        // SAFETY: the word is aligned and in the memory. In a shared buffer it is only loaded.
+        let word = unsafe { AtomicU64::from_ptr(ptr) };
+        Ok(match op {
+            WordOp::Load => word.load(SeqCst),
+            WordOp::Swap(new) => word.swap(new, SeqCst),
+            WordOp::Add(amount) => word.fetch_add(amount, SeqCst),
+            WordOp::CompareSwap { expected, new } => {
+                word.compare_exchange(expected, new, SeqCst, SeqCst).unwrap_or_else(|old| old)
+            }
+        })
+    }
+}

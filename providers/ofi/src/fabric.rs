@@ -1,0 +1,204 @@
+//! The fabric, and opening libfabric's objects in it.
+
+use std::ffi::{c_int, c_void};
+use std::ptr::null_mut;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::time::Duration;
+
+use ferrofab_core::{
+    Address, Capabilities, Domain, DomainConfig, EndpointId, EndpointType, Error, ErrorKind, EventQueue,
+    Fabric, Fault, Info, PassiveEndpoint, Result,
+};
+use ferrofab_ofi_sys::*;
+
+use crate::library::Description;
+use crate::object::{Errno, Object, unclaimed};
+use crate::queues::Events;
+use crate::{domain, listener};
+
+/// How long a waiter sleeps when no descriptor would wake it.
+pub const NAP: Duration = Duration::from_millis(1);
+
+/// What a description does not tell.
+#[derive(Clone, Copy, Default)]
+pub struct Habits {
+    pub has_descriptors: bool,
+    pub max_private_data: usize,
+}
+
+impl Habits {
+    pub fn probe(description: Description, endpoint_type: EndpointType) -> Result<Self> {
+        let info = Info::new("", "", description.source()?, |_| unreachable!("nobody else sees this offer"));
+        let mut network =
+            Network::new(info, description.into(), Self { has_descriptors: true, ..Self::default() })?;
+        let domain = network.open_domain()?;
+        network.habits.has_descriptors =
+            network.open_queue(&domain).is_ok_and(|it| it.descriptor().is_some());
+        if endpoint_type == EndpointType::Msg {
+            let listener = network.open_listener(&network.description)?;
+            let (size, mut len) = ((&raw mut network.habits.max_private_data).cast(), size_of::<usize>());
+            // SAFETY: the option is one `size_t`. A provider without it takes no private data.
+            let _ = unsafe {
+                call!(listener.ptr() => ops.getopt(listener.fid(), FI_OPT_ENDPOINT, FI_OPT_CM_DATA_SIZE, size, &raw mut len))
+            };
+        }
+        Ok(network.habits)
+    }
+}
+
+/// What the handles of one fabric share.
+pub struct Network {
+    pub info: Info,
+    pub description: Arc<Description>,
+    pub habits: Habits,
+    fabric: Arc<Object<fid_fabric>>,
+    last_id: AtomicU32,
+}
+
+impl Network {
+    fn new(info: Info, description: Arc<Description>, habits: Habits) -> Result<Self> {
+        let fabric = description.open_fabric().map_err(|code| code.error("opening the fabric"))?.into();
+        Ok(Self { info, description, habits, fabric, last_id: 0.into() })
+    }
+
+    pub fn open(info: &Info, description: &Arc<Description>, habits: Habits) -> Result<Arc<dyn Fabric>> {
+        Ok(Arc::new(FabricHandle(Self::new(info.clone(), Arc::clone(description), habits)?.into())))
+    }
+
+    pub fn new_id(&self) -> EndpointId {
+        EndpointId(self.last_id.fetch_add(1, Relaxed) % u32::MAX + 1)
+    }
+
+    pub fn has_mode(&self, mode: c_int) -> bool {
+        self.description.mr_mode() & mode != 0
+    }
+
+    /// libfabric's answer to what was not negotiated is undefined, so it is never asked.
+    pub fn require(&self, capability: Capabilities, lack: &'static &'static str) -> Result<(), Fault> {
+        if self.info.capabilities.contains(capability) { Ok(()) } else { Err(unclaimed(lack)) }
+    }
+
+    pub fn require_type(&self, wanted: EndpointType) -> Result<()> {
+        if self.info.endpoint_types.contains(&wanted) {
+            return Ok(());
+        }
+        let message = format!("this offer of {} has no {wanted} endpoints", self.info.provider);
+        Err(Error::new(ErrorKind::Unsupported, message).advise("name the endpoint type in the hints"))
+    }
+
+    /// As [`Info::check_reachable`]. libfabric also needs an address of its own family.
+    pub fn check_reachable(&self, address: &Address) -> Result<()> {
+        self.info.check_reachable(address)?;
+        self.check_family(address)
+    }
+
+    fn check_family(&self, address: &Address) -> Result<()> {
+        let family = |address: &Address| address.socket().map(|socket| socket.is_ipv4());
+        let refusal = || format!("{address} is not of the family of {}", self.info.address);
+        let same = family(address) == family(&self.info.address);
+        same.then_some(()).ok_or_else(|| Error::new(ErrorKind::InvalidArgument, refusal()))
+    }
+
+    /// The description of an endpoint at `address`, or else at the fabric's.
+    pub fn at(&self, address: Option<&Address>) -> Result<Description> {
+        let address = address.unwrap_or(&self.info.address);
+        self.check_family(address)?;
+        self.description.at(address)
+    }
+
+    /// The address that `get` stores, as `fi_getname` does.
+    pub fn name(&self, get: impl FnOnce(*mut c_void, *mut usize) -> Result<usize, Errno>) -> Result<Address> {
+        let (mut bytes, mut len) = ([0_u8; Address::MAX_BYTES], Address::MAX_BYTES);
+        get(bytes.as_mut_ptr().cast(), &raw mut len).map_err(|code| code.error("giving an address"))?;
+        self.description.address(&bytes[..len.min(bytes.len())])
+    }
+
+    fn wait_object(&self) -> fi_wait_obj {
+        if self.habits.has_descriptors { FI_WAIT_FD } else { FI_WAIT_NONE }
+    }
+
+    /// `None` if a waiter may sleep on the descriptor of `queue` for ever, or else for how long it may.
+    pub fn try_wait<T>(&self, queue: &Object<T>) -> Option<Duration> {
+        if !self.habits.has_descriptors {
+            return Some(NAP);
+        }
+        let (fabric, mut fid) = (self.fabric.ptr(), queue.fid());
+        // SAFETY: both are open.
+        match unsafe { call!(fabric => ops.trywait(fabric, &raw mut fid, 1)) } {
+            Ok(_) => None,
+            Err(crate::object::AGAIN) => Some(Duration::ZERO),
+            Err(_) => Some(NAP),
+        }
+    }
+
+    pub fn open_domain(&self) -> Result<Arc<Object<fid_domain>>> {
+        let (fabric, info) = (self.fabric.ptr(), self.description.ptr());
+        // SAFETY: the description is of this fabric.
+        let opened = unsafe {
+            Object::open(
+                Some(self.fabric.clone()),
+                |out| call!(fabric => ops.domain(fabric, info, out, null_mut())),
+            )
+        };
+        opened.map(Arc::new).map_err(|code| code.error("opening a domain"))
+    }
+
+    /// A completion queue with room for all that one endpoint can have posted.
+    pub fn open_queue(&self, domain: &Arc<Object<fid_domain>>) -> Result<Object<fid_cq>> {
+        let size = self.description.transmit_depth().saturating_add(self.description.receive_depth());
+        let (format, wait_obj) = (FI_CQ_FORMAT_TAGGED, self.wait_object());
+        let mut attr = fi_cq_attr { size, format, wait_obj, ..Default::default() };
+        // SAFETY: the domain is open, and the attributes are whole.
+        let opened = unsafe {
+            let open = |out| call!(domain.ptr() => ops.cq_open(domain.ptr(), &raw mut attr, out, null_mut()));
+            Object::open(Some(domain.clone()), open)
+        };
+        opened.map_err(|code| code.error("opening a completion queue"))
+    }
+
+    pub fn open_events(&self) -> Result<Object<fid_eq>> {
+        let (fabric, mut attr) =
+            (self.fabric.ptr(), fi_eq_attr { wait_obj: self.wait_object(), ..Default::default() });
+        // SAFETY: the fabric is open, and the attributes are whole.
+        let opened = unsafe {
+            let open = |out| call!(fabric => ops.eq_open(fabric, &raw mut attr, out, null_mut()));
+            Object::open(Some(self.fabric.clone()), open)
+        };
+        opened.map_err(|code| code.error("opening an event queue"))
+    }
+
+    pub fn open_listener(&self, description: &Description) -> Result<Object<fid_pep>> {
+        let fabric = self.fabric.ptr();
+        // SAFETY: the description is of this fabric, and libfabric copies what it keeps of it.
+        let opened = unsafe {
+            let open = |out| call!(fabric => ops.passive_ep(fabric, description.ptr(), out, null_mut()));
+            Object::open(Some(self.fabric.clone()), open)
+        };
+        opened.map_err(|code| code.error("opening a listener"))
+    }
+}
+
+struct FabricHandle(Arc<Network>);
+
+impl Fabric for FabricHandle {
+    fn info(&self) -> &Info {
+        &self.0.info
+    }
+
+    fn domain_with(&self, config: &DomainConfig) -> Result<Arc<dyn Domain>> {
+        domain::open(&self.0, config)
+    }
+
+    fn event_queue(&self) -> Result<Arc<dyn EventQueue>> {
+        Events::open(&self.0)
+    }
+
+    fn listen(
+        &self,
+        address: Option<&Address>,
+        events: &Arc<dyn EventQueue>,
+    ) -> Result<Arc<dyn PassiveEndpoint>> {
+        listener::open(&self.0, address, Events::of(&self.0, events)?)
+    }
+}

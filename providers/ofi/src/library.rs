@@ -1,0 +1,227 @@
+//! Loading libfabric, and its descriptions of what it offers.
+
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::ptr::{NonNull, null, null_mut};
+use std::sync::Mutex;
+
+use ferrofab_core::{Address, Error, ErrorKind, Result};
+use ferrofab_ofi_sys::*;
+
+use crate::object::{Errno, Object, locked, outcome};
+
+type GetInfo =
+    unsafe extern "C" fn(u32, *const c_char, *const c_char, u64, *const fi_info, *mut *mut fi_info) -> c_int;
+
+/// The few functions that libfabric exports. It is never unloaded, since its providers leave threads and hooks.
+pub struct Library {
+    pub path: String,
+    api: u32,
+    getinfo: GetInfo,
+    dupinfo: unsafe extern "C" fn(*const fi_info) -> *mut fi_info,
+    freeinfo: unsafe extern "C" fn(*mut fi_info),
+    fabric: unsafe extern "C" fn(*mut fi_fabric_attr, *mut *mut fid_fabric, *mut c_void) -> c_int,
+}
+
+/// What a provider must have to be offered.
+#[derive(Clone, Copy, Default)]
+pub struct Demands {
+    pub ep_type: fi_ep_type,
+    pub caps: u64,
+    pub order: u64,
+    pub op_flags: u64,
+}
+
+impl Library {
+    pub fn load(path: &str) -> Result<&'static Self> {
+        static LOADED: Mutex<Vec<&'static Library>> = Mutex::new(Vec::new());
+        let mut loaded = locked(&LOADED);
+        if let Some(library) = loaded.iter().find(|library| library.path == path) {
+            return Ok(library);
+        }
+        let unusable = |why: String| {
+            Error::new(ErrorKind::Unsupported, why)
+                .advise("install libfabric 1.17 or later, or name it with FERROFAB_OFI_LIBRARY")
+        };
+        let library =
+            Self::link(path).map_err(|why| unusable(format!("libfabric cannot be loaded: {why}")))?;
+        if library.api < version(1, 17) {
+            return Err(unusable(format!(
+                "libfabric is version {}.{}",
+                library.api >> 16,
+                library.api & 0xffff
+            )));
+        }
+        let library = &*Box::leak(Box::new(library));
+        loaded.push(library);
+        Ok(library)
+    }
+
+    fn link(path: &str) -> Result<Self, libloading::Error> {
+        // SAFETY: the file is libfabric, which is trusted as a linked library is, and these are its signatures.
+        // A plain look-up gives each symbol's newest version, whose structures start as the bindings' do.
+        unsafe {
+            let file = std::mem::ManuallyDrop::new(libloading::Library::new(path)?);
+            Ok(Self {
+                path: path.to_owned(),
+                api: file.get::<unsafe extern "C" fn() -> u32>(b"fi_version")?().min(version(2, 6)),
+                getinfo: *file.get(b"fi_getinfo")?,
+                dupinfo: *file.get(b"fi_dupinfo")?,
+                freeinfo: *file.get(b"fi_freeinfo")?,
+                fabric: *file.get(b"fi_fabric")?,
+            })
+        }
+    }
+
+    /// The offers of the provider `name`, or of all for an empty name, under the modes that are honoured here.
+    pub fn find(&'static self, name: &str, demands: Demands) -> Vec<Description> {
+        let Ok(name) = CString::new(name) else { return Vec::new() };
+        let (mut list, mut found) = (null_mut(), Vec::new());
+        // SAFETY: a copy of null is a zeroed description with every part, and it frees the name with itself. Only
+        // fields that 1.17 has are touched. Each entry of the list is cut loose, and so has one owner.
+        unsafe {
+            let Some(hints) = Description::own(self, (self.dupinfo)(null())) else { return found };
+            let it = &mut *hints.ptr();
+            (it.caps, it.mode) = (demands.caps, FI_CONTEXT | FI_CONTEXT2);
+            (*it.ep_attr).type_ = demands.ep_type;
+            ((*it.tx_attr).msg_order, (*it.rx_attr).msg_order) = (demands.order, demands.order);
+            (*it.tx_attr).op_flags = demands.op_flags;
+            (*it.domain_attr).threading = FI_THREAD_SAFE;
+            (*it.domain_attr).resource_mgmt = FI_RM_ENABLED;
+            (*it.domain_attr).mr_mode =
+                FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_ENDPOINT;
+            if !name.is_empty() {
+                (*it.fabric_attr).prov_name = libc::strdup(name.as_ptr());
+            }
+            if (self.getinfo)(self.api, null(), null(), 0, hints.ptr(), &raw mut list) == 0 {
+                while let Some(entry) = Description::own(self, list) {
+                    list = std::mem::replace(&mut (*list).next, null_mut());
+                    found.push(entry);
+                }
+            }
+        }
+        found
+    }
+}
+
+/// One `fi_info`, which does not change.
+pub struct Description {
+    pub library: &'static Library,
+    ptr: NonNull<fi_info>,
+}
+
+// SAFETY: it is plain memory with one owner, and is only read.
+unsafe impl Send for Description {}
+// SAFETY: the same.
+unsafe impl Sync for Description {}
+
+/// Reads a field of one of a description's parts. Older versions have shorter parts, so none is borrowed whole.
+macro_rules! fields {
+    ($($name:ident: $ty:ty = $part:ident.$field:ident;)*) => {$(
+        pub fn $name(&self) -> $ty {
+            // SAFETY: libfabric's descriptions have every part, and 1.17 has this field.
+            unsafe { (*self.info().$part).$field }
+        }
+    )*};
+}
+
+impl Description {
+    /// # Safety
+    ///
+    /// `ptr` is null, or a description from `library` that nobody else frees.
+    pub unsafe fn own(library: &'static Library, ptr: *mut fi_info) -> Option<Self> {
+        NonNull::new(ptr).map(|ptr| Self { library, ptr })
+    }
+
+    pub fn ptr(&self) -> *mut fi_info {
+        self.ptr.as_ptr()
+    }
+
+    pub fn info(&self) -> &fi_info {
+        // SAFETY: this owns it.
+        unsafe { self.ptr.as_ref() }
+    }
+
+    fields! {
+        provider_name: *mut c_char = fabric_attr.prov_name;
+        fabric_name: *mut c_char = fabric_attr.name;
+        domain_name: *mut c_char = domain_attr.name;
+        mr_mode: c_int = domain_attr.mr_mode;
+        key_size: usize = domain_attr.mr_key_size;
+        data_size: usize = domain_attr.cq_data_size;
+        max_message: usize = ep_attr.max_msg_size;
+        max_inject: usize = tx_attr.inject_size;
+        transmit_depth: usize = tx_attr.size;
+        transmit_parts: usize = tx_attr.iov_limit;
+        receive_depth: usize = rx_attr.size;
+        receive_parts: usize = rx_attr.iov_limit;
+    }
+
+    /// The provider's, the fabric's and the domain's.
+    pub fn names(&self) -> [String; 3] {
+        // SAFETY: each is null or a C string.
+        let text =
+            |name: *mut c_char| (!name.is_null()).then(|| unsafe { CStr::from_ptr(name) }.to_string_lossy());
+        [self.provider_name(), self.fabric_name(), self.domain_name()]
+            .map(|name| text(name).unwrap_or_default().into())
+    }
+
+    /// What `bytes` mean in this description's format.
+    pub fn address(&self, bytes: &[u8]) -> Result<Address> {
+        let formats = [FI_SOCKADDR, FI_SOCKADDR_IN, FI_SOCKADDR_IN6, FI_SOCKADDR_IP];
+        let socket = sockaddr::decode(bytes).filter(|_| formats.contains(&self.info().addr_format));
+        socket.map_or_else(|| Address::opaque(bytes), |socket| Ok(socket.into()))
+    }
+
+    fn stored(&self, ptr: *mut c_void, len: usize) -> Result<Address> {
+        // SAFETY: an address of a description is null or has its stated length.
+        self.address(if ptr.is_null() { &[] } else { unsafe { std::slice::from_raw_parts(ptr.cast(), len) } })
+    }
+
+    pub fn source(&self) -> Result<Address> {
+        self.stored(self.info().src_addr, self.info().src_addrlen)
+    }
+
+    pub fn destination(&self) -> Result<Address> {
+        self.stored(self.info().dest_addr, self.info().dest_addrlen)
+    }
+
+    /// A copy whose source is `address`.
+    pub fn at(&self, address: &Address) -> Result<Self> {
+        let (bytes, len) = encode(address);
+        let exhausted = || Error::new(ErrorKind::Exhausted, "libfabric could not copy a description");
+        // SAFETY: the copy is new, and frees its source with `free`.
+        unsafe {
+            let copy = Self::own(self.library, (self.library.dupinfo)(self.ptr())).ok_or_else(exhausted)?;
+            if len > 0 {
+                let source = NonNull::new(libc::malloc(bytes.len())).ok_or_else(exhausted)?.as_ptr();
+                source.cast::<u8>().copy_from(bytes.as_ptr(), bytes.len());
+                libc::free(std::mem::replace(&mut (*copy.ptr()).src_addr, source));
+                (*copy.ptr()).src_addrlen = len;
+            }
+            Ok(copy)
+        }
+    }
+
+    pub fn open_fabric(&self) -> Result<Object<fid_fabric>, Errno> {
+        let (open, attr) = (self.library.fabric, self.info().fabric_attr);
+        // SAFETY: the attributes are libfabric's own, and a fabric depends on nothing.
+        unsafe { Object::open(None, |out| outcome(open(attr, out, null_mut()) as isize)) }
+    }
+}
+
+impl Drop for Description {
+    fn drop(&mut self) {
+        // SAFETY: this owns it.
+        unsafe { (self.library.freeinfo)(self.ptr()) }
+    }
+}
+
+/// An address as libfabric takes it, and its length. libfabric reads as much as its format has, whatever it was
+/// given, so zeros follow.
+pub fn encode(address: &Address) -> ([u8; 2 * Address::MAX_BYTES], usize) {
+    let bytes = address.socket().map(sockaddr::encode);
+    let bytes = bytes.as_deref().or(address.as_opaque()).unwrap_or_default();
+    let mut padded = [0; 2 * Address::MAX_BYTES];
+    padded[..bytes.len()].copy_from_slice(bytes);
+    (padded, bytes.len())
+}
