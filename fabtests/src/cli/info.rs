@@ -19,6 +19,8 @@ pub fn show(args: &Args, providers: &[Arc<dyn Provider>]) -> Result<Status, Stop
     let ask = |provider: &Arc<dyn Provider>| match args.markdown {
         // What a local run uses is the same on every host.
         true => Target::local(Arc::clone(provider), hints.clone()).hints.ask(&**provider),
+        // A provider that discovery uses only on request answers here too.
+        false if hints.provider.is_none() => hints.clone().provider(provider.name()).ask(&**provider),
         false => hints.ask(&**provider),
     };
     let answers: Vec<_> = providers.iter().map(ask).collect();
@@ -88,9 +90,13 @@ fn describe(out: &mut impl Write, provider: &dyn Provider, answer: &Answer) -> i
     };
     writeln!(out, "{}: usable", provider.name())?;
     let alike = |one: &Info, other: &Info| {
-        one.capabilities == other.capabilities && one.attributes == other.attributes
+        (&one.provider, one.capabilities, &one.attributes)
+            == (&other.provider, other.capabilities, &other.attributes)
     };
     for group in offers.chunk_by(alike) {
+        if group[0].provider != provider.name() {
+            writeln!(out, "  as {}", printable(&group[0].provider))?;
+        }
         for info in group {
             let address = info.address.socket().map_or(info.address.to_string(), |it| it.ip().to_string());
             writeln!(

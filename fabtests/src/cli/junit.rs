@@ -12,7 +12,8 @@ fn text(text: &str) -> String {
 }
 
 fn totals(records: &[Record]) -> String {
-    let [_, failed, skipped] = tally(records);
+    let [_, failed, skipped, known] = tally(records);
+    let skipped = skipped + known;
     let time = records.iter().map(|record| record.time).sum::<std::time::Duration>().as_secs_f64();
     format!(
         r#"tests="{}" failures="{failed}" errors="0" skipped="{skipped}" time="{time:.3}""#,
@@ -34,6 +35,7 @@ pub fn document(records: &[Record]) -> String {
                 Verdict::Failed(why) => {
                     format!(r#"<failure message="{}">{}</failure>"#, text(why), text(command))
                 }
+                Verdict::KnownFailure(why) => format!(r#"<skipped message="known failure: {}"/>"#, text(why)),
                 Verdict::Unsupported(why) => format!(r#"<skipped message="{}"/>"#, text(why)),
             };
             lines.push(format!(r#"    <testcase classname="{provider}.{endpoint}" name="{test}" time="{time:.3}">{body}</testcase>"#));

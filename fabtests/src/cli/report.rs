@@ -128,13 +128,14 @@ impl<'a> Report<'a> {
     pub fn end(&mut self, verdict: Verdict) -> io::Result<()> {
         let (title, time) = (std::mem::take(&mut self.current), self.started.elapsed());
         let command = self.plan.command(&title.test, &title.provider, &title.endpoint);
-        let verdict = match verdict {
+        let verdict = match verdict.explained(&title.provider, &title.test) {
             Verdict::Unsupported(why) => Verdict::Unsupported(printable(&why)),
             other => other,
         };
         let (status, word, reason, repeat) = match &verdict {
             Verdict::Passed => ("passed", "passed", None, None),
             Verdict::Failed(why) => ("failed", "FAILED", Some(&**why), Some(&*command)),
+            Verdict::KnownFailure(why) => ("known_failure", "known", Some(&**why), None),
             Verdict::Unsupported(why) if self.plan.suite => ("unsupported", "skipped", Some(&**why), None),
             Verdict::Unsupported(why) => ("unsupported", "unsupported", Some(&**why), None),
         };
@@ -162,12 +163,13 @@ impl<'a> Report<'a> {
             .junit
             .as_ref()
             .map_or(Ok(()), |mut file| file.write_all(junit::document(&self.records).as_bytes()));
-        let [passed, failed, skipped] = tally(&self.records);
+        let [passed, failed, skipped, known] = tally(&self.records);
         let mut printed = Ok(());
         if self.plan.suite && (ended.is_ok() || !self.records.is_empty()) {
             let failures = self.records.iter().filter(|record| matches!(record.verdict, Verdict::Failed(_)));
             let failures: String = failures.map(|record| format!("FAILED  {}\n", record.command)).collect();
-            let summary = format!("{failures}{passed} passed, {failed} failed, {skipped} skipped");
+            let known = if known == 0 { String::new() } else { format!(", {known} known failures") };
+            let summary = format!("{failures}{passed} passed, {failed} failed, {skipped} skipped{known}");
             printed = if self.plan.args.json {
                 writeln!(io::stderr(), "{summary}")
             } else {
@@ -198,14 +200,15 @@ impl std::fmt::Display for Title {
     }
 }
 
-/// How many passed, failed and were skipped.
-pub fn tally(records: &[Record]) -> [usize; 3] {
-    let mut counts = [0; 3];
+/// How many passed, failed, were skipped, and failed in a known way.
+pub fn tally(records: &[Record]) -> [usize; 4] {
+    let mut counts = [0; 4];
     for record in records {
         counts[match record.verdict {
             Verdict::Passed => 0,
             Verdict::Failed(_) => 1,
             Verdict::Unsupported(_) => 2,
+            Verdict::KnownFailure(_) => 3,
         }] += 1;
     }
     counts

@@ -90,7 +90,7 @@ pub fn forgotten_endpoint(side: &Side) -> Outcome {
     let pool = own.domain.pool(LARGE, 1)?;
     let mut buffer = pool.take().ok_or(crate::Failure::new("a new pool is empty"))?;
     buffer.extend_from_slice(&side.pattern(0).bytes(LARGE));
-    station.send(buffer, &station.to().level(CompletionLevel::Matched))?;
+    station.send(buffer, &station.to().level(side.surest_level()))?;
     // To the provider this is `mem::forget`, but a server that runs the suite for days leaks nothing.
     side.keep(station.endpoint.clone());
     let queue = side.watch(&station.queue.raw);

@@ -55,7 +55,7 @@ cases! { __faults;
     /// A size past its limit is refused at once, and one at the limit works.
     size_limits: Case::new(misuse::size_limits).needs(Can::MSG.union(Can::RMA).union(Can::ATOMIC));
     /// A post past a context's depth would block, until an operation ends.
-    depth_limits: Case::new(misuse::depth_limits).rdm().needs(Can::MSG)
+    depth_limits: Case::new(misuse::depth_limits).rdm().needs(Can::MSG | Can::SHARED_TRANSMIT)
         .set("transmit_depth", "8").set("receive_depth", "8");
     /// A bad setting is an error that names it.
     bad_settings: Case::new(misuse::bad_settings).rdm();

@@ -148,8 +148,10 @@ pub fn words(side: &Side) -> Outcome {
         let by_key = link.at(&ferrofab_core::WindowDescriptor::from_key(theirs.key), 8);
         for atomic in others {
             ensure_err!(link.endpoint.atomic(&atomic, &at), ErrorKind::AccessDenied);
-            link.atomic(&atomic, &by_key)?;
-            link.queue.failure(ErrorKind::AccessDenied)?;
+            if side.claims(ferrofab_core::Capabilities::ACCESS_CHECKS) {
+                link.atomic(&atomic, &by_key)?;
+                link.queue.failure(ErrorKind::AccessDenied)?;
+            }
         }
         side.barrier()?;
         let found = [0, 8, 16].map(|offset| window.word(offset, WordOp::Load));

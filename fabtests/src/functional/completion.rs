@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use ferrofab_core::{
-    Access, Atomic, AtomicOp, CompletionLevel as Level, Counted, DomainConfig, ErrorKind, Operation, Peek,
-    SharedBuffer, WindowConfig, WindowDescriptor, WordOp,
+    Access, Atomic, AtomicOp, Capabilities, CompletionLevel as Level, Counted, DomainConfig, ErrorKind,
+    Operation, Peek, SharedBuffer, WindowConfig, WindowDescriptor, WordOp,
 };
 
 use super::support::{eager_and_rendezvous, every_path, share, with_raw};
@@ -215,18 +215,25 @@ pub fn local_counters(side: &Side) -> Outcome {
     side.barrier()?;
 
     // A failure counts as an error, and not as a success.
+    let checked = side.claims(Capabilities::ACCESS_CHECKS);
     if side.is_client() {
         link.inject(&[1, 2], &link.to())?;
-        link.write(shared(), &link.at(&WindowDescriptor::from_key(!theirs.key), 0).silent())?;
-        link.queue.failure(ErrorKind::BadKey)?;
+        side.count(&counters[0], 6)?;
+        if checked {
+            link.write(shared(), &link.at(&WindowDescriptor::from_key(!theirs.key), 0).silent())?;
+            link.queue.failure(ErrorKind::BadKey)?;
+        }
     } else {
         link.recv(vec![0], &link.any())?;
         link.queue.failure(ErrorKind::Truncated)?;
     }
     side.barrier()?;
     let found: Vec<_> = counters.iter().map(|counter| (counter.read(), counter.errors())).collect();
-    let expected =
-        if side.is_client() { [(6, 0), (0, 0), (2, 0), (4, 1)] } else { [(0, 0), (5, 1), (0, 0), (0, 0)] };
+    let expected = if side.is_client() {
+        [(6, 0), (0, 0), (2, 0), (4, checked.into())]
+    } else {
+        [(0, 0), (5, 1), (0, 0), (0, 0)]
+    };
     ensure_eq!(found, expected, "(successes, errors) of send, recv, read and write");
     link.queue.ensure_empty()
 }
@@ -282,7 +289,7 @@ pub fn automatic_progress(side: &Side) -> Outcome {
         return link.check_numbered(&link.queue.numbered(2)?[0], 0, size);
     }
     side.barrier()?;
-    link.deliver(0, size, link.to().level(Level::Matched))?;
+    link.deliver(0, size, link.to().level(side.surest_level()))?;
     link.collect(1, size, link.any())?;
     link.write(side.pattern(2).bytes(size), &link.at(&theirs, 8).context(0))?;
     link.read(Vec::with_capacity(size), size, &link.at(&theirs, 8).context(1))?;

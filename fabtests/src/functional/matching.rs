@@ -137,7 +137,11 @@ pub fn peek_claim_discard(side: &Side) -> Outcome {
         link.await_mark()?;
         for action in [Peek::Look, Peek::Claim, Peek::Discard] {
             ensure_eq!(peek(tagged(0x99), action)?, None, "{action:?} of a tag that nobody sent");
-            ensure_eq!(peek(link.any(), action)?, None, "{action:?} of an untagged message");
+            match peek(link.any(), action) {
+                // `TAGGED` promises a peek at tagged messages only.
+                Err(fault) if fault.kind() == ErrorKind::Unsupported => {}
+                found => ensure_eq!(found?, None, "{action:?} of an untagged message"),
+            }
         }
 
         // Looking leaves the message where it is.

@@ -193,6 +193,8 @@ pub enum Verdict {
     Failed(String),
     /// What the case needs and the provider does not claim.
     Unsupported(String),
+    /// It failed for a fault of the library under the provider, which this names.
+    KnownFailure(String),
 }
 
 impl Verdict {

@@ -6,6 +6,7 @@ pub(crate) mod failure;
 mod case;
 
 pub(crate) mod channel;
+mod known;
 mod link;
 mod options;
 mod pattern;

@@ -4,8 +4,8 @@ use std::any::Any;
 use std::sync::{Arc, Mutex};
 
 use ferrofab_core::{
-    Address, Capabilities, CompletionQueue, Domain, DomainConfig, EndpointType, Fabric, Hints, Info,
-    Provider, WindowDescriptor,
+    Address, Capabilities, CompletionLevel, CompletionQueue, Domain, DomainConfig, EndpointType, Fabric,
+    Hints, Info, Provider, WindowDescriptor,
 };
 
 use super::channel::Kind;
@@ -81,6 +81,15 @@ impl Side {
     /// Whether the provider claims all of these.
     pub fn claims(&self, capabilities: Capabilities) -> bool {
         self.info.capabilities.contains(capabilities)
+    }
+
+    /// The level that promises most, of those that the provider has.
+    pub fn surest_level(&self) -> CompletionLevel {
+        if self.claims(Capabilities::MATCH_COMPLETE) {
+            CompletionLevel::Matched
+        } else {
+            CompletionLevel::Delivered
+        }
     }
 
     /// As [`Case::needs`](super::Case::needs), for what depends on the options.

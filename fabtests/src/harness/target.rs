@@ -44,7 +44,9 @@ impl Target {
         };
         thread::scope(|scope| {
             scope.spawn(|| supervise(&job, Role::Server, &server, &mut |_| true));
-            supervise(&job, Role::Client, &client, &mut |_| true).verdict(Role::Client)
+            supervise(&job, Role::Client, &client, &mut |_| true)
+                .verdict(Role::Client)
+                .explained(self.provider.name(), case.name())
         })
     }
 
@@ -60,6 +62,9 @@ impl Target {
             match self.run(case, endpoint_type, &Options::default()) {
                 Verdict::Passed => {}
                 Verdict::Unsupported(why) => println!("{name} skipped on {provider} {endpoint_type}: {why}"),
+                Verdict::KnownFailure(why) => {
+                    println!("{name} is a known failure on {provider} {endpoint_type}: {why}")
+                }
                 Verdict::Failed(why) => panic!("{name} failed on {provider} {endpoint_type}: {why}"),
             }
         }

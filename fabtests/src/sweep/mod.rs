@@ -21,7 +21,6 @@ const NEEDS: Can = Can::MSG
     .union(Can::ATOMIC)
     .union(Can::REMOTE_DATA)
     .union(Can::COUNTERS)
-    .union(Can::FENCE)
     .union(Can::WAIT_DESCRIPTOR);
 
 cases! { __sweep;
@@ -78,7 +77,7 @@ fn run(side: &Side) -> Outcome {
                     // Three has no factor in common with the number of ways.
                     let (report, method) = WAYS[(start + row + column + 3 * round) % WAYS.len()];
                     number += 1;
-                    let step = Step::new(side.pattern(number), transfer, size, report, method);
+                    let step = Step::new(side.pattern(number), transfer, size, report, method).within(side);
                     rig.run(&step).map_err(|failure| failure.during(format_args!("{step:?}")))?;
                 }
             }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use ferrofab_core::{CompletionLevel, ErrorKind, Memory, Operation, Peek};
+use ferrofab_core::{ErrorKind, Memory, Operation, Peek};
 
 use super::threads::{Sleeper, without_progress};
 use crate::{Failure, Outcome, Side};
@@ -61,7 +61,7 @@ pub fn routing(side: &Side) -> Outcome {
     let (receives, unused) = (side.queue()?, side.queue()?);
     let link = side.link_with(|config| config.receive_queue(&receives.raw))?;
     if side.is_client() {
-        link.send(side.pattern(1).bytes(100), &link.to().level(CompletionLevel::Matched))?;
+        link.send(side.pattern(1).bytes(100), &link.to().level(side.surest_level()))?;
         ensure_eq!(link.queue.success()?.operation, Operation::Send);
         side.barrier()?;
     } else {

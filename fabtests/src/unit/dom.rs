@@ -92,7 +92,8 @@ fn busy_handles(side: &Side) -> Outcome<(Pool, Vec<Box<dyn Any>>)> {
     let mut handles: Vec<Box<dyn Any>> = Vec::new();
     if side.claims(Can::COUNTERS) {
         let counter = domain.counter()?;
-        config = config.counter(Counted::all(), &counter);
+        let remote = Counted::REMOTE_READ | Counted::REMOTE_WRITE;
+        config = config.counter(if side.claims(Can::RMA_EVENT) { Counted::all() } else { !remote }, &counter);
         handles.push(Box::new(counter));
     }
     if side.claims(Can::SHARED_TRANSMIT | Can::SHARED_RECEIVE) {
@@ -108,8 +109,12 @@ fn busy_handles(side: &Side) -> Outcome<(Pool, Vec<Box<dyn Any>>)> {
     let to = SendOptions::to(peers.insert(&receiver.address()?)?);
     receiver.recv(buffer()?, &RecvOptions::new().tag(1))?;
     receiver.recv(buffer()?, &RecvOptions::new().tag(2))?;
-    side.post(buffer()?, |memory| sender.send(memory, &to.tag(3).level(CompletionLevel::Matched)))??;
-    side.post(buffer()?, |memory| sender.send(memory, &to.tag(1).level(CompletionLevel::Matched)))??;
+    let unmatched =
+        if side.claims(Can::MATCH_COMPLETE) { CompletionLevel::Matched } else { CompletionLevel::Reusable };
+    for (tag, level) in [(3, unmatched), (1, side.surest_level())] {
+        let send = |memory| sender.send(memory, &to.tag(tag).level(level)).inspect_err(|_| domain.progress());
+        side.post(buffer()?, send)??;
+    }
     side.watch(&queue).success()?;
     if side.claims(Can::WAIT_DESCRIPTOR) {
         queue.arm()?;

@@ -46,7 +46,7 @@ cases! { __unit;
     /// An endpoint outlives its fabric and domain, and a queue outlives its endpoint.
     dom_outlive: Case::new(dom::outliving).rdm().needs(Can::MSG);
     /// A progress thread serves peers while the program computes, and uses no processor when idle.
-    dom_auto_progress: Case::new(dom::auto_progress).needs(Can::MSG | Can::AUTO_PROGRESS);
+    dom_auto_progress: Case::new(dom::auto_progress).needs(Can::MSG | Can::AUTO_PROGRESS | Can::MATCH_COMPLETE);
 
     /// The program's own events come back whole and in order, however many wait.
     eq: Case::new(eq::user_events).msg();

@@ -21,7 +21,7 @@ const OPTIONS: [(Can, u64, u64, u64); 8] = [
     (Can::SOURCE, FI_SOURCE, 0, 0),
     (Can::ATOMIC, FI_RMA | FI_ATOMIC, 0, FI_DELIVERY_COMPLETE),
     (Can::FENCE, FI_FENCE, 0, 0),
-    (Can::RMA_ORDER, FI_RMA, FI_ORDER_SAW | FI_ORDER_RAW | FI_ORDER_WAW, 0),
+    (Can::RMA_ORDER, 0, FI_ORDER_SAW | FI_ORDER_RAW | FI_ORDER_WAW, 0),
     (Can::MATCH_COMPLETE, 0, 0, FI_MATCH_COMPLETE),
 ];
 
@@ -52,6 +52,9 @@ fn negotiate(library: &'static Library, name: &str, endpoint_type: EndpointType)
         if exactly(library, name, more).iter().any(|each| each.info().caps & caps == caps) {
             (capabilities, demands) = (capabilities | capability, more);
         }
+    }
+    if !capabilities.contains(Can::RMA) {
+        capabilities -= Can::RMA_ORDER;
     }
     // These flags would become every operation's default.
     demands.op_flags = 0;
@@ -105,17 +108,13 @@ fn offer(description: Description, terms: &Terms, endpoint_type: EndpointType) -
     Ok(info)
 }
 
-/// Keeps the offers at the local addresses that fit `hints`, best first. One without an IP address fits any hints
-/// that name no source.
+/// Keeps the offers at the local addresses that fit `hints`, best first. Those without an IP address come
+/// last, and fit any hints that name no source.
 fn narrow(mut offers: Vec<Info>, hints: &Hints) -> Result<Vec<Info>> {
     // libfabric lists variants of each, best first.
     let mut seen = hashbrown::HashSet::new();
     offers.retain(|info| seen.insert((info.device.clone(), info.address.clone())));
-    let mut fitting: Vec<Info> = offers
-        .iter()
-        .filter(|info| info.address.socket().is_none() && hints.source.is_none())
-        .cloned()
-        .collect();
+    let mut fitting = Vec::new();
     for interface in interfaces::matching(hints)? {
         let here = |info: &&Info| info.address.socket().is_some_and(|own| own.ip() == interface.address.ip());
         for mut info in offers.iter().filter(here).cloned() {
@@ -123,6 +122,8 @@ fn narrow(mut offers: Vec<Info>, hints: &Hints) -> Result<Vec<Info>> {
             fitting.push(info);
         }
     }
+    fitting
+        .extend(offers.into_iter().filter(|info| info.address.socket().is_none() && hints.source.is_none()));
     Ok(fitting)
 }
 

@@ -14,6 +14,7 @@ use crate::object::{Errno, invalid, too_large, unclaimed};
 use crate::operations::{Fate, Pending};
 use crate::port::Port;
 use crate::region::{READS, WRITES};
+use crate::window::usable_key;
 
 /// The most bytes that are copied for one inject, or for the operands, compare values and results of one atomic.
 pub const COPIED: usize = 3072;
@@ -273,6 +274,7 @@ impl Port {
         (pending.completion.len, pending.counted) =
             (len, if fetches { Counted::READ } else { Counted::WRITE });
         self.submit(pending, |port, place| {
+            let addr = port.target(options.peer)?;
             atomic.check()?;
             let (count, compares) = (len / atomic.datatype.size(), atomic.op.compares());
             let limit = atomic_limit(shared, atomic.op, atomic.datatype);
@@ -280,7 +282,6 @@ impl Port {
                 return Err(too_large(&"the array is longer than the atomic limit"));
             }
             let flags = port.prepare(shared, place, (None, options.fence), None)? | FI_DELIVERY_COMPLETE;
-            let addr = port.target(options.peer)?;
             let (start, key) = locate(shared, options, atomic.right(), len)?;
             let pending = &mut port.operations.pending[place];
             if fetches && !pending.completion.memory.is_contiguous() {
@@ -289,7 +290,11 @@ impl Port {
             // libfabric has these only in forms that fetch, so their results go after the operands.
             let unwanted = !fetches && (compares || atomic.op == AtomicOp::Read);
             let spare = &[0; COPIED / 3][..if unwanted { len } else { 0 }];
-            pending.copy = shared.registrar.copy(&[atomic.operands, atomic.compare, spare])?.into();
+            let mut copy = shared.registrar.copy(&[atomic.operands, atomic.compare, spare])?;
+            if atomic.op == AtomicOp::Difference {
+                copy.chunks_mut(atomic.datatype.size()).for_each(|element| negate(element, atomic.datatype));
+            }
+            pending.copy = copy.into();
             port.lend(shared, place, |Lent { endpoint, context, mut memory, mut copy }| {
                 let nth = |parts: &Parts, n: usize| fi_ioc { addr: parts.ranges[0].iov_base.wrapping_byte_add(n * len), count };
                 let (operands, compare, desc) = (nth(&copy, 0), nth(&copy, 1), copy.lists().1);
@@ -342,23 +347,29 @@ fn locate(shared: &Shared, options: &RmaOptions, right: Access, len: usize) -> R
         None if shared.network.has_mode(FI_MR_VIRT_ADDR) => {
             return Err(invalid(&"the descriptor has no address"));
         }
-        known => known.unwrap_or((0, options.window.key)),
+        known => known.unwrap_or((0, usable_key(options.window.key))),
     };
     Ok((base.wrapping_add(options.offset), key))
 }
 
-/// ferrofab numbers datatypes and operations as libfabric does.
+/// ferrofab numbers datatypes and operations as libfabric does. Older versions lack subtraction, so that is a sum.
 fn numbers(op: AtomicOp, datatype: Datatype) -> (fi_datatype, fi_op) {
-    (datatype as fi_datatype, op as fi_op)
+    (datatype as fi_datatype, if op == AtomicOp::Difference { FI_SUM } else { op as fi_op })
+}
+
+fn negate(element: &mut [u8], datatype: Datatype) {
+    let mut word = [0; 8];
+    word[..element.len()].copy_from_slice(element);
+    let bits = match (u64::from_le_bytes(word), datatype) {
+        (bits, Datatype::F32 | Datatype::F64) => bits ^ 1 << (8 * element.len() - 1),
+        (bits, _) => bits.wrapping_neg(),
+    };
+    element.copy_from_slice(&bits.to_le_bytes()[..element.len()]);
 }
 
 pub fn atomic_limit(shared: &Shared, op: AtomicOp, datatype: Datatype) -> Option<usize> {
     let network = &shared.network;
-    // Subtraction is newer than 1.17, where its number indexes past the end of tables.
-    (network.info.capabilities.contains(Can::ATOMIC)
-        && op.applies_to(datatype)
-        && op != AtomicOp::Difference)
-        .then_some(())?;
+    (network.info.capabilities.contains(Can::ATOMIC) && op.applies_to(datatype)).then_some(())?;
     let (domain, (number, code)) = (shared.registrar.domain.ptr(), numbers(op, datatype));
     let families: &[u64] = match op {
         AtomicOp::Read => &[FI_FETCH_ATOMIC],

@@ -69,6 +69,11 @@ struct WindowHandle {
 
 const CLOSED: Fault = Fault::new(ErrorKind::WrongState, &"the window is closed");
 
+/// libfabric takes a key of all ones for none, and then never forgets the region. So another stands in for it.
+pub fn usable_key(key: u64) -> u64 {
+    if key == FI_KEY_NOTAVAIL { u64::from_le_bytes(*b"all ones") } else { key }
+}
+
 fn expose(
     owner: &Owner,
     state: &mut State,
@@ -106,9 +111,11 @@ fn expose(
     let rights = right(Access::READ, FI_REMOTE_READ) | right(Access::WRITE, FI_REMOTE_WRITE);
     let endpoint = port.as_ref().and_then(|port| Some(&port.link.as_ref()?.endpoint));
     // SAFETY: a stand-in outlives its region, and the caller of `Memory::raw` vouches for the rest.
-    let region = unsafe { owner.shared.registrar.region(range, rights, config.key, endpoint) }?;
+    let region =
+        unsafe { owner.shared.registrar.region(range, rights, config.key.map(usable_key), endpoint) }?;
 
-    let mut descriptor = WindowDescriptor::new(region.key(), memory.len() as u64, access);
+    let mut descriptor =
+        WindowDescriptor::new(config.key.unwrap_or(region.key()), memory.len() as u64, access);
     descriptor.one_sided = network.has_mode(FI_MR_VIRT_ADDR).then(|| (range.0.addr() as u64, region.key()));
     let region = Arc::new(Mutex::new(Some(region)));
     if let Some(port) = port {
