@@ -4,6 +4,7 @@
 
 mod checklist;
 mod lint;
+mod ofi;
 mod plugin;
 mod sim;
 mod soak;
@@ -26,7 +27,7 @@ const HELP: &str = "\
 Usage: cargo xtask CHORE
 
   test [PART...]              Install missing packages and run every test.
-      PART                    Only this: workspace, suite, loom, plugin or verbs
+      PART                    Only this: workspace, suite, loom, plugin, ofi or verbs
 
   lint                        Run rustfmt, clippy and rustdoc, and check the default build.
 
@@ -174,7 +175,7 @@ mod tests {
         assert!(matches!(parsed("Test VERBS"), Ok(Chore::Test(parts)) if parts == ["verbs"]));
         assert_eq!(
             parsed("test verb").err().unwrap(),
-            "\"verb\" is none of workspace, suite, loom, plugin, verbs"
+            "\"verb\" is none of workspace, suite, loom, plugin, ofi, verbs"
         );
     }
 }

@@ -126,26 +126,43 @@ fn compile(name: &str, flags: &[String]) -> Result<PathBuf> {
     Ok(program)
 }
 
-/// MPICH's prefix, which also holds libfabric 2.6, and the MPI program.
-fn mpich() -> Result<Option<(PathBuf, PathBuf)>> {
-    let Some(prefix) = conda::prefix(&["libfabric=2.6", "mpich=5.0"])? else {
+/// A prefix that holds MPICH and libfabric 2.6.
+pub fn conda_prefix() -> Result<Option<PathBuf>> {
+    let prefix = conda::prefix(&["libfabric=2.6", "mpich=5.0"])?;
+    if prefix.is_none() {
         let why = "the tests with MPICH 5 and libfabric 2.6 need micromamba";
         ensure!(env::var_os("CI").is_none(), why);
         eprintln!("NOT RUN: {why}");
-        return Ok(None);
-    };
+    }
+    Ok(prefix)
+}
+
+/// That prefix, and the MPI program.
+fn mpich() -> Result<Option<(PathBuf, PathBuf)>> {
+    let Some(prefix) = conda_prefix()? else { return Ok(None) };
     let flags = ["-I{}/include", "-L{}/lib", "-Wl,-rpath,{}/lib", "-lmpi"];
     let program = compile("mpi", &flags.map(|flag| flag.replace("{}", &prefix.to_string_lossy())))?;
     Ok(Some((prefix, program)))
 }
 
-pub fn test(list: &mut Checklist) {
+pub fn test(list: &mut Checklist, fabtest: impl Fn() -> Result<PathBuf>) {
     let mut prepared = None;
     list.step("building the plug-in and its tests", || {
         prepared = Some((Plugin::prepare()?, mpich()?));
         Ok(())
     });
     let Some((plugin, mpich)) = prepared else { return };
+    list.step("ofi never selects the plug-in", || {
+        let ask =
+            |program: &mut Command| program.env("FI_PROVIDER_PATH", &plugin.folder).bounded(LIMIT).output();
+        ensure!(
+            ask(&mut command!("fi_info", "-p", "ferrofab"))?.status.success(),
+            "libfabric lacks the plug-in"
+        );
+        let said = ask(&mut command!(fabtest()?, "info", "-p", "ofi:ferrofab"))?.stdout;
+        ensure!(said.starts_with(b"ofi: unusable: libfabric has no usable"), "{}", said.escape_ascii());
+        Ok(())
+    });
     for transport in TRANSPORTS {
         list.step(format!("C programs on the plug-in over {transport}"), || {
             plugin.try_calls(transport, None)?;

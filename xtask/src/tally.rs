@@ -11,7 +11,7 @@ pub fn all_ran(output: &str) -> Result<()> {
 }
 
 /// Adds up the numbers that come before `word` in summaries such as `3 passed, 0 failed, 1 skipped`.
-fn count(output: &str, word: &str) -> u64 {
+pub fn count(output: &str, word: &str) -> u64 {
     let summaries = output.lines().filter(|line| line.contains(" passed") && line.contains(" failed"));
     let number = |phrase: &str| phrase.strip_suffix(word)?.split_whitespace().last()?.parse::<u64>().ok();
     summaries.flat_map(|line| line.split([',', ';', '('])).filter_map(|phrase| number(phrase.trim())).sum()

@@ -14,7 +14,7 @@ use xtask::{apt, command};
 
 use crate::checklist::Checklist;
 use crate::plugin::{self, Plugin};
-use crate::tally;
+use crate::{ofi, tally};
 
 /// A step that takes this long has hung.
 const LIMIT: Duration = Duration::from_secs(20 * 60);
@@ -29,7 +29,7 @@ const PACKAGES: &[&str] = &["iproute2", "libfabric-dev", "nftables", "util-linux
 const ON_ANY_PROVIDER: [&str; 4] = ["faults", "aio", "services", "copying"];
 
 /// The parts that can be asked for by name.
-pub const PARTS: [&str; 5] = ["workspace", "suite", "loom", "plugin", "verbs"];
+pub const PARTS: [&str; 6] = ["workspace", "suite", "loom", "plugin", "ofi", "verbs"];
 
 pub fn run(parts: &[&str]) -> Result<()> {
     // A build may replace this program's file, and from then on the kernel calls it deleted.
@@ -52,7 +52,10 @@ pub fn run(parts: &[&str]) -> Result<()> {
         list.step("loom", || loom(&workspace));
     }
     if parts.contains(&"plugin") {
-        plugin::test(&mut list);
+        plugin::test(&mut list, || build()?.binary("fabtest"));
+    }
+    if parts.contains(&"ofi") {
+        ofi::on_host(&mut list, || build()?.binary("fabtest"));
     }
     if parts.contains(&"verbs") {
         list.step("verbs", || verbs(&xtask));
@@ -124,6 +127,7 @@ pub fn on_device(programs: &[PathBuf]) -> Result<()> {
     }
     let plugin = Plugin { folder: folder.clone(), calls: calls.clone() };
     list.step("the plug-in on verbs", || plugin.try_calls("verbs", None));
+    ofi::on_device(&mut list, fabtest);
     list.step("shared_ctx on verbs", || {
         command!(fabtest, "shared_ctx", "--ep-count", "8", "-p", "verbs").bounded(LIMIT).run()
     });

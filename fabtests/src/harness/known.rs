@@ -1,4 +1,4 @@
-//! The cases that libfabric itself fails, under the provider `ofi`.
+//! The cases that libfabric itself fails, under `ofi:tcp` and `ofi:verbs`.
 
 use super::Verdict;
 
@@ -25,6 +25,11 @@ const KNOWN: &[(&[&str], &str, &str)] = &[
         "libfabric's rxm does not report the length of a peer's write",
     ),
     (
+        &["getinfo_source"],
+        "opening an endpoint: No data available",
+        "libfabric's verbs does not say that an address is taken",
+    ),
+    (
         &["rdm_atomic", "msg_atomic"],
         "F32: the target after CompareSwap with",
         "libfabric's compare-swap compares floats by their bits, so that 0 differs from -0",
@@ -42,6 +47,16 @@ const KNOWN: &[(&[&str], &str, &str)] = &[
         "libfabric 2's tcp reads nothing behind an unexpected message that is untagged, or the 65th",
     ),
     (
+        &["recv_source"],
+        "server: timed out",
+        "libfabric 2's tcp can leave a message unread when two endpoints of a domain have unexpected ones",
+    ),
+    (
+        &["unknown_peer"],
+        "waiting for a completion (faults/misuse.rs",
+        "libfabric 2's rxm crashes if it cancels a directed, untagged receive, so it is not asked to",
+    ),
+    (
         &["rdm_directed_recv"],
         "Receives first: message 0: byte 0",
         "libfabric 2's tcp ignores the source of an untagged receive",
@@ -52,7 +67,7 @@ impl Verdict {
     /// A known failure, if this is one.
     pub(crate) fn explained(self, provider: &str, case: &str) -> Self {
         let Self::Failed(why) = &self else { return self };
-        let on_libfabric = provider.split(':').next() == Some("ofi");
+        let on_libfabric = ["ofi:tcp", "ofi:verbs"].iter().any(|name| provider.starts_with(name));
         let known = KNOWN
             .iter()
             .find(|(cases, symptom, _)| on_libfabric && cases.contains(&case) && why.contains(symptom));

@@ -46,7 +46,7 @@ impl Target {
             scope.spawn(|| supervise(&job, Role::Server, &server, &mut |_| true));
             supervise(&job, Role::Client, &client, &mut |_| true)
                 .verdict(Role::Client)
-                .explained(self.provider.name(), case.name())
+                .explained(self.hints.provider.as_deref().unwrap_or_default(), case.name())
         })
     }
 

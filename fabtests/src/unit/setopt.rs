@@ -34,8 +34,11 @@ pub fn declarations(side: &Side) -> Outcome {
         let plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '_';
         ensure!(name.chars().all(plain), "{name:?} can be neither set in code nor a variable");
         ensure!(!setting.help.is_empty(), "{name} has no help");
-        if !default.is_empty() {
-            offer_with(side, name, default)?;
+        // A default may not suit the source that was chosen under another value.
+        if !default.is_empty()
+            && let Err(error) = offer_with(side, name, default)
+        {
+            ensure!(error.kind() == ErrorKind::Unsupported, "{name} refuses its own default: {error}");
         }
         if u64::parse(default).is_ok() || Duration::parse(default).is_ok() || bool::parse(default).is_ok() {
             for nonsense in ["plenty", "-1", "4 parsecs", "99999999999999999999999"] {

@@ -129,7 +129,7 @@ impl Port {
     fn begin(
         &mut self,
         shared: &Shared,
-        description: &Description,
+        description: Description,
         peer: Address,
         start: impl FnOnce(*mut fid_ep) -> Result<usize, Errno>,
     ) -> Result<()> {
@@ -149,7 +149,7 @@ impl Port {
     }
 
     pub fn connect(&mut self, shared: &Shared, address: &Address, data: &[u8]) -> Result<()> {
-        let description = shared.network.at(self.unused()?.local.as_ref())?;
+        let description = shared.network.at(self.unused()?.local.as_ref(), Some(address))?;
         shared.network.check_reachable(address)?;
         check_private_data(&shared.network, data)?;
         let bytes = encode(address).0;
@@ -157,7 +157,7 @@ impl Port {
         let start = |ep: *mut fid_ep| unsafe {
             call!(ep => cm.connect(ep, bytes.as_ptr().cast(), data.as_ptr().cast(), data.len()))
         };
-        self.begin(shared, &description, address.clone(), start)
+        self.begin(shared, description, address.clone(), start)
     }
 
     pub fn accept(&mut self, shared: &Shared, request: Request, peer: Address, data: &[u8]) -> Result<()> {

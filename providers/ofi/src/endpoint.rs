@@ -68,10 +68,10 @@ pub fn open(owner: &Arc<Owner>, config: &EndpointConfig) -> Result<Arc<dyn Endpo
             config.address_vector.as_ref().ok_or(invalid(&"an RDM endpoint needs an address vector"))?;
         port.vector = Some(Vector::of(shared, peers)?);
     }
-    let (id, description) = (port.id, network.at(config.address.as_ref())?);
+    let (id, description) = (port.id, network.at(config.address.as_ref(), None)?);
     let place = shared.enter(|state| -> Result<usize> {
         if port.vector.is_some() {
-            port.open_link(shared, &description)?;
+            port.open_link(shared, description)?;
         }
         Ok(state.ports.insert(port))
     })?;
@@ -137,7 +137,7 @@ impl Endpoint for EndpointHandle {
     }
 
     fn cancel(&self, context: u64) -> bool {
-        self.with(|port, _| Ok::<_, Fault>(port.cancel(|each, _| each == context))) == Ok(true)
+        self.with(|port, shared| Ok::<_, Fault>(port.cancel(shared, |each, _| each == context))) == Ok(true)
     }
 
     fn read(&self, memory: Memory, len: usize, options: &RmaOptions) -> Result<(), Refused> {

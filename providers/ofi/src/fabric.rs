@@ -35,6 +35,7 @@ impl Habits {
         let domain = network.open_domain()?;
         network.habits.has_descriptors =
             network.open_queue(&domain).is_ok_and(|it| it.descriptor().is_some());
+        network.open_queue(&domain)?;
         if endpoint_type == EndpointType::Msg {
             let listener = network.open_listener(&network.description)?;
             let (size, mut len) = ((&raw mut network.habits.max_private_data).cast(), size_of::<usize>());
@@ -100,11 +101,11 @@ impl Network {
         same.then_some(()).ok_or_else(|| Error::new(ErrorKind::InvalidArgument, refusal()))
     }
 
-    /// The description of an endpoint at `address`, or else at the fabric's.
-    pub fn at(&self, address: Option<&Address>) -> Result<Description> {
+    /// The description of an endpoint at `address`, or else at the fabric's, that may connect to `peer`.
+    pub fn at(&self, address: Option<&Address>, peer: Option<&Address>) -> Result<Description> {
         let address = address.unwrap_or(&self.info.address);
         self.check_family(address)?;
-        self.description.at(address)
+        self.description.between(address, peer)
     }
 
     /// The address that `get` stores, as `fi_getname` does.
@@ -147,7 +148,10 @@ impl Network {
     /// A completion queue with room for all that one endpoint can have posted.
     pub fn open_queue(&self, domain: &Arc<Object<fid_domain>>) -> Result<Object<fid_cq>> {
         let size = self.description.transmit_depth().saturating_add(self.description.receive_depth());
-        let (format, wait_obj) = (FI_CQ_FORMAT_TAGGED, self.wait_object());
+        let (format, wait_obj) = (
+            if self.description.has_tags() { FI_CQ_FORMAT_TAGGED } else { FI_CQ_FORMAT_DATA },
+            self.wait_object(),
+        );
         let mut attr = fi_cq_attr { size, format, wait_obj, ..Default::default() };
         // SAFETY: the domain is open, and the attributes are whole.
         let opened = unsafe {
@@ -168,9 +172,10 @@ impl Network {
         opened.map_err(|code| code.error("opening an event queue"))
     }
 
+    /// The caller keeps `description` for as long as the listener, since some providers point into it.
     pub fn open_listener(&self, description: &Description) -> Result<Object<fid_pep>> {
         let fabric = self.fabric.ptr();
-        // SAFETY: the description is of this fabric, and libfabric copies what it keeps of it.
+        // SAFETY: the description is of this fabric.
         let opened = unsafe {
             let open = |out| call!(fabric => ops.passive_ep(fabric, description.ptr(), out, null_mut()));
             Object::open(Some(self.fabric.clone()), open)

@@ -15,7 +15,7 @@ type GetInfo =
 /// The few functions that libfabric exports. It is never unloaded, since its providers leave threads and hooks.
 pub struct Library {
     pub path: String,
-    api: u32,
+    pub api: u32,
     getinfo: GetInfo,
     dupinfo: unsafe extern "C" fn(*const fi_info) -> *mut fi_info,
     freeinfo: unsafe extern "C" fn(*mut fi_info),
@@ -29,6 +29,8 @@ pub struct Demands {
     pub caps: u64,
     pub order: u64,
     pub op_flags: u64,
+    /// Whether `FI_MR_LOCAL` is acceptable.
+    pub registers: bool,
 }
 
 impl Library {
@@ -87,8 +89,9 @@ impl Library {
             (*it.tx_attr).op_flags = demands.op_flags;
             (*it.domain_attr).threading = FI_THREAD_SAFE;
             (*it.domain_attr).resource_mgmt = FI_RM_ENABLED;
+            let local = if demands.registers { FI_MR_LOCAL } else { 0 };
             (*it.domain_attr).mr_mode =
-                FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_ENDPOINT;
+                local | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_ENDPOINT;
             if !name.is_empty() {
                 (*it.fabric_attr).prov_name = libc::strdup(name.as_ptr());
             }
@@ -165,6 +168,11 @@ impl Description {
             .map(|name| text(name).unwrap_or_default().into())
     }
 
+    /// Whether the entries of completion queues end with a tag.
+    pub fn has_tags(&self) -> bool {
+        self.info().caps & FI_TAGGED != 0
+    }
+
     /// What `bytes` mean in this description's format.
     pub fn address(&self, bytes: &[u8]) -> Result<Address> {
         let formats = [FI_SOCKADDR, FI_SOCKADDR_IN, FI_SOCKADDR_IN6, FI_SOCKADDR_IP];
@@ -181,22 +189,27 @@ impl Description {
         self.stored(self.info().src_addr, self.info().src_addrlen)
     }
 
-    pub fn destination(&self) -> Result<Address> {
-        self.stored(self.info().dest_addr, self.info().dest_addrlen)
+    /// Where `request` came from. Its own format may be unset.
+    pub fn origin_of(&self, request: &Self) -> Result<Address> {
+        self.stored(request.info().dest_addr, request.info().dest_addrlen)
     }
 
-    /// A copy whose source is `address`.
-    pub fn at(&self, address: &Address) -> Result<Self> {
-        let (bytes, len) = encode(address);
+    /// A copy with these addresses.
+    pub fn between(&self, source: &Address, destination: Option<&Address>) -> Result<Self> {
         let exhausted = || Error::new(ErrorKind::Exhausted, "libfabric could not copy a description");
-        // SAFETY: the copy is new, and frees its source with `free`.
+        // SAFETY: the copy is new, and frees its addresses with `free`.
         unsafe {
             let copy = Self::own(self.library, (self.library.dupinfo)(self.ptr())).ok_or_else(exhausted)?;
-            if len > 0 {
-                let source = NonNull::new(libc::malloc(bytes.len())).ok_or_else(exhausted)?.as_ptr();
-                source.cast::<u8>().copy_from(bytes.as_ptr(), bytes.len());
-                libc::free(std::mem::replace(&mut (*copy.ptr()).src_addr, source));
-                (*copy.ptr()).src_addrlen = len;
+            let fi_info { src_addr, src_addrlen, dest_addr, dest_addrlen, .. } = &mut *copy.ptr();
+            for (address, ptr, size) in
+                [(Some(source), src_addr, src_addrlen), (destination, dest_addr, dest_addrlen)]
+            {
+                if let Some((bytes, len @ 1..)) = address.map(encode) {
+                    let stored = NonNull::new(libc::malloc(bytes.len())).ok_or_else(exhausted)?.as_ptr();
+                    stored.cast::<u8>().copy_from(bytes.as_ptr(), bytes.len());
+                    libc::free(std::mem::replace(ptr, stored));
+                    *size = len;
+                }
             }
             Ok(copy)
         }

@@ -25,6 +25,7 @@ struct Open {
     events: Object<fid_eq>,
     /// The requests that have no answer yet. Each is answered once, and while the listener is open.
     requests: Slab<Description>,
+    _description: Description,
 }
 
 impl Open {
@@ -53,7 +54,9 @@ pub fn open(
 ) -> Result<Arc<dyn PassiveEndpoint>> {
     network.require_type(EndpointType::Msg)?;
     let events = network.open_events()?;
-    let open = Open { passive: network.open_listener(&network.at(address)?)?, events, requests: Slab::new() };
+    let description = network.at(address, None)?;
+    let passive = network.open_listener(&description)?;
+    let open = Open { passive, events, requests: Slab::new(), _description: description };
     let pep = open.passive.ptr();
     // SAFETY: the listener is open and has its queue.
     let listening =
@@ -78,7 +81,9 @@ impl Source<()> for Listener {
         let mut guard = locked(&self.open);
         let Some(open) = &mut *guard else { return };
         let Some(News::Request(description, data)) = next_event(&self.network, &open.events) else { return };
-        let Ok(peer) = description.destination() else { return drop(open.reject(description, &[])) };
+        let Ok(peer) = self.network.description.origin_of(&description) else {
+            return drop(open.reject(description, &[]));
+        };
         let request = Request { listener: self.this.clone(), place: Some(open.requests.insert(description)) };
         drop(guard);
         self.queue.push(Event::ConnectionRequest(ConnectionRequest::new(self.id, peer, data, request)));
@@ -142,8 +147,8 @@ impl Request {
     }
 
     /// Has `accept` open an endpoint from the request. If that fails, nothing says whose the handle is, so it is left.
-    pub fn take(mut self, accept: impl FnOnce(&Description) -> Result<()>) -> Result<()> {
-        self.answer(|_, _, description| accept(&description))
+    pub fn take(mut self, accept: impl FnOnce(Description) -> Result<()>) -> Result<()> {
+        self.answer(|_, _, description| accept(description))
     }
 }
 

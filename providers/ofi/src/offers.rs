@@ -34,7 +34,7 @@ struct Terms {
 
 fn least(endpoint_type: EndpointType) -> Demands {
     let ep_type = if endpoint_type == EndpointType::Msg { FI_EP_MSG } else { FI_EP_RDM };
-    Demands { ep_type, caps: FI_MSG, order: FI_ORDER_SAS, op_flags: 0 }
+    Demands { ep_type, caps: FI_MSG, order: FI_ORDER_SAS, op_flags: 0, registers: true }
 }
 
 /// Asking for `tcp` also finds `tcp;ofi_rxm`, which this leaves out.
@@ -56,6 +56,8 @@ fn negotiate(library: &'static Library, name: &str, endpoint_type: EndpointType)
     if !capabilities.contains(Can::RMA) {
         capabilities -= Can::RMA_ORDER;
     }
+    // A provider that can do without registered buffers copies the short ones, which beats registering each.
+    demands.registers = exactly(library, name, Demands { registers: false, ..demands }).is_empty();
     // These flags would become every operation's default.
     demands.op_flags = 0;
     let mut habits = Err(Error::new(ErrorKind::Unsupported, "its offers went away"));

@@ -26,6 +26,8 @@ pub struct Link {
     pub endpoint: Object<fid_ep>,
     queue: Object<fid_cq>,
     pub events: Option<Object<fid_eq>>,
+    /// Some providers keep pointers into it.
+    description: Description,
 }
 
 impl Link {
@@ -55,18 +57,22 @@ pub struct Port {
 pub const CANCELLED: Fault = Fault::new(ErrorKind::Cancelled, &"the receive was cancelled");
 
 impl Port {
-    pub fn open_link(&mut self, shared: &Shared, description: &Description) -> Result<()> {
+    pub fn open_link(&mut self, shared: &Shared, description: Description) -> Result<()> {
         let (network, domain) = (&shared.network, &shared.registrar.domain);
         let queue = network.open_queue(domain)?;
         let events = self.connection.as_ref().map(|_| network.open_events()).transpose()?;
-        // SAFETY: the description is of this domain, and libfabric copies what it keeps of it.
+        // SAFETY: the description is of this domain, and outlives the endpoint.
         let endpoint = unsafe {
             let open =
                 |out| call!(domain.ptr() => ops.endpoint(domain.ptr(), description.ptr(), out, null_mut()));
             Object::open(Some(domain.clone()), open)
         };
-        let link =
-            Link { endpoint: endpoint.map_err(|code| code.error("opening an endpoint"))?, queue, events };
+        let link = Link {
+            endpoint: endpoint.map_err(|code| code.error("opening an endpoint"))?,
+            queue,
+            events,
+            description,
+        };
         let mut others =
             link.events.iter().map(Object::fid).chain(self.vector.iter().map(|it| it.object.fid()));
         let bound = others.try_for_each(|other| link.endpoint.bind(other, 0));
@@ -125,16 +131,18 @@ impl Port {
     /// Takes what libfabric has ready. A peer that keeps sending cannot hold the caller here.
     pub fn read_queue(&mut self) {
         const BATCH: usize = 16;
-        let Some(queue) = self.link.as_ref().map(|link| link.queue.ptr()) else { return };
+        let Some(Link { queue, description, .. }) = &self.link else { return };
+        // Entries of the shorter format are spaced differently, so those are read one at a time.
+        let (queue, batch) = (queue.ptr(), if description.has_tags() { BATCH } else { 1 });
         for _ in 0..256 {
             let (mut entries, mut sources) =
                 ([fi_cq_tagged_entry::default(); BATCH], [FI_ADDR_NOTAVAIL; BATCH]);
             let (into, from) = (entries.as_mut_ptr().cast(), sources.as_mut_ptr());
-            // SAFETY: the queue is open and has this format, and both arrays have room for a batch.
+            // SAFETY: the queue is open, its format is the start of this one, and both arrays have room for a batch.
             let read = unsafe {
                 match self.vector {
-                    Some(_) => call!(queue => ops.readfrom(queue, into, BATCH, from)),
-                    None => call!(queue => ops.read(queue, into, BATCH)),
+                    Some(_) => call!(queue => ops.readfrom(queue, into, batch, from)),
+                    None => call!(queue => ops.read(queue, into, batch)),
                 }
             };
             match read {
@@ -144,7 +152,7 @@ impl Port {
                         .zip(sources)
                         .take(count)
                         .for_each(|(entry, from)| self.end(entry, from, None));
-                    if count < BATCH {
+                    if count < batch {
                         return;
                     }
                 }
@@ -184,6 +192,11 @@ impl Port {
             (found.len, found.tag, found.data, found.peer) = (entry.len, entry.tag, data, sender());
             *answer = Some(match failure {
                 None => Ok(Some(found)),
+                // To shm, a peek is a receive that has no room.
+                Some((Errno(FI_ETRUNC), lost)) => {
+                    found.len = found.len.max(lost);
+                    Ok(Some(found))
+                }
                 Some((Errno(libc::ENOMSG), _)) => Ok(None),
                 Some((code, _)) => Err(code.into()),
             });

@@ -156,10 +156,17 @@ impl Port {
     }
 
     /// Cancels the oldest unmatched receive whose context and source are `wanted`. Returns whether there was one.
-    pub fn cancel(&mut self, wanted: impl Fn(u64, Option<Peer>) -> bool) -> bool {
+    pub fn cancel(&mut self, shared: &Shared, wanted: impl Fn(u64, Option<Peer>) -> bool) -> bool {
+        // The matcher that most providers share after 1.17 follows a wild pointer to cancel a receive that is
+        // directed and untagged. tcp has its own.
+        let fragile = shared.network.description.library.api > version(1, 17)
+            && shared.network.info.provider != "ofi:tcp";
         let fits = |Pending { completion: it, fate, cancelled, .. }: &Pending| {
             let posted = it.operation == Operation::Recv && matches!(fate, Fate::Reported | Fate::Silent);
-            posted && !cancelled && wanted(it.context, it.peer)
+            posted
+                && !cancelled
+                && !(fragile && it.peer.is_some() && !it.tagged)
+                && wanted(it.context, it.peer)
         };
         // libfabric does not say whether it found a receive, so each is tried until one ends as cancelled.
         while let Some((place, oldest)) =

@@ -70,7 +70,6 @@ impl Port {
             }
             // Some providers read the first entry of an empty list.
             parts.ranges.push(iovec::default());
-            parts.descriptors.push(std::ptr::null_mut());
             parts.ranges.pop();
             Ok(parts)
         };
@@ -234,6 +233,16 @@ impl Port {
             let flags = port.prepare(shared, place, (data, options.fence), injected)?;
             let addr = port.target(options.peer)?;
             let (start, key) = locate(shared, options, right, len)?;
+            // It would do nothing, and rxm over verbs crashes on it.
+            if len == 0 && data.is_none() && !options.fence {
+                let mut pending = port.operations.pending.remove(place);
+                if fetched.is_some() {
+                    // SAFETY: no byte is claimed.
+                    unsafe { pending.completion.memory.set_filled(0) };
+                }
+                port.report(pending, Ok(()));
+                return Ok(());
+            }
             port.lend(shared, place, |Lent { endpoint, context, memory, copy }| {
                 let (mut parts, remote) =
                     (if injected.is_some() { copy } else { memory }, fi_rma_iov { addr: start, len, key });
@@ -321,7 +330,10 @@ impl Port {
 
 impl Parts {
     pub fn lists(&mut self) -> (*const iovec, *mut *mut c_void, usize) {
-        (self.ranges.as_ptr(), self.descriptors.as_mut_ptr(), self.ranges.len())
+        // verbs follows the first descriptor of any list, so where there are none there is no list.
+        let described = self.descriptors.iter().any(|descriptor| !descriptor.is_null());
+        let descriptors = if described { self.descriptors.as_mut_ptr() } else { std::ptr::null_mut() };
+        (self.ranges.as_ptr(), descriptors, self.ranges.len())
     }
 }
 

@@ -110,7 +110,7 @@ impl AddressVector for VectorHandle {
         self.0.shared.enter(|state| {
             for (_, port) in &mut state.ports {
                 if port.vector.as_ref().is_some_and(|vector| Arc::ptr_eq(vector, &self.1)) {
-                    while port.cancel(|_, from| from == Some(peer)) {}
+                    while port.cancel(&self.0.shared, |_, from| from == Some(peer)) {}
                 }
             }
         });

@@ -107,6 +107,8 @@ impl Memory {
     /// - the range, and `registration` if given, stay alive and in place, and the one covers the other;
     /// - if the operation reads the range, it is initialised and nothing else writes it;
     /// - if the operation writes the range, it is writable and nothing but other operations touches it.
+    ///
+    /// On the provider `ofi`, a window's range also outlives the transfers that peers have begun on it.
     #[inline]
     pub unsafe fn raw(ptr: *mut u8, len: usize, registration: Option<&Registration>) -> Self {
         let registration = registration.map_or(ptr::null(), ptr::from_ref);

@@ -1,0 +1,67 @@
+//! The suite on the provider `ofi`, which skips what libfabric lacks.
+
+use std::path::Path;
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use xtask::command;
+use xtask::process::Run;
+use xtask::workspace::{self, Workspace};
+
+use crate::checklist::Checklist;
+use crate::{plugin, tally};
+
+const LIMIT: Duration = Duration::from_secs(20 * 60);
+
+/// Cases that keep to one endpoint for each domain that has windows.
+const UNDER_STRICT_MODES: &str =
+    "rdm,inject_test,mr_pools,mr_raw,recv_cancel,rma_read_write,rdm_tagged_bw,dom_outlive";
+
+/// Cases that need no cancel and no unexpected message, which libfabric's verbs lacks without rxm.
+const ON_BARE_VERBS: &str = "msg,large_msg,buffer_kinds,inject_test,cm_data,msg_sockets,mr_pools,mr_raw";
+
+fn run(fabtest: &Path, provider: &str) -> Command {
+    command!(fabtest, "run", "-p", provider)
+}
+
+/// Fails unless nothing fails and `least` cases pass, so that a capability cannot go missing unnoticed.
+fn passes(run: &mut Command, least: u64) -> Result<()> {
+    let passed = tally::count(&run.bounded(LIMIT).tee()?, "passed");
+    ensure!(passed >= least, "only {passed} cases passed, of at least {least}");
+    Ok(())
+}
+
+pub fn on_host(list: &mut Checklist, fabtest: impl Fn() -> Result<std::path::PathBuf>) {
+    list.step("suite on ofi:tcp", || passes(&mut run(&fabtest()?, "ofi:tcp"), 130));
+    list.step("ofi under strict modes", || {
+        let source = workspace::provider("ofi").join("tests/strict.c");
+        let library = Workspace::read()?.target.join("libstrict.so");
+        command!("cc", "-shared", "-fPIC", "-Wl,-Bsymbolic", "-Wall", "-Werror", source, "-o", &library)
+            .run()?;
+        let mut run = run(&fabtest()?, "ofi:tcp");
+        run.args(["--exact", UNDER_STRICT_MODES, "-e", "rdm"]).env("FERROFAB_OFI_LIBRARY", library);
+        tally::all_ran(&run.bounded(LIMIT).tee()?)
+    });
+    list.step("suite on ofi:tcp under libfabric 2.6", || {
+        let Some(prefix) = plugin::conda_prefix()? else { return Ok(()) };
+        // Some of its known failures are waits that never end.
+        passes(
+            run(&fabtest()?, "ofi:tcp").args(["--timeout", "10s"]).env("LD_LIBRARY_PATH", prefix.join("lib")),
+            130,
+        )
+    });
+}
+
+pub fn on_device(list: &mut Checklist, fabtest: &Path) {
+    // rxm sizes its completion queue by this, and Soft-RoCE cannot make one of the default size.
+    let small = |mut run: Command| {
+        run.env("FI_UNIVERSE_SIZE", "16");
+        run
+    };
+    list.step("suite on ofi:verbs;ofi_rxm", || passes(&mut small(run(fabtest, "ofi:verbs;ofi_rxm")), 80));
+    list.step("ofi under FI_MR_LOCAL", || {
+        let mut run = run(fabtest, "ofi:verbs");
+        tally::all_ran(&run.args(["--exact", ON_BARE_VERBS, "-e", "msg"]).bounded(LIMIT).tee()?)
+    });
+}
