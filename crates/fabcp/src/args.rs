@@ -22,7 +22,7 @@ struct Line {
     #[command(subcommand)]
     command: Option<Command>,
     /// The sources, and then the destination. PATH is relative to the server's root
-    #[arg(required = true, num_args = 2.., value_name = "PATH")]
+    #[arg(required = true, value_name = "PATH")]
     paths: Vec<PathBuf>,
     #[command(flatten)]
     flags: Flags,
@@ -129,7 +129,13 @@ fn split(operand: &Path) -> (Option<String>, PathBuf) {
 
 fn interpret(line: Line) -> Result<Job, &'static str> {
     if let Some(Command::Serve(serve)) = line.command {
+        if serve.bind.matches(':').count() == 1 || serve.bind.contains("]:") {
+            return Err("--bind takes an address alone, and --port the port");
+        }
         return Ok(Job::Serve(serve));
+    }
+    if line.paths.len() < 2 {
+        return Err("name a source and a destination");
     }
     let (mut hosts, mut sources): (Vec<_>, Vec<_>) = line.paths.iter().map(|path| split(path)).unzip();
     let (to, destination) = (hosts.pop().flatten(), sources.pop().unwrap_or_default());
@@ -137,7 +143,11 @@ fn interpret(line: Line) -> Result<Job, &'static str> {
     let (host, push) = match (&hosts[..], to) {
         ([None], Some(host)) => (host, true),
         ([Some(host)], None) => (host.clone(), false),
-        ([None], None) => return Err("either the sources or the destination must be HOST:PATH"),
+        ([None], None) => {
+            return Err(
+                "either the sources or the destination must be HOST:PATH; an IPv6 address goes in brackets",
+            );
+        }
         _ => {
             return Err(
                 "only one side can be HOST:PATH, and on one host; write a local name with a colon as ./NAME",

@@ -1,7 +1,10 @@
 //! A copy, from the side that asked for it.
 
-use std::io::Write;
+use std::io::{IsTerminal, Write, stderr};
 use std::os::unix::ffi::OsStrExt;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread;
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use ferrofab_services::stream::Stream;
@@ -9,17 +12,33 @@ use ferrofab_services::stream::Stream;
 use crate::args::Copy;
 use crate::place::{Base, last_name};
 use crate::receive::Receiver;
-use crate::report::Report;
+use crate::report::{Report, say};
 use crate::send::Sender;
 use crate::wire::{self, GREETING, Reply, Request};
 
-fn open(copy: &Copy, request: &Request) -> Result<Stream> {
+fn connect(copy: &Copy) -> Result<Stream> {
     let address = copy.network.address(&copy.host);
-    let mut stream = Stream::connect(&address, &copy.network.options()).with_context(|| {
+    // A mistake on this side is no reason to doubt the server.
+    ferrofab::discover(&copy.network.hints())?;
+    let (connected, waited) = mpsc::channel::<()>();
+    thread::spawn(move || {
+        if waited.recv_timeout(Duration::from_secs(3)) == Err(RecvTimeoutError::Timeout)
+            && stderr().is_terminal()
+        {
+            say("waiting for the server, which may have no place free");
+        }
+    });
+    let stream = Stream::connect(&address, &copy.network.options());
+    drop(connected);
+    stream.with_context(|| {
         format!(
             "cannot connect to {address}, where `fabcp serve` must run with the same provider and job key"
         )
-    })?;
+    })
+}
+
+fn open(copy: &Copy, request: &Request) -> Result<Stream> {
+    let mut stream = connect(copy)?;
     stream.write_all(&GREETING)?;
     wire::send(&mut stream, request)?;
     wire::receive::<Reply>(&mut stream)?.map_err(|why| anyhow!(why))?;

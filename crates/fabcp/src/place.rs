@@ -7,11 +7,13 @@ use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path};
 
 use anyhow::{Context, Result, bail, ensure};
 use cap_std::fs::{Dir, OpenOptions, OpenOptionsExt};
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::{AtFlags, FileType, Mode, OFlags};
+use twox_hash::XxHash3_64;
 
 /// Without this, opening a pipe would wait for its other end.
 const AT_ONCE: OFlags = OFlags::NONBLOCK.union(OFlags::NOCTTY).union(OFlags::CLOEXEC);
@@ -107,6 +109,50 @@ impl Base {
             (_, None) => Ok(Target { folder: self.make_folder(path, parents)?, name: None }),
         }
     }
+}
+
+/// Numbers for `folder` and those above it, which are the same for every process of this host, and on no other.
+pub fn lineage(folder: &File) -> Vec<u64> {
+    let Ok(host) = std::fs::read("/proc/sys/kernel/random/boot_id") else { return Vec::new() };
+    let number = |it: &File| {
+        let it = it.metadata().ok()?;
+        Some(XxHash3_64::oneshot(&[&host[..], &it.dev().to_le_bytes(), &it.ino().to_le_bytes()].concat()))
+    };
+    let above = |it: &File| {
+        rustix::fs::openat(it, "..", OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).ok().map(File::from)
+    };
+    let mut numbers = Vec::new();
+    for each in std::iter::successors(folder.try_clone().ok(), above).map_while(|it| number(&it)) {
+        // The top is its own parent.
+        if numbers.last() == Some(&each) {
+            break;
+        }
+        numbers.push(each);
+    }
+    numbers
+}
+
+impl Target {
+    /// Fails if the folder with the lineage `source`, copied here as `name`, would be written while it is read.
+    pub fn check_apart(&self, name: &OsStr, source: &[u64]) -> Result<()> {
+        let own = lineage(&self.folder);
+        let existing = if name.is_empty() { None } else { open_folder_in(&self.folder, name) };
+        let copy =
+            if name.is_empty() { own.clone() } else { existing.as_ref().map(lineage).unwrap_or_default() };
+        let within =
+            |inner: &[u64], outer: &[u64]| outer.first().is_some_and(|folder| inner.contains(folder));
+        ensure!(!within(&own, source) && !within(source, &copy), "the source and its copy would overlap");
+        Ok(())
+    }
+}
+
+fn open_folder_in(folder: &File, name: &OsStr) -> Option<File> {
+    let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    rustix::fs::openat(folder, name, flags, Mode::empty()).ok().map(File::from)
+}
+
+pub fn kind_in(folder: &File, name: &OsStr) -> io::Result<FileType> {
+    Ok(FileType::from_raw_mode(rustix::fs::statat(folder, name, AtFlags::SYMLINK_NOFOLLOW)?.st_mode))
 }
 
 /// Some file systems cannot sync a folder, and have nothing more to offer.

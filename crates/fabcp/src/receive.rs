@@ -7,12 +7,12 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use ferrofab_services::stream::Stream;
-use rustix::fs::{AtFlags, FileType, Mode, Timespec, Timestamps, UTIME_OMIT};
+use rustix::fs::{FileType, Mode, Timespec, Timestamps, UTIME_OMIT};
 use twox_hash::XxHash3_128;
 
-use crate::place::{Target, open_in, sync_folder};
+use crate::place::{Target, kind_in, open_in, sync_folder};
 use crate::report::Report;
 use crate::staging::Staged;
 use crate::wire::{self, DEEPEST, Entry, LOST, Reply, Step};
@@ -29,21 +29,23 @@ fn stamp(file: &File, entry: &Entry, mask: u32) -> Result<()> {
     rustix::fs::futimens(file, &times).context("cannot set its time")
 }
 
+fn is_one_name(name: &[u8]) -> bool {
+    name.len() <= 1024 && !name.contains(&b'/') && !matches!(name, b"" | b"." | b"..")
+}
+
 fn make_folder(parent: &File, name: &OsStr) -> Result<File> {
     match rustix::fs::mkdirat(parent, name, Mode::RWXU) {
         Err(rustix::io::Errno::EXIST) => {}
         made => made.map_err(Into::into).and_then(|()| sync_folder(parent)).context("cannot make it")?,
     }
-    ensure!(is_folder(parent, name), "a file or a link is there, and a folder cannot replace it");
+    ensure!(
+        kind_in(parent, name)? == FileType::Directory,
+        "a file or a link is there, and a folder cannot replace it"
+    );
     let folder = open_in(parent, name)?;
     // An earlier copy may have left it read-only. If it is not ours to change, writing in it says so.
     let _ = rustix::fs::fchmod(&folder, Mode::from_raw_mode(folder.metadata()?.mode()) | Mode::RWXU);
     Ok(folder)
-}
-
-fn is_folder(parent: &File, name: &OsStr) -> bool {
-    let found = rustix::fs::statat(parent, name, AtFlags::SYMLINK_NOFOLLOW);
-    found.is_ok_and(|found| FileType::from_raw_mode(found.st_mode) == FileType::Directory)
 }
 
 /// The errors of its calls end the connection. Any other is a trouble, and the copy goes on.
@@ -60,7 +62,7 @@ impl Receiver<'_> {
             let mut step = wire::receive(self.stream)?;
             match &mut step {
                 Step::Done => return Ok(()),
-                Step::Folder(entry) | Step::File(entry, _) => {
+                Step::Folder(entry, _) | Step::File(entry, _) => {
                     ensure!(
                         expected(OsStr::from_bytes(&entry.name)),
                         "the peer sent something that was not asked for"
@@ -69,7 +71,12 @@ impl Receiver<'_> {
                 }
                 _ => {}
             }
-            if matches!(&step, Step::Folder(entry) if entry.name.is_empty()) {
+            if let Step::Folder(entry, source) = &step
+                && (entry.name.is_empty() || is_one_name(&entry.name))
+                && let refusal @ Err(_) = target.check_apart(OsStr::from_bytes(&entry.name), source)
+            {
+                self.reply(path, refusal)?;
+            } else if matches!(&step, Step::Folder(entry, _) if entry.name.is_empty()) {
                 self.reply(path, Ok(()))?;
                 self.contents(&target.folder, path, 1)?;
                 self.reply(path, Ok(()))?;
@@ -98,7 +105,7 @@ impl Receiver<'_> {
 
     fn take(&mut self, step: Step, parent: &File, above: &Path, depth: usize) -> Result<()> {
         let (entry, size) = match step {
-            Step::Folder(entry) => (entry, None),
+            Step::Folder(entry, _) => (entry, None),
             Step::File(entry, size) => (entry, Some(size)),
             Step::Trouble(why) => {
                 self.report.trouble(why);
@@ -107,19 +114,17 @@ impl Receiver<'_> {
             _ => bail!("the peer sent a step out of turn"),
         };
         let name = OsStr::from_bytes(&entry.name);
-        let is_one_name = entry.name.len() <= 1024
-            && !entry.name.contains(&b'/')
-            && !["", ".", ".."].iter().any(|each| name == *each);
-        ensure!(is_one_name, "the peer sent {name:?}, which is not a file's name");
+        ensure!(is_one_name(&entry.name), "the peer sent {name:?}, which is not a file's name");
         let path = &above.join(name);
         let Some(size) = size else {
             let Some(folder) = self.reply(path, make_folder(parent, name))? else { return Ok(()) };
             self.contents(&folder, path, depth + 1)?;
             return self.reply(path, stamp(&folder, &entry, FOLDER_MODE)).map(drop);
         };
-        let staged = match is_folder(parent, name) {
-            true => Err(anyhow::anyhow!("a folder is there, and a file cannot replace it")),
-            false => Staged::new(parent).context("cannot create it"),
+        let staged = match kind_in(parent, name) {
+            Ok(FileType::RegularFile) | Err(_) => Staged::new(parent).context("cannot create it"),
+            Ok(FileType::Directory) => Err(anyhow!("a folder is there, and a file cannot replace it")),
+            Ok(_) => Err(anyhow!("a link or a special file is there, and only a plain file is replaced")),
         };
         let Some(staged) = self.reply(path, staged)? else { return Ok(()) };
         let found = self.fill(&staged.file, path, size)?;

@@ -7,13 +7,13 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use ferrofab_services::stream::Stream;
 use rustix::fs::{AtFlags, FileType};
 use twox_hash::XxHash3_128;
 
 use crate::args::Flags;
-use crate::place::{Base, last_name, open_in};
+use crate::place::{Base, kind_in, last_name, lineage, open_in};
 use crate::report::Report;
 use crate::wire::{self, DEEPEST, Entry, LOST, Reply, Step};
 
@@ -32,10 +32,6 @@ struct Source<'a> {
 /// What any change to a file changes.
 fn version(it: &Metadata) -> impl PartialEq + use<> {
     (it.dev(), it.ino(), it.len(), it.mtime(), it.mtime_nsec(), it.ctime(), it.ctime_nsec())
-}
-
-fn kind_in(folder: &File, name: &OsStr) -> io::Result<FileType> {
-    Ok(FileType::from_raw_mode(rustix::fs::statat(folder, name, AtFlags::SYMLINK_NOFOLLOW)?.st_mode))
 }
 
 fn names_in(folder: &File) -> io::Result<Vec<OsString>> {
@@ -79,11 +75,14 @@ impl Sender<'_> {
         for path in sources {
             let name = last_name(path);
             let opened = base.check(path).and_then(|()| {
-                ensure!(
-                    name.is_none_or(|name| names.insert(name)),
-                    "an earlier source has the same name, and would be overwritten"
-                );
-                Ok((base.open(path)?, self.parent_of(base, path)?))
+                let file = base.open(path)?;
+                // A folder without a name, such as `.`, brings the names that are in it.
+                let brings = name.map_or_else(|| names_in(&file), |name| Ok(vec![name.to_owned()]))?;
+                if let Some(taken) = brings.iter().find(|each| names.contains(*each)) {
+                    bail!("an earlier source has the same name, {taken:?}, and would be overwritten");
+                }
+                names.extend(brings);
+                Ok((file, self.parent_of(base, path)?))
             });
             match opened {
                 Ok((file, parent)) => {
@@ -158,7 +157,8 @@ impl Sender<'_> {
     }
 
     fn folder(&mut self, source: &Source<'_>, names: &[OsString], depth: usize) -> Result<()> {
-        if !self.ask(&Step::Folder(source.entry()))? {
+        let lineage = if depth == 0 { lineage(&source.file) } else { Vec::new() };
+        if !self.ask(&Step::Folder(source.entry(), lineage))? {
             return Ok(());
         }
         let remove_from = self.flags.remove_source.then_some(&source.file);

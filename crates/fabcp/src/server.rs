@@ -22,6 +22,8 @@ use crate::wire::{self, GREETING, Reply, Request};
 
 /// How long a client may hold a place without saying what it wants.
 const SILENCE: Duration = Duration::from_secs(30);
+/// How long it may then hold one and get no further, as when it is suspended. Syncing a large file takes minutes.
+const STALL: Duration = Duration::from_secs(10 * 60);
 const MOST_SOURCES: usize = 100_000;
 
 fn check_exposure(serve: &Serve, address: &str) -> Result<()> {
@@ -52,7 +54,8 @@ fn attend(stream: &mut Stream, root: &Base, report: &mut Report) -> Result<()> {
         return refuse(stream, "this server speaks only version 1 of fabcp's protocol".into());
     }
     let request = wire::receive(stream)?;
-    stream.set_read_timeout(None);
+    stream.set_read_timeout(Some(STALL));
+    stream.set_write_timeout(Some(STALL));
     match request {
         Request::Push { destination, many, flags } => {
             let path = Path::new(OsStr::from_bytes(&destination));

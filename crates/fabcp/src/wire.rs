@@ -48,8 +48,9 @@ pub struct Entry {
 /// The first four each get a [`Reply`].
 #[derive(Serialize, Deserialize)]
 pub enum Step {
-    /// If it is accepted, its contents follow, and then `Leave`.
-    Folder(Entry),
+    /// If it is accepted, its contents follow, and then `Leave`. A source that was named has its
+    /// [`lineage`](crate::place::lineage).
+    Folder(Entry, Vec<u64>),
     Leave,
     /// With its size. If it is accepted, its bytes follow, and then `Checksum`, or `Trouble` to abandon it.
     File(Entry, u64),

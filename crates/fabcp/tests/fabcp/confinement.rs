@@ -72,6 +72,8 @@ fn a_client_needs_the_key_and_so_does_an_exposed_server() {
     };
     // No host has this address, so a broken guard exposes nothing.
     refused("serve --root . --bind 203.0.113.7", 1, "needs a job key");
+    refused("serve --root . --bind 127.0.0.1:0", 2, "--port the port");
+    refused("a", 2, "a source and a destination");
     refused("a b", 2, "must be HOST:PATH");
     refused("one:a two:b", 2, "only one side");
     for site in sites() {

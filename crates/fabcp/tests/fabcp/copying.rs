@@ -82,6 +82,29 @@ fn the_destination_is_read_as_cp_reads_it() {
 }
 
 #[test]
+fn a_copy_that_would_destroy_something_else_is_refused() {
+    for site in sites() {
+        ["a/x", "b/x"].into_iter().for_each(|name| write(site.here.join(name), name));
+        site.refuse("a/. b/. -r --remove-source --parents @both/", "the same name, \"x\"");
+        let read = |path: PathBuf| fs::read_to_string(path).unwrap();
+        assert_eq!([site.root.join("both/x"), site.here.join("b/x")].map(read), ["a/x", "b/x"]);
+
+        std::os::unix::fs::symlink("b/x", site.here.join("link")).unwrap();
+        site.refuse("@both/x link", "only a plain file is replaced");
+        assert!(site.here.join("link").is_symlink());
+
+        ["n/z", "n/n/z"].into_iter().for_each(|name| write(site.root.join(name), name));
+        fs::create_dir(site.root.join("n/hollow")).unwrap();
+        let before = snapshot(&site.root, "".as_ref());
+        for paths in ["../root/n/. @", "../root/n @", "../root/n @n/n/", "@n/n ../root", "@ ../root/n"] {
+            site.refuse(&format!("-r --remove-source {paths}"), "would overlap");
+        }
+        assert!(snapshot(&site.root, "".as_ref()) == before);
+        site.copy("-r ../root/n @beside");
+    }
+}
+
+#[test]
 fn more_clients_than_the_server_has_places_for_all_get_their_turn() {
     for site in sites() {
         let bytes = noise(1_000_000);

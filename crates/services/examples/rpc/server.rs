@@ -87,8 +87,9 @@ impl Server {
         match event {
             Event::ConnectionRequest(request) => {
                 let config = EndpointConfig::msg(&self.events, &self.queue).shared_receive(&self.receives);
-                let endpoint = self.domain.endpoint(&config)?;
-                endpoint.accept(request, &[])?;
+                // A client that there is no room for is rejected, and the others go on.
+                let accept = |endpoint: Arc<dyn Endpoint>| endpoint.accept(request, &[]).map(|()| endpoint);
+                let Ok(endpoint) = self.domain.endpoint(&config).and_then(accept) else { return Ok(()) };
                 self.clients
                     .insert(endpoint.id(), Client { endpoint, in_flight: 0, backlog: VecDeque::new() });
                 self.tally.clients_at_most = self.tally.clients_at_most.max(self.clients.len());

@@ -11,6 +11,9 @@ use ferrofab::{
 use super::MEMORY;
 use crate::meeting::{self, Protocol, time_left};
 
+/// A publisher answers from a thread of its own, so one that takes this long is stopped.
+const ANSWER: Duration = Duration::from_secs(60);
+
 /// A connection to a [`Publisher`](super::Publisher). Its calls block, and fail once the publisher has closed or died.
 pub struct Subscriber {
     endpoint: Arc<dyn Endpoint>,
@@ -23,7 +26,7 @@ pub struct Subscriber {
 }
 
 impl Subscriber {
-    /// Connects to the publisher at `host:port`.
+    /// Connects to the publisher at `host:port`, which has a minute to answer.
     pub fn connect(address: &str, hints: &Hints) -> Result<Self> {
         Self::open(address, hints, &MEMORY)
     }
@@ -33,7 +36,8 @@ impl Subscriber {
         let (domain, events) = (fabric.domain()?, fabric.event_queue()?);
         let queue = domain.completion_queue()?;
         let endpoint = domain.endpoint(&EndpointConfig::msg(&events, &queue))?;
-        let answer = meeting::dial((&*endpoint, &*events), (&address, &protocol.greeting(&[])), None)?;
+        let answer =
+            meeting::dial((&*endpoint, &*events), (&address, &protocol.greeting(&[])), Some(ANSWER))?;
         Ok(Self {
             endpoint,
             queue,

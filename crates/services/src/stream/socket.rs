@@ -39,7 +39,8 @@ impl Timeout {
 ///
 /// A stream has a domain of its own, which moves only during its calls. So a blocking write returns once its
 /// bytes have left, and after any other kind, [`flush`](Write::flush) until that succeeds. A timeout is an error
-/// of the kind `TimedOut`, after which the stream carries on. Dropping it ends it in good order.
+/// of the kind `TimedOut`, after which the stream carries on. Dropping it ends it in good order if all
+/// that was written can leave in time, which for a nonblocking stream is at once. Otherwise the peer reads an error.
 pub struct Stream {
     inbound: Mutex<Inbound>,
     outbound: Mutex<Outbound>,
