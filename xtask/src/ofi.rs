@@ -33,7 +33,11 @@ fn passes(run: &mut Command, least: u64) -> Result<()> {
 }
 
 pub fn on_host(list: &mut Checklist, fabtest: impl Fn() -> Result<std::path::PathBuf>) {
-    list.step("suite on ofi:tcp", || passes(&mut run(&fabtest()?, "ofi:tcp"), 130));
+    list.step("suite on ofi:tcp", || {
+        // What is excused under libfabric 2 must pass under 1.17.
+        let old = command!("fi_info", "--version").read()?.contains("libfabric: 1.17.");
+        passes(&mut run(&fabtest()?, "ofi:tcp"), if old { 140 } else { 134 })
+    });
     list.step("ofi under strict modes", || {
         let source = workspace::provider("ofi").join("tests/strict.c");
         let library = Workspace::read()?.target.join("libstrict.so");
@@ -48,7 +52,7 @@ pub fn on_host(list: &mut Checklist, fabtest: impl Fn() -> Result<std::path::Pat
         // Some of its known failures are waits that never end.
         passes(
             run(&fabtest()?, "ofi:tcp").args(["--timeout", "10s"]).env("LD_LIBRARY_PATH", prefix.join("lib")),
-            130,
+            134,
         )
     });
 }
@@ -59,7 +63,7 @@ pub fn on_device(list: &mut Checklist, fabtest: &Path) {
         run.env("FI_UNIVERSE_SIZE", "16");
         run
     };
-    list.step("suite on ofi:verbs;ofi_rxm", || passes(&mut small(run(fabtest, "ofi:verbs;ofi_rxm")), 80));
+    list.step("suite on ofi:verbs;ofi_rxm", || passes(&mut small(run(fabtest, "ofi:verbs;ofi_rxm")), 83));
     list.step("ofi under FI_MR_LOCAL", || {
         let mut run = run(fabtest, "ofi:verbs");
         tally::all_ran(&run.args(["--exact", ON_BARE_VERBS, "-e", "msg"]).bounded(LIMIT).tee()?)

@@ -42,7 +42,7 @@ pub struct Plugin {
 impl Plugin {
     pub fn prepare() -> Result<Self> {
         apt::install(&["build-essential", "libfabric-dev", "libfabric-bin"])?;
-        Ok(Self { folder: build()?, calls: compile("calls", &["-lfabric".into()])? })
+        Ok(Self { folder: build()?, calls: compile("calls", &["-lfabric".into(), "-pthread".into()])? })
     }
 
     fn on(&self, transport: &str, command: &mut Command) -> Command {

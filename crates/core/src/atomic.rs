@@ -177,9 +177,13 @@ impl<'a> Atomic<'a> {
             && self.operands.len() == 8
     }
 
-    /// The right that a window must give for it.
-    pub fn right(&self) -> Access {
-        if self.is_word() { Access::WORD_ATOMIC } else { Access::ATOMIC }
+    /// The right that it needs of a window which gives `given`. An atomic read can do with the right to read.
+    pub fn right(&self, given: Access) -> Access {
+        match self.op {
+            AtomicOp::Read if given.contains(Access::READ) => Access::READ,
+            _ if self.is_word() => Access::WORD_ATOMIC,
+            _ => Access::ATOMIC,
+        }
     }
 
     /// Whether the parts fit together.

@@ -11,7 +11,7 @@ bitflags::bitflags! {
     /// What peers may do to a window.
     #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
     pub struct Access: u8 {
-        /// RMA read.
+        /// RMA read, and on an engine-served window an atomic read.
         const READ = 1;
         /// RMA write.
         const WRITE = 1 << 1;

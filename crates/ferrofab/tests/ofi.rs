@@ -1,6 +1,10 @@
-//! When discovery uses libfabric, and what it says when it cannot.
+//! When discovery uses libfabric, what it says when it cannot, and what the suite leaves untried there.
 
-use ferrofab::{Capabilities, EndpointType, ErrorKind, Hints, discover};
+use std::time::Duration;
+
+use ferrofab::{
+    Access, Capabilities, EndpointConfig, EndpointType, ErrorKind, Hints, RmaOptions, WindowConfig, discover,
+};
 
 fn refusal(hints: Hints) -> String {
     let error = discover(&hints).unwrap_err();
@@ -33,4 +37,33 @@ fn a_job_key_is_never_ignored() {
 #[test]
 fn a_provider_that_libfabric_lacks_is_named() {
     assert!(refusal(Hints::new().provider("ofi:nonesuch")).contains("no usable provider \"nonesuch\""));
+}
+
+#[test]
+fn a_read_that_its_window_closes_under_never_succeeds_with_other_bytes() {
+    const SIZE: usize = 32 << 20;
+    let fabric = ferrofab::open(&Hints::new().provider("ofi:tcp").source("127.0.0.1")).unwrap();
+    let [(target, _, _, owner), (_, peers, queue, reader)] = [(); 2].map(|()| {
+        let domain = fabric.domain().unwrap();
+        let (peers, queue) = (domain.address_vector().unwrap(), domain.completion_queue().unwrap());
+        let endpoint = domain.endpoint(&EndpointConfig::rdm(&peers, &queue)).unwrap();
+        (domain, peers, queue, endpoint)
+    });
+    let window = target.window(vec![7; SIZE].into(), &WindowConfig::new(Access::READ)).unwrap();
+    let at = RmaOptions::at(&window.descriptor(), 0).peer(peers.insert(&owner.address().unwrap()).unwrap());
+    let turn = || {
+        target.progress();
+        queue.next(Some(Duration::from_millis(1))).unwrap()
+    };
+    while let Err(refused) = reader.read(Vec::with_capacity(SIZE).into(), SIZE, &at) {
+        assert!(refused.fault.would_block() && turn().is_none());
+    }
+    // The target sends what the socket holds, and the reader takes none of it yet.
+    for _ in 0..20 {
+        target.progress();
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    drop(window);
+    let done = std::iter::repeat_with(turn).take(60_000).flatten().next().unwrap();
+    assert!(done.status.is_err() || done.bytes() == vec![7; SIZE]);
 }

@@ -1,8 +1,9 @@
 //! Names and connections: passive endpoints, requests, and `fi_ops_cm`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{c_int, c_void};
 use std::net::SocketAddr;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use ferrofab::{Address, ConnectionRequest, PassiveEndpoint};
@@ -21,11 +22,16 @@ pub struct Request {
     head: Head<fid>,
     /// The passive endpoint's handle.
     listener: u64,
+    /// Tells it from an earlier request at the same address.
+    serial: u64,
     inner: ConnectionRequest,
 }
 
 /// By handle. C may use a handle that is spent, and that must be an error.
 static REQUESTS: Mutex<BTreeMap<u64, Box<Request>>> = Mutex::new(BTreeMap::new());
+
+/// The handles of the passive endpoints that are open.
+static PASSIVES: Mutex<BTreeSet<u64>> = Mutex::new(BTreeSet::new());
 
 static REQUEST_OPS: fi_ops = fi_ops {
     size: size_of::<fi_ops>(),
@@ -45,14 +51,22 @@ impl Request {
             context: std::ptr::null_mut(),
             ops: table(&REQUEST_OPS),
         });
-        let request = Box::new(Self { head, listener, inner });
+        static SERIALS: AtomicU64 = AtomicU64::new(0);
+        let request = Box::new(Self { head, listener, serial: SERIALS.fetch_add(1, Relaxed), inner });
         let handle = number(request.head.fid().cast());
         locked(&REQUESTS).insert(handle, request);
         handle
     }
 
-    pub fn exists(handle: u64) -> bool {
-        locked(&REQUESTS).contains_key(&handle)
+    /// The handle and the serial number, unless the handle is spent.
+    pub fn identify(handle: u64) -> Option<(u64, u64)> {
+        locked(&REQUESTS).get(&handle).map(|request| (handle, request.serial))
+    }
+
+    pub fn take_identified((handle, serial): (u64, u64)) -> Outcome<ConnectionRequest> {
+        let mut requests = locked(&REQUESTS);
+        requests.get(&handle).filter(|request| request.serial == serial).ok_or(INVALID)?;
+        Ok(requests.remove(&handle).ok_or(INVALID)?.inner)
     }
 
     pub fn take(handle: u64) -> Outcome<ConnectionRequest> {
@@ -91,6 +105,11 @@ unsafe impl Object for Passive {
 }
 
 impl Passive {
+    /// Whether a description's handle is an open passive endpoint's. It may as well be a spent request's.
+    pub fn exists(handle: u64) -> bool {
+        locked(&PASSIVES).contains(&handle)
+    }
+
     fn listen(&self, setup: &mut Setup) -> Outcome<SocketAddr> {
         if setup.listener.is_none() {
             let events = setup.events.as_ref().ok_or(Errno(FI_ENOEQ))?;
@@ -122,6 +141,7 @@ impl Drop for Passive {
             events.dismiss(listener.id());
         }
         let handle = number(self.head.fid().cast());
+        locked(&PASSIVES).remove(&handle);
         locked(&REQUESTS).retain(|_, request| request.listener != handle);
     }
 }
@@ -152,7 +172,9 @@ entry! {
     pub fn open_passive(fabric: *mut fid_fabric, info: *mut fi_info, out: *mut *mut fid_pep, context: *mut c_void) -> c_int {
         let head = Head::new(fid_pep { fid: Passive::fid(context), ops: table(&endpoint::OPS), cm: table(&OPS) });
         let setup = Mutex::new(Setup { description: Description::read(info)?, events: None, listener: None });
-        Passive { head, fabric: Fabric::share(fabric)?, setup }.give(out)
+        Passive { head, fabric: Fabric::share(fabric)?, setup }.give(out)?;
+        locked(&PASSIVES).insert(number((*out).cast()));
+        Ok(0)
     }
 
     fn close_request(handle: *mut fid) -> c_int {

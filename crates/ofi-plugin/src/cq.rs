@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::ffi::{c_char, c_int, c_void};
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst};
 use std::time::Instant;
 
 use ferrofab::{Completion, CompletionQueue, EndpointId, ErrorKind, Fault, Operation, Waitable};
@@ -147,6 +147,8 @@ pub struct Queue {
     domain: Arc<Domain>,
     /// Counts `fi_cq_signal`, for the waits under way, and remembers one for the next.
     signals: (AtomicU64, AtomicBool),
+    /// The threads in `fi_cq_sread`.
+    waiting: AtomicUsize,
 }
 
 /// `FI_GETWAIT` and `FI_GETWAITOBJ`.
@@ -259,6 +261,7 @@ impl Queue {
                 unsafe { held.batch.set_len(0) };
             } else {
                 held.keep_batch(written);
+                self.pass_on(held);
             }
             if written > 0 {
                 return Ok(written as isize);
@@ -289,10 +292,19 @@ impl Queue {
             held.ready.pop_front();
             written += 1;
         }
+        self.pass_on(held);
         match held.ready.front() {
             Some((_, Some(_))) if written == 0 => isize::failure(Errno(FI_EAVAIL)),
             None if written == 0 => isize::failure(AGAIN),
             _ => written as isize,
+        }
+    }
+
+    /// Other threads sleep on the library's queue, where what is held here would not wake them.
+    #[cold]
+    fn pass_on(&self, held: &Held) {
+        if !held.ready.is_empty() && self.waiting.load(SeqCst) > 0 {
+            self.inner.signal();
         }
     }
 
@@ -343,7 +355,7 @@ entry! {
         let ops = OPS.get((attr.format - FI_CQ_FORMAT_CONTEXT) as usize).ok_or(UNSUPPORTED)?;
         let head = Head::new(fid_cq { fid: Queue::fid(context), ops: table(ops) });
         let (inner, held) = (domain.inner.completion_queue()?, BiasedLock::new(Held::default()));
-        Queue { head, inner, held, domain, signals: Default::default() }.give(out)
+        Queue { head, inner, held, domain, signals: Default::default(), waiting: 0.into() }.give(out)
     }
 
     fn read<const WORDS: usize>(cq: *mut fid_cq, out: *mut c_void, count: usize) -> isize {
@@ -362,7 +374,10 @@ entry! {
         cq: *mut fid_cq, out: *mut c_void, count: usize, sources: *mut fi_addr_t, _: *const c_void, milliseconds: c_int,
     ) -> isize {
         let queue = Queue::at(cq)?;
-        queue.wait(milliseconds, || queue.read::<WORDS>((out, sources), count))
+        queue.waiting.fetch_add(1, SeqCst);
+        let found = queue.wait(milliseconds, || queue.read::<WORDS>((out, sources), count));
+        queue.waiting.fetch_sub(1, SeqCst);
+        found
     }
 
     fn readerr(cq: *mut fid_cq, out: *mut fi_cq_err_entry, _: u64) -> isize {
@@ -372,6 +387,7 @@ entry! {
         let held = guard.get();
         if held.ready.is_empty() {
             held.drain(&*queue.inner);
+            queue.pass_on(held);
         }
         let Some(&(entry, Some(failure))) = held.ready.front() else { return Err(AGAIN) };
         held.ready.pop_front();

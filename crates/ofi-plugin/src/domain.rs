@@ -69,7 +69,9 @@ entry! {
     pub fn open(fabric: *mut fid_fabric, info: *mut fi_info, out: *mut *mut fid_domain, context: *mut c_void) -> c_int {
         let (fabric, description) = (Fabric::share(fabric)?, Description::read(info)?);
         let mut config = DomainConfig::new();
-        config.auto_progress = description.progress() == FI_PROGRESS_AUTO;
+        // Only connections need progress for their control operations.
+        let control = description.ep.type_ == FI_EP_MSG && description.domain.control_progress == FI_PROGRESS_AUTO;
+        config.auto_progress = control || description.progress() == FI_PROGRESS_AUTO;
         Domain {
             head: Head::new(fid_domain { fid: Domain::fid(context), ops: table(&OPS), mr: table(&mr::OPS) }),
             prints_statistics: Settings::default().get(&STATISTICS).inspect_err(|error| say(error))?,

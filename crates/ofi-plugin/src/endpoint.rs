@@ -39,8 +39,8 @@ impl Reports {
 #[derive(Default)]
 struct Setup {
     address: Option<SocketAddr>,
-    /// The handle of the request that it will accept.
-    request: Option<u64>,
+    /// The request that it will accept.
+    request: Option<(u64, u64)>,
     transmit: Reports,
     receive: Reports,
     vector: Option<Arc<Vector>>,
@@ -210,7 +210,7 @@ impl Endpoint {
     }
 
     pub fn take_request(&self) -> Outcome<ConnectionRequest> {
-        Request::take(locked(&self.setup).request.take().ok_or(BAD_STATE)?)
+        Request::take_identified(locked(&self.setup).request.take().ok_or(BAD_STATE)?)
     }
 
     pub fn enable(&self) -> Outcome<&Live> {
@@ -302,7 +302,7 @@ entry! {
         if ![FI_EP_MSG, FI_EP_RDM].contains(&info.ep.type_) {
             return Err(UNSUPPORTED);
         }
-        let request = Some(info.handle).filter(|handle| Request::exists(*handle));
+        let request = Request::identify(info.handle);
         Endpoint {
             head: head(Endpoint::fid(context)),
             live: OnceLock::new(),

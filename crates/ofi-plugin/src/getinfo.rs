@@ -248,7 +248,7 @@ entry! {
             return Err(NO_DATA);
         }
         let mut hints = if hints.is_null() { Description::default() } else { Description::read(hints).or(Err(NO_DATA))? };
-        if let Some(passive) = Fid::new(pointer(hints.handle)).get::<Passive>() {
+        if Passive::exists(hints.handle) && let Some(passive) = Fid::new(pointer(hints.handle)).get::<Passive>() {
             hints.source = passive.address().ok();
         }
         let (node, service, local) = (text(node), text(service), flags & FI_SOURCE != 0);

@@ -3,6 +3,7 @@
 #define _GNU_SOURCE
 #include <netinet/in.h>
 #include <poll.h>
+#include <pthread.h>
 #include <rdma/fi_atomic.h>
 #include <rdma/fi_cm.h>
 #include <rdma/fi_collective.h>
@@ -11,6 +12,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #define IS(call, expected)                                                                      \
 	do {                                                                                    \
@@ -238,8 +240,45 @@ static void atomics(void)
 	IS(target, 42);
 	IS(fi_cntr_wait(counter, done + 1, 0), -FI_ETIMEDOUT);
 	OK(fi_close(&mr->fid));
+	OK(fi_mr_reg(domain, &target, 8, FI_REMOTE_READ, 0, 5, 0, &mr, NULL));
+	OK(fi_fetch_atomic(ep, &zero, 1, NULL, &fetched, NULL, self, 0, 5, FI_UINT64, FI_ATOMIC_READ, NULL));
+	OK(fi_cntr_wait(counter, ++done, PATIENCE));
+	IS(fetched, 42);
+	OK(fi_close(&mr->fid));
 	OK(fi_close(&ep->fid));
 	OK(fi_close(&counter->fid));
+	stop();
+}
+
+static void *wait_for_one(void *unused)
+{
+	struct fi_cq_tagged_entry entry;
+	IS(fi_cq_sread(cq, &entry, 1, NULL, -1), 1);
+	return unused;
+}
+
+/* The thread that wakes first takes both messages from the library. */
+static void two_sleepers(void)
+{
+	fi_addr_t self, other;
+	pthread_t threads[2];
+	start(FI_MSG, FI_EP_RDM, 0);
+	struct fid_cq *idle = queue(FI_CQ_FORMAT_CONTEXT);
+	struct fid_ep *receiver = endpoint(cq, NULL, &self), *sender = endpoint(idle, NULL, &other);
+	for (int round = 0; round < 5; round++) {
+		for (int i = 0; i < 2; i++) {
+			OK(fi_recv(receiver, NULL, 0, NULL, FI_ADDR_UNSPEC, NULL));
+			OK(pthread_create(&threads[i], NULL, wait_for_one, NULL));
+		}
+		usleep(20000);
+		OK(fi_sendmsg(sender, &(struct fi_msg){ .addr = self }, FI_MORE));
+		OK(fi_sendmsg(sender, &(struct fi_msg){ .addr = self }, 0));
+		for (int i = 0; i < 2; i++)
+			OK(pthread_join(threads[i], NULL));
+	}
+	OK(fi_close(&sender->fid));
+	OK(fi_close(&receiver->fid));
+	OK(fi_close(&idle->fid));
 	stop();
 }
 
@@ -325,6 +364,7 @@ int main(void)
 	formats();
 	shared_multi_receive();
 	atomics();
+	two_sleepers();
 	rma();
 	orderly_close();
 	printf("every call passed under libfabric %u.%u\n", FI_MAJOR(fi_version()), FI_MINOR(fi_version()));

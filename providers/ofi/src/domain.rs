@@ -18,14 +18,11 @@ use crate::object::{locked, unclaimed};
 use crate::port::Port;
 use crate::queues::{Completions, Count, Handle, Watched};
 use crate::region::Registrar;
-use crate::window::Mapping;
 use crate::{endpoint, transmit, vector, window};
 
 #[derive(Default)]
 pub struct State {
     pub ports: Slab<Port>,
-    /// The memory of closed windows, which an endpoint may still be writing. See [`Mapping`].
-    pub retired: Vec<Mapping>,
     sleepers: Vec<Arc<Bell>>,
 }
 

@@ -47,6 +47,7 @@ pub fn open(owner: &Arc<Owner>, config: &EndpointConfig) -> Result<Arc<dyn Endpo
         receive_queue: Handle::of(shared, &*config.receive_queue, "completion queue")?,
         counters: Vec::new(),
         windows: Vec::new(),
+        retired: Vec::new(),
         refused: false,
         cancelled: 0,
     };
@@ -200,9 +201,6 @@ impl Endpoint for EndpointHandle {
             let mut port = state.ports.remove(place);
             let late = port.has_injects();
             port.close_link(shared, Fault::new(ErrorKind::Cancelled, &"the endpoint was closed"));
-            if state.ports.is_empty() {
-                state.retired.clear();
-            }
             if late {
                 Err(Error::new(ErrorKind::TimedOut, "some injects had not left when it closed"))
             } else {

@@ -18,7 +18,7 @@ use crate::object::{Errno, Object, locked};
 use crate::operations::{Fate, Operations, Pending};
 use crate::queues::{Completions, Count, Watched};
 use crate::vector::Vector;
-use crate::window::Exposure;
+use crate::window::{Exposure, Mapping};
 
 /// libfabric's objects, in the order in which they close. No other endpoint shares the queues, so nothing that
 /// libfabric reports can outlive the operation or the endpoint that it names.
@@ -48,6 +48,8 @@ pub struct Port {
     pub counters: Vec<(Counted, Arc<Watched<Count>>)>,
     /// The regions that are bound to it.
     pub windows: Vec<Weak<Exposure>>,
+    /// The memory of closed windows, which it may still be using.
+    pub retired: Vec<Arc<Mapping>>,
     /// A post was refused, and no descriptor tells when to try again.
     pub refused: bool,
     /// The number of the last operation that was cancelled.
@@ -102,8 +104,9 @@ impl Port {
                 link.descriptors().for_each(|fd| shared.poller.remove(fd));
             }
             if !link.endpoint.close() {
-                std::mem::forget(std::mem::take(&mut self.operations));
+                std::mem::forget((std::mem::take(&mut self.operations), std::mem::take(&mut self.retired)));
             }
+            self.retired.clear();
         }
         let mut left: Vec<Pending> = self.operations.pending.drain().collect();
         left.sort_by_key(|pending| pending.number);
@@ -163,6 +166,12 @@ impl Port {
                         return;
                     }
                     let fi_cq_err_entry { op_context, flags, len, buf, data, tag, .. } = it;
+                    // rxm gives the length that the sender stated, where others give what they wrote.
+                    let stated = self
+                        .link
+                        .as_ref()
+                        .is_some_and(|link| link.description.names()[0].ends_with("ofi_rxm"));
+                    let len = if stated { len.saturating_sub(it.olen) } else { len };
                     let entry = fi_cq_tagged_entry { op_context, flags, len, buf, data, tag };
                     self.end(&entry, FI_ADDR_NOTAVAIL, Some((Errno(it.err.abs()), it.olen)));
                 }

@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
-use ferrofab_core::{Buffer, ErrorKind, Fault, Pool, Registration, Result, Segment};
+use ferrofab_core::{Buffer, Pool, Registration, Result, Segment};
 use ferrofab_ofi_sys::*;
 
 use crate::fabric::Network;
@@ -132,16 +132,15 @@ impl Registrar {
         Ok(descriptor)
     }
 
-    /// A copy of `parts`, which are [`COPIED`] bytes at most, in registered memory.
-    pub fn copy(&self, parts: &[&[u8]]) -> Result<Buffer, Fault> {
+    /// A copy of `parts`, which are [`COPIED`] bytes at most, in registered memory if there is some.
+    pub fn copy(&self, parts: &[&[u8]]) -> Buffer {
         // SAFETY: a pool frees its memory only after the registration is released.
         let open = || Pool::new(COPIED, 256, |ptr, len| unsafe { self.register(ptr, len) });
-        let unregistered =
-            |error: &ferrofab_core::Error| Fault::new(error.kind(), &"no memory can be registered");
-        let pool = self.copies.get_or_init(open).as_ref().map_err(unregistered)?;
-        let busy = Fault::new(ErrorKind::WouldBlock, &"too many injects and atomics are under way");
-        let mut buffer = pool.take().ok_or(busy)?;
+        // Transfers to a peer that stalls may hold the whole pool.
+        let pooled = self.copies.get_or_init(open).as_ref().ok().and_then(Pool::take);
+        let mut buffer =
+            pooled.unwrap_or_else(|| Vec::with_capacity(parts.iter().map(|part| part.len()).sum()).into());
         parts.iter().for_each(|part| buffer.extend_from_slice(part));
-        Ok(buffer)
+        buffer
     }
 }

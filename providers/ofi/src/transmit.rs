@@ -149,7 +149,7 @@ impl Port {
             if bytes.len() > limits.max_inject {
                 return Err(too_large(&"the inject is longer than max_inject"));
             }
-            pending.copy = shared.registrar.copy(&[bytes])?.into();
+            pending.copy = shared.registrar.copy(&[bytes]).into();
         }
         Ok(flags)
     }
@@ -291,7 +291,7 @@ impl Port {
                 return Err(too_large(&"the array is longer than the atomic limit"));
             }
             let flags = port.prepare(shared, place, (None, options.fence), None)? | FI_DELIVERY_COMPLETE;
-            let (start, key) = locate(shared, options, atomic.right(), len)?;
+            let (start, key) = locate(shared, options, atomic.right(options.window.access), len)?;
             let pending = &mut port.operations.pending[place];
             if fetches && !pending.completion.memory.is_contiguous() {
                 return Err(unclaimed(&"ofi fetches into one range, not a list"));
@@ -299,7 +299,7 @@ impl Port {
             // libfabric has these only in forms that fetch, so their results go after the operands.
             let unwanted = !fetches && (compares || atomic.op == AtomicOp::Read);
             let spare = &[0; COPIED / 3][..if unwanted { len } else { 0 }];
-            let mut copy = shared.registrar.copy(&[atomic.operands, atomic.compare, spare])?;
+            let mut copy = shared.registrar.copy(&[atomic.operands, atomic.compare, spare]);
             if atomic.op == AtomicOp::Difference {
                 copy.chunks_mut(atomic.datatype.size()).for_each(|element| negate(element, atomic.datatype));
             }

@@ -17,8 +17,8 @@ use crate::region::Region;
 /// Pages that stand in for the owned memory of a window.
 ///
 /// Closing a region does not stop a peer's write that libfabric has begun, and a registration cache may keep its key
-/// alive. So memory that goes back to safe code is never exposed itself. A closed window's pages are given up at
-/// once, and their addresses are kept until the domain has no endpoint.
+/// alive. So memory that goes back to safe code is never exposed itself. A closed window's stand-in is kept by
+/// the endpoints that were open then.
 pub struct Mapping(Memory);
 
 impl Mapping {
@@ -162,10 +162,14 @@ impl WindowHandle {
                 // SAFETY: the two are as long as each other and apart, and the window owns both.
                 unsafe { memory.as_ptr().copy_from_nonoverlapping(stand_in.0.as_ptr(), memory.len()) };
             }
-            if !state.ports.is_empty() {
+            // A device has let go of the pages, but software would send zeros for the rest of a read.
+            let may_be_read = self.descriptor.access.contains(Access::READ);
+            if !may_be_read || self.owner.shared.network.has_mode(FI_MR_PROV_KEY) {
                 stand_in.empty();
-                state.retired.push(stand_in);
             }
+            let stand_in = Arc::new(stand_in);
+            let open = state.ports.iter_mut().filter(|(_, port)| port.link.is_some());
+            open.for_each(|(_, port)| port.retired.push(Arc::clone(&stand_in)));
         }
         Ok(memory)
     }

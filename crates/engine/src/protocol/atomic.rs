@@ -20,7 +20,7 @@ trait Number: Copy + PartialOrd + FromBytes + IntoBytes + Immutable {
     ///
     /// # Safety
     ///
-    /// `ptr` is readable and writable for one value.
+    /// `ptr` is readable for one value, and writable unless `change` leaves that as it is.
     unsafe fn update(ptr: *mut Self, change: impl Fn(Self) -> Self) -> Self;
 }
 
@@ -52,7 +52,9 @@ macro_rules! numbers {
                     // SAFETY: the caller's promise.
                     return unsafe {
                         let old = ptr.read_unaligned();
-                        ptr.write_unaligned(change(old));
+                        if change(old).to_ne_bytes() != old.to_ne_bytes() {
+                            ptr.write_unaligned(change(old));
+                        }
                         old
                     };
                 }

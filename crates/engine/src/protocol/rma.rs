@@ -160,8 +160,9 @@ impl State {
             (None, _) if atomic.op == AtomicOp::Read => Err(invalid(&"an atomic read must fetch")),
             (None, _) => Ok(()),
         });
-        let request =
-            Request { endpoint, kind: Kind::Atomic, right: atomic.right(), len, inject: false, options };
+        // A device has no atomic read.
+        let right = atomic.right(options.window.one_sided.map_or(options.window.access, |_| Access::empty()));
+        let request = Request { endpoint, kind: Kind::Atomic, right, len, inject: false, options };
         let op = checked.and_then(|()| self.prepare(transport, request)).map(|mut op| {
             op.header.flags = if result.is_some() { flag::FETCH } else { 0 };
             op.data = u16::from_le_bytes([atomic.op as u8, atomic.datatype as u8]).into();

@@ -229,7 +229,9 @@ impl State {
         request.check().map_err(|_| malformed)?;
 
         let by_engine = |window: &Id<Window>| self.windows[*window].descriptor.one_sided.is_none();
-        let window = self.authorise(header, request.right(), operands.len() as u64);
+        let given =
+            self.window_keys.get(&header.a).map_or(Access::empty(), |id| self.windows[*id].descriptor.access);
+        let window = self.authorise(header, request.right(given), operands.len() as u64);
         let window =
             match window.and_then(|window| Some(window).filter(by_engine).ok_or(Verdict::DeviceAtomics)) {
                 Ok(window) => &self.windows[window],
@@ -240,7 +242,8 @@ impl State {
             };
         let (fetch, counter) = (header.has(flag::FETCH), window.counter);
         let mut old = self.staging.take(if fetch { operands.len() } else { 0 });
-        // SAFETY: the range is in a window that gives a right to change it, so its memory is writable.
+        // SAFETY: the range is in a window that gives a right to change it, so its memory is writable, or else
+        // the operation is a read, which writes nothing.
         unsafe {
             atomic::apply(&request, window.memory.as_ptr().add(header.b as usize), fetch.then_some(&mut old))
         };
