@@ -56,7 +56,9 @@ impl Listener {
         let Some((request, size)) = PROTOCOL.admit(request, buffer_size) else { return Ok(()) };
         let stream = Stream::open(&*self.fabric, &self.options, None)?;
         stream.limit(size);
-        stream.endpoint.accept(request, &PROTOCOL.greeting(&self.options.buffers.1.to_le_bytes()))?;
+        stream
+            .endpoint
+            .accept(request, &PROTOCOL.greeting(&self.options.buffers_on(&*self.fabric).1.to_le_bytes()))?;
         self.handshakes.push_back((stream, Instant::now()));
         Ok(())
     }

@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use ferrofab::Hints;
+use ferrofab::{Fabric, Hints};
 
 /// How to connect or listen: `Options::new().connect_timeout(Duration::from_secs(5))`.
 #[derive(Clone, Debug)]
 pub struct Options {
     pub(super) hints: Hints,
-    pub(super) buffers: (usize, u32),
+    buffers: Option<(usize, u32)>,
     pub(super) connect_timeout: Option<Duration>,
 }
 
@@ -21,7 +21,7 @@ impl Default for Options {
 /// Options with a provider, a job key or other settings.
 impl From<Hints> for Options {
     fn from(hints: Hints) -> Self {
-        Self { hints, buffers: (4, 128 << 10), connect_timeout: None }
+        Self { hints, buffers: None, connect_timeout: None }
     }
 }
 
@@ -46,10 +46,16 @@ impl Options {
         }
     }
 
-    /// The registered buffers that a stream has in each direction. The default is 4 of 128 KiB.
+    /// The registered buffers that a stream has in each direction. The default is 4 of 128 KiB, or on tcp 2 of 512 KiB.
     #[must_use]
     pub fn buffers(self, count: usize, size: u32) -> Self {
-        Self { buffers: (count, size), ..self }
+        Self { buffers: Some((count, size)), ..self }
+    }
+
+    /// Each message costs a socket a system call, so they are longer where the provider sends that much eagerly.
+    pub(super) fn buffers_on(&self, fabric: &dyn Fabric) -> (usize, u32) {
+        let long = fabric.info().attributes.max_eager >= 512 << 10;
+        self.buffers.unwrap_or(if long { (2, 512 << 10) } else { (4, 128 << 10) })
     }
 
     /// How long `connect` may take. Without it, a listener that is alive is awaited until it accepts, and a host

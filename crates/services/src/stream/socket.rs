@@ -67,7 +67,8 @@ impl Stream {
         options: &Options,
         address: Option<Address>,
     ) -> ferrofab::Result<Self> {
-        let (domain, events, (count, size)) = (fabric.domain()?, fabric.event_queue()?, options.buffers);
+        let (domain, events, (count, size)) =
+            (fabric.domain()?, fabric.event_queue()?, options.buffers_on(fabric));
         let queues = [domain.completion_queue()?, domain.completion_queue()?];
         let mut config = EndpointConfig::msg(&events, &queues[WRITING]).receive_queue(&queues[READING]);
         config.address = address;
@@ -100,8 +101,10 @@ impl Stream {
     pub fn connect(address: &str, options: &Options) -> io::Result<Self> {
         let (fabric, address) = meeting::route(&options.hints, address)?;
         let local = options.hints.source.as_ref().map(|_| fabric.info().address.clone());
-        let (stream, greeting) =
-            (Self::open(&*fabric, options, local)?, PROTOCOL.greeting(&options.buffers.1.to_le_bytes()));
+        let (stream, greeting) = (
+            Self::open(&*fabric, options, local)?,
+            PROTOCOL.greeting(&options.buffers_on(&*fabric).1.to_le_bytes()),
+        );
         let answer = meeting::dial(
             (&*stream.endpoint, &*stream.events),
             (&address, &greeting),
