@@ -4,7 +4,9 @@
 //! Values are written where they will stay. Building one on the stack and then moving it reloads narrow stores
 //! with wide loads, which stalls until every earlier store has landed, those bound for the peer's core too.
 
-use ferrofab_core::{CompletionLevel, EndpointId, Memory, Operation, Peer, RecvOptions, SendOptions};
+use ferrofab_core::{
+    Completion, CompletionLevel, EndpointId, Memory, Operation, Peer, RecvOptions, SendOptions,
+};
 use ferrofab_os::SHORT;
 use zerocopy::IntoBytes;
 
@@ -75,6 +77,28 @@ unsafe fn read_words(ptr: *const u8) -> [u64; 4] {
     [word(0), word(1), word(2), word(3)]
 }
 
+/// Copies a payload into a receive that has been taken for it, and completes that.
+///
+/// # Safety
+///
+/// `payload` is readable for `size` bytes, which is under the receive's `express_below`, and the queue has room.
+#[inline(always)]
+unsafe fn complete_short<'a>(
+    queue: &'a mut Queue,
+    receive: &mut Receive,
+    endpoint: EndpointId,
+    (payload, size): (*const u8, usize),
+) -> &'a mut Completion {
+    // SAFETY: the caller's promise. The memory of a receive is writable.
+    unsafe {
+        ferrofab_os::copy(payload, receive.memory.as_ptr(), size);
+        let completion = queue.push_in_room(Operation::Recv, receive.context, endpoint, &mut receive.memory);
+        completion.memory.set_filled(size);
+        completion.len = size;
+        completion
+    }
+}
+
 /// Delivers up to `most` short messages that differ from `model` only in their payload and data, which is what a
 /// burst is usually made of. Returns how many.
 ///
@@ -101,15 +125,9 @@ unsafe fn deliver_run(
         let Some(receive) = posted.remove_again(tag, |receive| size < receive.express_below) else {
             return count;
         };
-        // SAFETY: the payload is there and fits the receive, whose memory is writable; the queue has room.
-        let completion = unsafe {
-            ferrofab_os::copy(frame.add(HEADER), receive.memory.as_ptr(), size);
-            let completion =
-                queue.push_in_room(Operation::Recv, receive.context, endpoint, &mut receive.memory);
-            completion.memory.set_filled(size);
-            completion
-        };
-        (completion.len, completion.tagged, completion.tag, completion.peer) = (size, tagged, tag, peer);
+        // SAFETY: the payload is there, and the queue has room.
+        let completion = unsafe { complete_short(queue, receive, endpoint, (frame.add(HEADER), size)) };
+        (completion.tagged, completion.tag, completion.peer) = (tagged, tag, peer);
         completion.data = has_data.then_some(data);
     }
     most
@@ -346,6 +364,44 @@ impl State {
             remote.directed += 1;
         }
         true
+    }
+
+    /// Delivers `len` bytes that are one short message, if it has a receive like the last. That is what a program
+    /// which waits for an answer gets, and this calls nothing on the way.
+    ///
+    /// # Safety
+    ///
+    /// `ptr` is readable for `len` bytes.
+    #[inline(always)]
+    pub(super) unsafe fn express_lone(&mut self, id: Id<Link>, ptr: *const u8, len: usize) -> Option<()> {
+        let size = len.checked_sub(HEADER).filter(|size| *size <= SHORT)?;
+        let link = self.links.get_mut(id)?;
+        // SAFETY: a header's length is there.
+        let header = Header::from_words(unsafe { read_words(ptr) });
+        let plain = (header.kind == Kind::Eager as u8) & (header.flags & !(flag::TAGGED | flag::DATA) == 0);
+        let ready = link.stage == Stage::Established && link.input.is_between_frames();
+        if !(plain && ready && header.len as usize == size && link.grant.out().covers(Amount::message(size)))
+        {
+            return None;
+        }
+        let (bindings, tagged) = (link.bindings.as_ref()?, header.has(flag::TAGGED));
+        let queue = self.queues.get_mut(bindings.receive_queue).filter(|queue| queue.has_room())?;
+        let (context, tag) =
+            (self.receive_contexts.get_mut(bindings.receive)?, if tagged { header.a } else { 0 });
+        let receive =
+            context.posted[usize::from(tagged)].remove_again(tag, |receive| size < receive.express_below)?;
+        // SAFETY: the payload is there, and the queue has room.
+        let completion = unsafe { complete_short(queue, receive, bindings.id, (ptr.add(HEADER), size)) };
+        (completion.tagged, completion.tag, completion.peer) = (tagged, tag, link.peer);
+        completion.data = header.has(flag::DATA).then_some(header.b);
+        if let Some(counter) = bindings.receives {
+            self.counts[counter].add(1);
+        }
+        let credited = link.allowance.add(header.grant());
+        if link.grant.spend(Amount::message(size)) | (credited && link.express_below == 0) {
+            self.mark_busy(id);
+        }
+        Some(())
     }
 
     /// Delivers the whole eager messages at the start of `len` bytes, for as long as each has a plain receive

@@ -255,6 +255,9 @@ impl Sink for State {
         let Some(id) = Id::new(link.0) else { return };
         // SAFETY: the caller's range, and then the rest of it.
         unsafe {
+            if self.express_lone(id, ptr, len).is_some() {
+                return;
+            }
             let taken = self.express_input(id, ptr, len);
             if taken < len {
                 self.take_frames(link, ptr.add(taken), len - taken);
