@@ -7,7 +7,8 @@ use crate::support::{Running, command, run};
 #[test]
 fn the_first_command_passes_on_each_usable_provider() {
     let usable = run("info --json").exited(0).objects().into_iter().filter(|it| it["usable"] == true);
-    let usable: Vec<_> = usable.map(|it| it["provider"].clone()).collect();
+    // ofi runs only on request.
+    let usable: Vec<_> = usable.map(|it| it["provider"].clone()).filter(|name| name != "ofi").collect();
     let ended = run("shared_ctx --ep-count 8 --json").exited(0);
     assert!(usable.contains(&json!("tcp")));
     let passed = |it| json!({"test": "shared_ctx", "provider": it, "endpoint": "rdm", "status": "passed"});

@@ -81,14 +81,14 @@ impl<T: ?Sized> Wrapped<T> {
                 wait(timeout.map(|time| Duration::from_millis(time.as_millis() as u64)))
             }
             Defect::Spins => {
-                // Bounded, so that the thread of a case that has failed does not spin on.
+                // Bounded, so that the thread of a case that has failed does not spin on. It never yields,
+                // since under load it would then get too little time to be seen spinning.
                 let (start, most) = (Instant::now(), timeout.unwrap_or(Duration::from_secs(10)));
                 loop {
                     let found = wait(Some(Duration::ZERO))?;
                     if found.is_some() || start.elapsed() >= most {
                         return Ok(found);
                     }
-                    std::thread::yield_now();
                 }
             }
             _ => wait(timeout),

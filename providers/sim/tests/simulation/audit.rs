@@ -53,10 +53,14 @@ impl Run {
                     }
                     taken.inspect(|taking| self.audit_order(id, op, *taking));
                 }
-                Kind::Write { announces: true, announced: false, .. } => {
+                Kind::Write { window, announces: true, announced: false, .. } => {
                     let to = op.to.unwrap();
                     let owed = !(self.ledger.lives[op.life].abrupt || self.ledger.is_cut_off(op.life, to));
-                    assert!(!(op.succeeded() && owed), "write {id} was never announced: {op:?}");
+                    // A silent write that a closed window refuses has nobody to tell, once its sender has closed.
+                    let unheard = op.outcome.is_none()
+                        && self.ledger.lives[op.life].ended
+                        && self.windows[window].window.is_none();
+                    assert!(!(op.succeeded() && owed) || unheard, "write {id} was never announced: {op:?}");
                 }
                 _ => {}
             }
