@@ -18,10 +18,10 @@ fn rdm(domain: &Arc<dyn Domain>) -> Outcome<EndpointConfig> {
 }
 
 pub fn several(side: &Side) -> Outcome {
+    // Two verbs domains are as many as fit the usual limit on locked memory.
     let mut links = vec![side.link()?];
-    for _ in 0..2 {
-        links.extend(side.links_in(&side.open_domain(&DomainConfig::new())?, 1, |_, config| config)?);
-    }
+    links.extend(side.links_in(&side.open_domain(&DomainConfig::new())?, 1, |_, config| config)?);
+    links.push(side.link()?);
     let ids = BTreeSet::from_iter(links.iter().map(|link| link.endpoint.id()));
     ensure!(ids.len() == links.len() && !ids.contains(&EndpointId::NONE), "the endpoints' ids are {ids:?}");
 
