@@ -15,6 +15,7 @@ mod arena;
 #[cfg(all(test, loom))]
 mod model;
 mod prefetch;
+mod stores;
 mod sync;
 #[cfg(all(test, not(loom)))]
 mod tests;
@@ -22,6 +23,7 @@ mod tests;
 use std::ptr::NonNull;
 
 pub(crate) use arena::{ARENA, Arena, PIECE};
+use stores::Stores;
 use sync::{AtomicU32, AtomicU64, Fence, Ordering, UnsafeCell, fence};
 
 const CELLS: u32 = if cfg!(all(test, loom)) { 2 } else { 128 };
@@ -165,6 +167,7 @@ pub(crate) struct Writer {
     last_len: usize,
     batch: Batch,
     arena: Arena,
+    stores: Stores,
     /// The last write found no room.
     pub(crate) blocked: bool,
     pub(crate) corrupt: bool,
@@ -180,6 +183,7 @@ impl Writer {
             last_len: 0,
             batch: Batch::default(),
             arena,
+            stores: Stores::default(),
             blocked: false,
             corrupt: false,
         }
@@ -266,7 +270,16 @@ impl Writer {
             let rest = &body[taken.unwrap_or(0)..];
             let Some((offset, len)) = self.reserve(head.len(), rest.len()) else { break };
             // SAFETY: the arena gave a range for the head and `len` bytes, which the reader has finished with.
-            unsafe { copy_both(head, &rest[..len], self.place.arena.as_ptr().add(offset)) };
+            // The bytes after the head start a cache line.
+            unsafe {
+                let to = self.place.arena.as_ptr().add(offset);
+                if len < stores::LONG {
+                    copy_both(head, &rest[..len], to);
+                } else {
+                    ferrofab_os::copy(head.as_ptr(), to, head.len());
+                    self.stores.copy(&rest[..len], to.add(head.len()));
+                }
+            }
             self.publish(head.len() + len, Some(offset));
             (head, taken) = (&[], Some(taken.unwrap_or(0) + len));
         }
