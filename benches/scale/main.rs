@@ -1,0 +1,3 @@
+//! What a peer costs.
+
+fn main() {}
