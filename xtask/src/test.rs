@@ -23,7 +23,7 @@ const LIMIT: Duration = Duration::from_secs(20 * 60);
 pub const ON_DEVICE: &str = "test-on-device";
 
 /// What the tests themselves run, besides the verbs libraries.
-const PACKAGES: &[&str] = &["iproute2", "libfabric-bin", "libfabric-dev", "nftables", "util-linux"];
+const PACKAGES: &[&str] = &["iproute2", "libfabric-bin", "libfabric-dev", "mpich", "nftables", "util-linux"];
 
 /// The test programs that take their provider from `FERROFAB_PROVIDER`.
 const ON_ANY_PROVIDER: [&str; 4] = ["faults", "aio", "services", "copying"];

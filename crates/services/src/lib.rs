@@ -1,9 +1,10 @@
-//! What middleware keeps rewriting, once and for every provider of ferrofab: a [stream socket](stream) and
-//! [published memory](published).
+//! What middleware keeps rewriting, once and for every provider of ferrofab: [job start-up](job), a
+//! [stream socket](stream) and [published memory](published).
 //!
 //! All of it uses ferrofab's public, safe API and nothing else.
 #![forbid(unsafe_code)]
 
+pub mod job;
 mod meeting;
 pub mod published;
 pub mod stream;

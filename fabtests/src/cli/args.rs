@@ -12,6 +12,7 @@ use crate::{Options, RmaOperation};
 const USAGE: &str = "\
 fabtest TEST [HOST] [OPTIONS]            one case or benchmark
        fabtest run [FILTER] [HOST] [OPTIONS]    the conformance suite
+       fabtest multinode [FILTER] [OPTIONS]     patterns among the ranks of a launched job
        fabtest list [FILTER]                    the cases
        fabtest info [-p PROVIDER]               providers, devices, capabilities and settings";
 
@@ -24,14 +25,15 @@ Exit status: 0 passed, 1 failed, 2 bad usage, 61 unsupported.
 Examples:
   fabtest shared_ctx --ep-count 8
   fabtest rdm_tagged_bw -p tcp -S 8,4k,1MiB --pin-core 0,1
-  fabtest run -p tcp --junit results.xml";
+  fabtest run -p tcp --junit results.xml
+  mpiexec -n 64 fabtest multinode";
 
 /// Tests and times ferrofab's providers
 #[derive(Debug, Parser)]
 #[command(name = "fabtest", version, override_usage = USAGE, after_help = AFTER)]
 #[command(arg_required_else_help = true, args_override_self = true)]
 pub struct Args {
-    /// A case from `fabtest list`, or one of: run, list, info
+    /// A case from `fabtest list`, or one of: run, multinode, list, info
     pub test: String,
     /// The server, as HOST or HOST:PORT. For `run`, parts of names come first: `rma,tagged`, or `all`
     #[arg(value_name = "FILTER|HOST")]
@@ -69,7 +71,7 @@ pub struct Args {
     /// Sizes, such as 4096, 4k or 8,64k,1MiB; or `all` [default for a benchmark: 8 to 4MiB]
     #[arg(short = 'S', long, value_name = "SIZES", value_parser = sizes, help_heading = "Transfers")]
     pub size: Option<Sizes>,
-    /// Round trips of a ping-pong, or transfers of a bandwidth test
+    /// Round trips of a ping-pong, transfers of a bandwidth test, or rounds of a pattern
     #[arg(short = 'I', long, value_name = "N", value_parser = within::<1, { 1 << 60 }>, help_heading = "Transfers")]
     pub iterations: Option<u64>,
     /// Iterations before the clock starts [default: a tenth as many]
@@ -132,6 +134,10 @@ pub struct Sizes(pub Vec<usize>);
 pub struct Cores(pub Vec<usize>);
 
 impl Args {
+    pub fn filter(&self) -> Option<&str> {
+        self.operands.first().map(String::as_str)
+    }
+
     pub fn options(&self, measure: bool) -> Options {
         let usual = Options::default();
         Options {

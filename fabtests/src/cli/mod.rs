@@ -5,6 +5,7 @@ mod client;
 mod info;
 mod junit;
 mod meeting;
+mod multinode;
 mod plan;
 mod report;
 mod server;
@@ -75,7 +76,10 @@ fn dispatch(args: &Args, providers: &[Arc<dyn Provider>]) -> Result<Status, Stop
         ("help", _) => Ok(<Args as clap::CommandFactory>::command().print_help().map(|()| Status::Passed)?),
         ("list", [] | [_]) => list(args),
         ("info", []) => info::show(args, providers),
-        ("list" | "info", [.., extra]) => Err(Stop::usage(format!("unexpected argument {extra:?}"))),
+        ("multinode", [] | [_]) => multinode::run(args, providers),
+        ("list" | "info" | "multinode", [.., extra]) => {
+            Err(Stop::usage(format!("unexpected argument {extra:?}")))
+        }
         _ => {
             let plan = Plan::new(args, providers)?;
             plan.pin()?;
@@ -93,7 +97,7 @@ fn dispatch(args: &Args, providers: &[Arc<dyn Provider>]) -> Result<Status, Stop
 }
 
 fn list(args: &Args) -> Result<Status, Stop> {
-    let cases = plan::select(args.operands.first().map(String::as_str), args.exact)?;
+    let cases = plan::select(args.filter(), args.exact)?;
     let width = cases.iter().map(|case| case.name().len()).max().unwrap_or(0);
     for case in cases {
         let (name, about) = (case.name(), case.summary());

@@ -172,25 +172,39 @@ fn named(typed: &str) -> Result<Case, Stop> {
     })
 }
 
-/// The cases whose names contain one of the comma-separated parts of `filter`. A `*` is any text.
+/// The cases that `filter` names.
 pub fn select(filter: Option<&str>, exact: bool) -> Result<Vec<Case>, Stop> {
-    let fits = |part: &str, case: &Case| {
-        let found = |rest: &'static str, piece| Some(rest.split_once(piece)?.1);
-        if exact {
-            case.name() == part
-        } else {
-            part == "all" || part.split('*').try_fold(case.name(), found).is_some()
-        }
-    };
     let mut cases = crate::cases();
-    let Some(filter) = filter else { return Ok(cases) };
-    let parts: Vec<_> = filter.trim_end_matches(',').split(',').map(canonical).collect();
-    if let Some(part) = parts.iter().find(|part| !cases.iter().any(|case| fits(part, case))) {
+    narrow(&mut cases, |case| case.name().to_owned(), filter, exact).map_err(|part| {
         let advice = "`fabtest list` shows them, and `fabtest run all HOST` names a server";
-        return Err(Stop::usage(format!("no test matches {part:?}; {advice}")));
-    }
-    cases.retain(|case| parts.iter().any(|part| fits(part, case)));
+        Stop::usage(format!("no test matches {part:?}; {advice}"))
+    })?;
     Ok(cases)
+}
+
+/// Keeps the tests whose names contain one of the comma-separated parts of `filter`. A `*` is any text.
+/// If a part matches nothing, it keeps them all and returns that part.
+pub fn narrow<T>(
+    tests: &mut Vec<T>,
+    name: impl Fn(&T) -> String,
+    filter: Option<&str>,
+    exact: bool,
+) -> Result<(), String> {
+    let fits = |part: &str, test: &T| {
+        let name = name(test);
+        if exact {
+            return name == part;
+        }
+        part == "all"
+            || part.split('*').try_fold(&*name, |rest, piece| Some(rest.split_once(piece)?.1)).is_some()
+    };
+    let Some(filter) = filter else { return Ok(()) };
+    let parts: Vec<_> = filter.trim_end_matches(',').split(',').map(canonical).collect();
+    if let Some(part) = parts.iter().find(|part| !tests.iter().any(|test| fits(part, test))) {
+        return Err(part.clone());
+    }
+    tests.retain(|test| parts.iter().any(|part| fits(part, test)));
+    Ok(())
 }
 
 /// The provider that the hints name, or else all of them.

@@ -18,7 +18,7 @@ pub enum Defect {
     Duplicates,
     /// Its third send lets the fourth go first.
     Reorders,
-    /// One bit of each long message is wrong.
+    /// One bit of each long message, read and write is wrong.
     Corrupts,
     /// Sends complete when their buffer is free, whatever level was asked for.
     CompletesEarly,
@@ -232,13 +232,19 @@ impl EventQueue for Wrapped<dyn EventQueue> {
     }
 }
 
+fn corrupt(memory: Memory) -> Memory {
+    let mut buffer = memory.into_buffer().unwrap();
+    buffer[4096] ^= 1;
+    buffer.into()
+}
+
 impl Wrapped<dyn CompletionQueue> {
     fn hand_over(&self, into: &mut [Completion], count: usize) -> usize {
-        let long = |done: &&mut Completion| done.operation == Operation::Recv && done.bytes().len() > 4096;
+        let long = |done: &&mut Completion| {
+            matches!(done.operation, Operation::Recv | Operation::Read) && done.bytes().len() > 4096
+        };
         for done in into.iter_mut().rev().take(count).filter(long).filter(|_| self.has(Defect::Corrupts)) {
-            let mut buffer = std::mem::take(&mut done.memory).into_buffer().unwrap();
-            buffer[4096] ^= 1;
-            done.memory = buffer.into();
+            done.memory = corrupt(std::mem::take(&mut done.memory));
         }
         count
     }
@@ -276,7 +282,6 @@ impl Endpoint for Sender {
         discard(claim: Claim) -> Result<(), Fault>;
         cancel(context: u64) -> bool;
         read(memory: Memory, len: usize, options: &RmaOptions) -> Result<(), Refused>;
-        write(memory: Memory, options: &RmaOptions) -> Result<(), Refused>;
         inject_write(bytes: &[u8], options: &RmaOptions) -> Result<(), Fault>;
         atomic(atomic: &Atomic<'_>, options: &RmaOptions) -> Result<(), Fault>;
         fetch_atomic(atomic: &Atomic<'_>, result: Memory, options: &RmaOptions) -> Result<(), Refused>;
@@ -287,6 +292,11 @@ impl Endpoint for Sender {
         peer_address() -> Result<Address>;
         path(peer: Option<Peer>) -> Option<&'static str>;
         close() -> Result<()>;
+    }
+
+    fn write(&self, memory: Memory, options: &RmaOptions) -> Result<(), Refused> {
+        let spoilt = self.state.defect == Defect::Corrupts && memory.len() > 4096;
+        self.inner.write(if spoilt { corrupt(memory) } else { memory }, options)
     }
 
     fn send(&self, memory: Memory, options: &SendOptions) -> Result<(), Refused> {

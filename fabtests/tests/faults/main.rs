@@ -5,6 +5,7 @@
 
 mod fork;
 mod host;
+mod job;
 mod keys;
 mod load;
 mod local;
@@ -61,6 +62,26 @@ fn scaled<T>(full: T, ordinary: T, guest: T) -> T {
     }
 }
 
+/// A machine may lack what a scenario needs, but CI's must not.
+fn not_run(why: &str) {
+    assert!(env::var_os("CI").is_none(), "{why}");
+    println!("NOT RUN: {why}");
+}
+
+/// Whether a scenario means anything on that provider and endpoint type.
+fn applies(scenario: &str, provider: &str, endpoint_type: EndpointType) -> bool {
+    let rdm_only = ["local_spinners_share_a_core", "auto_is_first"].contains(&scenario)
+        || job::SCENARIOS.iter().any(|(name, _)| *name == scenario);
+    let fits = match scenario.split('_').next() {
+        Some("local") => ["shm", "auto"].contains(&provider),
+        // shm crosses no network, and Soft-RoCE no namespace: the verbs crate drops packets itself.
+        Some("network") => ["tcp", "auto"].contains(&provider),
+        Some(only @ ("auto" | "tcp")) => provider == only,
+        _ => true,
+    };
+    fits && (!rdm_only || endpoint_type == EndpointType::Rdm)
+}
+
 fn providers() -> Vec<String> {
     let named = env::var(host::PROVIDER).unwrap_or_default().trim().to_ascii_lowercase();
     if !named.is_empty() {
@@ -87,7 +108,7 @@ fn run(label: &str, scenario: &str, provider: &str, endpoint_type: EndpointType)
 
 fn main() -> ExitCode {
     if let Ok(name) = env::var(process::ROLE) {
-        let (_, role) = [SCENARIOS, PEERS, local::SCENARIOS, local::PEERS]
+        let (_, role) = [SCENARIOS, PEERS, local::SCENARIOS, local::PEERS, job::SCENARIOS, job::PEERS]
             .into_iter()
             .flatten()
             .find(|role| role.0 == name)
@@ -98,15 +119,11 @@ fn main() -> ExitCode {
     }
     let mut trials = Vec::new();
     let providers = providers();
-    for (scenario, _) in SCENARIOS.iter().chain(local::SCENARIOS) {
+    for (scenario, _) in SCENARIOS.iter().chain(local::SCENARIOS).chain(job::SCENARIOS) {
         for provider in &providers {
-            // shm crosses no network, and Soft-RoCE no namespace: the verbs crate drops packets itself.
-            if *scenario == "network_drops" && ["shm", "verbs"].contains(&&**provider) {
-                continue;
-            }
             for endpoint_type in [EndpointType::Rdm, EndpointType::Msg]
                 .into_iter()
-                .filter(|each| local::applies(scenario, provider, *each))
+                .filter(|each| applies(scenario, provider, *each))
             {
                 let (label, provider) =
                     (format!("{provider}::{scenario}::{endpoint_type}"), provider.clone());

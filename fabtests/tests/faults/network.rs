@@ -37,6 +37,15 @@ pub fn run(wrapper: &[&str], line: &str) -> String {
     String::from_utf8_lossy(&output.stdout).into()
 }
 
+/// The kernel takes up to a second to call a new link up.
+pub fn wait_until_up(wrapper: &[&str], device: &str) {
+    let start = Instant::now();
+    while !run(wrapper, &format!("ip link show {device}")).contains("state UP") {
+        assert!(start.elapsed() < PATIENCE, "{device} does not come up");
+        thread::sleep(Duration::from_millis(50));
+    }
+}
+
 pub fn drops_everything() {
     let unshare: &[&str] = match rustix::process::geteuid().is_root() {
         true => &["unshare", "--net"],
@@ -47,9 +56,9 @@ pub fn drops_everything() {
     probe.args(&unshare[1..]).args(["sh", "-c", "ip link && nft list tables"]).env("PATH", &path);
     let probe = probe.output();
     if !probe.as_ref().is_ok_and(|output| output.status.success()) {
-        let why = format!("it needs a network namespace of its own, iproute2 and nftables: {probe:?}");
-        assert!(env::var_os("CI").is_none(), "{why}");
-        return println!("NOT RUN: {why}");
+        return crate::not_run(&format!(
+            "it needs a network namespace of its own, iproute2 and nftables: {probe:?}"
+        ));
     }
     let status = process::command(unshare, "near_host").env("PATH", path).env(SOURCE, NEAR).status();
     assert!(status.unwrap().success());
@@ -73,14 +82,8 @@ pub fn near_host() {
         run(wrapper, &format!("ip address add {address}/24 dev {device}"));
         run(wrapper, &format!("ip link set {device} up"));
     }
-    // The kernel takes up to a second to call a new link up.
-    for (wrapper, device) in [(&[][..], "near"), (&there, "far")] {
-        let start = Instant::now();
-        while !run(wrapper, &format!("ip link show {device}")).contains("state UP") {
-            assert!(start.elapsed() < PATIENCE, "{device} does not come up");
-            thread::sleep(Duration::from_millis(50));
-        }
-    }
+    wait_until_up(&[], "near");
+    wait_until_up(&there, "far");
 
     // A soak leaves the settings alone, and so checks the default.
     let (setting, deadline) = crate::scaled(("", 30), ("4s", 4), ("4s", 4));

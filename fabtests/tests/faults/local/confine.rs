@@ -28,9 +28,7 @@ pub fn is_isolated() -> bool {
         let mut again = process::command(&unshare, &env::var(process::ROLE).unwrap());
         assert!(again.env("PATH", path).env(ISOLATED, "1").status().unwrap().success());
     } else {
-        let why = format!("it needs namespaces of its own, and iproute2: {probe:?}");
-        assert!(env::var_os("CI").is_none(), "{why}");
-        println!("NOT RUN: {why}");
+        crate::not_run(&format!("it needs namespaces of its own, and iproute2: {probe:?}"));
     }
     false
 }

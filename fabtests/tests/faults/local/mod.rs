@@ -1,7 +1,7 @@
 //! What shm and auto promise between the processes of one host.
 
 mod auto;
-mod confine;
+pub mod confine;
 mod confined;
 mod scale;
 mod scribble;
@@ -9,8 +9,6 @@ mod scribble;
 use std::fs;
 use std::ops::Range;
 use std::time::{Duration, Instant};
-
-use ferrofab::EndpointType;
 
 use crate::Role;
 use crate::host::{PATIENCE, success};
@@ -33,17 +31,6 @@ pub const SCENARIOS: &[Role] = &[
 ];
 
 pub const PEERS: &[Role] = &[("spinner", scale::spinner), ("visitor", auto::visitor)];
-
-/// Whether a scenario, of this module or not, means anything on that provider and endpoint type.
-pub fn applies(scenario: &str, provider: &str, endpoint_type: EndpointType) -> bool {
-    let rdm_only = ["local_spinners_share_a_core", "auto_is_first"].contains(&scenario);
-    let fits = match scenario.split('_').next() {
-        Some("local") => ["shm", "auto"].contains(&provider),
-        Some("auto") => provider == "auto",
-        _ => true,
-    };
-    fits && (!rdm_only || endpoint_type == EndpointType::Rdm)
-}
 
 /// Where a process has mapped the memory of its links.
 fn segments(process: u32) -> Vec<Range<u64>> {

@@ -1,0 +1,184 @@
+//! Job start-up under the launchers that clusters already have: MPICH's `mpiexec` and `srun --mpi=pmi2`.
+//!
+//! ```
+#![doc = include_str!("../../examples/job.rs")]
+//! ```
+
+mod launcher;
+mod mesh;
+mod options;
+mod pmi;
+
+use std::fmt;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use ferrofab::{
+    Address, AddressVector, CompletionQueue, Domain, Endpoint, EndpointConfig, Error, ErrorKind, Fabric,
+    Hints, Peer, Result,
+};
+use launcher::Launcher;
+use mesh::Mesh;
+pub use options::Options;
+
+/// This process's place in a parallel job, and an RDM endpoint that reaches every rank.
+///
+/// End it with [`finish`](Self::finish). To the launcher, a rank that ends without that has crashed.
+///
+/// # Collective calls
+///
+/// Every rank makes the same collective calls in the same order. They progress the [domain](Self::domain)
+/// while they wait, and have an endpoint and a queue of their own, so they take no message or completion of
+/// the program's. They wait as long as it takes for a rank that is alive. When one is lost they fail on all
+/// the others, and so does every later one. The job's endpoint still reaches the ranks that are left.
+pub struct Job {
+    mesh: Mutex<Mesh>,
+    launcher: Launcher,
+    hints: Hints,
+    key: Option<String>,
+    fabric: Arc<dyn Fabric>,
+    domain: Arc<dyn Domain>,
+    peers: Arc<dyn AddressVector>,
+    queue: Arc<dyn CompletionQueue>,
+    endpoint: Arc<dyn Endpoint>,
+}
+
+impl Job {
+    /// Joins the job that this process was launched in, on the best fabric that fits `hints`. With no
+    /// launcher, that is a job of one. It is collective, and a launched process can do it once.
+    pub fn join(hints: &Hints) -> Result<Self> {
+        Self::join_with(&Options::from(hints.clone()))
+    }
+
+    /// As [`join`](Self::join), with more choices.
+    pub fn join_with(options: &Options) -> Result<Self> {
+        let mut launcher = Launcher::find(options.timeout)?;
+        let (rank, size) = (launcher.rank(), launcher.size());
+        let key = launcher.share_key()?;
+        let opened = options.open(key).and_then(|(fabric, hints, key)| {
+            let domain = fabric.domain_with(&options.domain)?;
+            let (peers, queue) = (domain.address_vector()?, domain.completion_queue()?);
+            let endpoint = domain.endpoint(&EndpointConfig::rdm(&peers, &queue))?;
+            let mesh = Mesh::open(Arc::clone(&domain), rank, size)?;
+            Ok((mesh, hints, key, fabric, domain, peers, queue, endpoint))
+        });
+        // A rank that could not open says so too, or the others would wait for it.
+        let shared = launcher.share_address(opened.as_ref().ok().map(|(mesh, ..)| mesh.address()));
+        let (mesh, hints, key, fabric, domain, peers, queue, endpoint) = opened?;
+        shared?;
+        let mesh = Mutex::new(mesh);
+        let mut job = Self { mesh, launcher, hints, key, fabric, domain, peers, queue, endpoint };
+        job.meet().inspect_err(|_| job.mesh().linger())?;
+        Ok(job)
+    }
+
+    fn meet(&mut self) -> Result<()> {
+        let mesh = self.mesh.get_mut().unwrap_or_else(PoisonError::into_inner);
+        mesh.find_neighbours(|rank| self.launcher.address_of(rank))?;
+        self.exchange_addresses(&*self.endpoint, &*self.peers)
+    }
+
+    fn mesh(&self) -> MutexGuard<'_, Mesh> {
+        self.mesh.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// This process's number, from 0.
+    pub fn rank(&self) -> usize {
+        self.launcher.rank()
+    }
+
+    /// The number of ranks.
+    pub fn size(&self) -> usize {
+        self.launcher.size()
+    }
+
+    /// What posts on the [endpoint](Self::endpoint) call `rank`. Its [`index`](Peer::index) is the rank.
+    pub fn peer(&self, rank: usize) -> Peer {
+        // No job is that large, so a post that names it is refused.
+        Peer::from_index(rank.try_into().unwrap_or(u32::MAX))
+    }
+
+    /// This rank's endpoint.
+    pub fn endpoint(&self) -> &Arc<dyn Endpoint> {
+        &self.endpoint
+    }
+
+    /// Where the endpoint's operations complete.
+    pub fn queue(&self) -> &Arc<dyn CompletionQueue> {
+        &self.queue
+    }
+
+    /// The endpoint of every rank, this one too, in order.
+    pub fn peers(&self) -> &Arc<dyn AddressVector> {
+        &self.peers
+    }
+
+    /// The endpoint's domain.
+    pub fn domain(&self) -> &Arc<dyn Domain> {
+        &self.domain
+    }
+
+    /// The domain's fabric.
+    pub fn fabric(&self) -> &Arc<dyn Fabric> {
+        &self.fabric
+    }
+
+    /// The hints that opened the fabric, with the job key. They open other fabrics and services to this job alone.
+    pub fn hints(&self) -> &Hints {
+        &self.hints
+    }
+
+    /// The secret that was drawn for this job, and that the fabric asks of its peers. There is none if the
+    /// hints or the environment set a key already, or the provider has no job keys.
+    pub fn key(&self) -> Option<&str> {
+        self.key.as_deref()
+    }
+
+    /// Returns once every rank has called it. It is collective. It completes none of the program's operations.
+    pub fn barrier(&self) -> Result<()> {
+        self.mesh().barrier()
+    }
+
+    /// Gives every rank the `bytes` of each, in rank order. It is collective. Lengths may differ, up to 64 KiB.
+    pub fn all_gather(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
+        Ok(self.mesh().all_gather(bytes)?.shares().map(<[u8]>::to_vec).collect())
+    }
+
+    /// Fills the empty `peers` with a further `endpoint` of every rank, so that [`peer`](Self::peer) holds
+    /// for it too. It is collective. Use it for an endpoint with counters, shared contexts or its own domain.
+    pub fn exchange_addresses(&self, endpoint: &dyn Endpoint, peers: &dyn AddressVector) -> Result<()> {
+        // A rank without an address takes part all the same, and fails every rank.
+        let own = endpoint.address();
+        let all = self.mesh().all_gather(&own.as_ref().map(Address::to_bytes).unwrap_or_default())?;
+        own?;
+        for (rank, bytes) in all.shares().enumerate() {
+            let named = |error: Error| Error::new(error.kind(), format!("rank {rank}: {}", error.message()));
+            let address = Address::from_bytes(bytes).map_err(named)?;
+            let peer = peers.insert(&address).map_err(named)?;
+            if peer != self.peer(rank) {
+                let why = format!("rank {rank}'s address {address} became entry {}", peer.index());
+                return Err(Error::new(ErrorKind::InUse, why).advise(
+                    "start with an empty address vector, and choose a network on which hosts' addresses differ",
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    /// The rank that a collective call has failed on, if one has.
+    pub fn failed_rank(&self) -> Option<usize> {
+        self.mesh().failed_rank()
+    }
+
+    /// Waits for every rank, closes the endpoint, and tells the launcher that this rank has ended in good
+    /// order. It is collective, but does the rest even if a rank is lost.
+    pub fn finish(mut self) -> Result<()> {
+        let (met, closed) = (self.barrier(), self.endpoint.close());
+        met.and(closed).and(self.launcher.finish())
+    }
+}
+
+impl fmt::Debug for Job {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Job(rank {} of {} on {})", self.rank(), self.size(), self.fabric.info().provider)
+    }
+}
