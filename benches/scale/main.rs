@@ -1,3 +1,52 @@
-//! What a peer costs.
+//! What a job costs as it grows: memory, descriptors and start-up time.
+//!
+//! Name parts to run only those: `addresses`, `job` or `sim`. `job` needs MPICH's `mpiexec`.
 
-fn main() {}
+mod job;
+mod sim;
+
+use std::env;
+use std::net::{Ipv4Addr, SocketAddr};
+
+use ferrofab::Hints;
+
+type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
+
+fn main() -> Result {
+    if env::var_os(job::RANK).is_some() {
+        return job::rank();
+    }
+    let wanted: Vec<String> = env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
+    let parts: [(&str, fn() -> Result); 3] =
+        [("addresses", addresses), ("job", job::table), ("sim", sim::table)];
+    for (name, part) in parts {
+        if wanted.is_empty() || wanted.iter().any(|word| word.eq_ignore_ascii_case(name)) {
+            part()?;
+            println!();
+        }
+    }
+    Ok(())
+}
+
+/// The bytes that are allocated, with the allocator's own.
+fn heap() -> f64 {
+    // SAFETY: it only reads the allocator's counts.
+    let counts = unsafe { libc::mallinfo2() };
+    (counts.uordblks + counts.hblkhd) as f64
+}
+
+fn addresses() -> Result {
+    println!("| addresses | bytes each | the most since the last row |\n|--:|--:|--:|");
+    let domain = ferrofab::open(&Hints::new().provider("tcp").source("127.0.0.1"))?.domain()?;
+    let peers = domain.address_vector()?;
+    let (before, mut most) = (heap(), 0.0_f64);
+    for count in 1..=100_000_u32 {
+        peers.insert(&SocketAddr::from((Ipv4Addr::from(0x7f00_0000 + count), 7000)).into())?;
+        let each = (heap() - before) / f64::from(count);
+        most = if count < 100 { 0.0 } else { most.max(each) };
+        if [100, 1000, 10_000, 100_000].contains(&count) {
+            println!("| {count} | {each:.0} | {:.0} |", std::mem::take(&mut most));
+        }
+    }
+    Ok(())
+}

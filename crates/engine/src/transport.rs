@@ -132,7 +132,7 @@ pub trait Sink {
         unsafe { self.received_shared(link, bytes.as_ptr(), bytes.len()) }
     }
 
-    /// As [`received`](Self::received), for memory that the peer can write. Each byte is read once at most.
+    /// As [`received`](Self::received), for memory that the peer can write. What the sink checks, it has copied first.
     ///
     /// # Safety
     ///

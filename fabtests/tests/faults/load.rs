@@ -1,5 +1,6 @@
 //! Floods, and crowds of clients.
 
+use std::net::{Ipv4Addr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use fabtest::Pattern;
@@ -138,4 +139,38 @@ pub fn crowd() {
     serve_all(&mut service, 1, count);
     assert_eq!(descriptors(), before);
     println!("{count} clients at once were served in {:.1?}", start.elapsed());
+}
+
+/// The bounds that the manual gives for an address and for an idle link.
+pub fn peer_cost() {
+    const COUNT: usize = 1000;
+    let (hub, others) = (Host::open(&[]), Host::open(&[]));
+    let (endpoint, before) = (hub.endpoint(), heap());
+    for count in 1..=100 * COUNT {
+        let address = SocketAddr::from((Ipv4Addr::from(0x7f00_0000 + count as u32), 1));
+        hub.peers.insert(&address.into()).unwrap();
+        // Below that count, what the allocator keeps of the outgrown tables would count too. An endpoint adds a
+        // route of at most 5 bytes for each address below the last that it uses.
+        if count >= 4 * COUNT && count % 7 == 0 {
+            assert!(heap() - before <= (64 - 5) * count, "{count} addresses take {} B", heap() - before);
+        }
+    }
+
+    // Both ends of each link are in this process, and fit the bound of one between them.
+    let peer = others.peers.insert(&endpoint.address().unwrap()).unwrap();
+    let (spokes, mut before) = (Vec::from_iter((0..=COUNT).map(|_| others.endpoint())), None);
+    for spoke in &spokes {
+        endpoint.recv(Vec::with_capacity(20_000).into(), &RecvOptions::new()).unwrap();
+        spoke.send(vec![0; 20_000].into(), &SendOptions::to(peer)).unwrap();
+        let (start, mut done) = (Instant::now(), Vec::new());
+        while done.len() < 2 {
+            assert!(start.elapsed() < PATIENCE);
+            [&hub, &others].iter().for_each(|host| _ = host.queue.read(&mut done, 1));
+        }
+        assert!(done.drain(..).all(|done| done.status.is_ok()));
+        before.get_or_insert_with(heap);
+    }
+    let each = (heap() - before.unwrap()) / COUNT;
+    assert!(hub.count("links_open") == COUNT as u64 + 1 && each <= 4096, "{each} B");
+    println!("both ends of an idle link take {each} B");
 }

@@ -32,6 +32,7 @@ const SCENARIOS: &[Role] = &[
     ("flood", load::flood),
     ("churn", load::churn),
     ("crowd", load::crowd),
+    ("tcp_peer_cost", load::peer_cost),
     ("no_descriptors", resources::no_descriptors),
     ("little_locked_memory", resources::little_locked_memory),
     ("junk", strangers::junk),
@@ -70,7 +71,7 @@ fn not_run(why: &str) {
 
 /// Whether a scenario means anything on that provider and endpoint type.
 fn applies(scenario: &str, provider: &str, endpoint_type: EndpointType) -> bool {
-    let rdm_only = ["local_spinners_share_a_core", "auto_is_first"].contains(&scenario)
+    let rdm_only = ["local_spinners_share_a_core", "auto_is_first", "tcp_peer_cost"].contains(&scenario)
         || job::SCENARIOS.iter().any(|(name, _)| *name == scenario);
     let fits = match scenario.split('_').next() {
         Some("local") => ["shm", "auto"].contains(&provider),

@@ -1,7 +1,8 @@
 //! The memory of one link: a sealed file with no name, which holds a ring for each direction.
 //!
 //! It needs no `/dev/shm`, and goes when its last mapping does. The seals keep the peer from shrinking it,
-//! and pages are made to exist before they are written, so no access can raise `SIGBUS`.
+//! and pages are made to exist before they are written, so a lack of memory raises no `SIGBUS`. Only a peer
+//! that punches holes in the file when no memory is left can undo that, and it is the same user.
 
 use std::io;
 use std::ops::Range;

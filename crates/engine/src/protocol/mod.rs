@@ -21,6 +21,7 @@ mod rendezvous;
 mod rma;
 mod staging;
 mod transmit;
+mod vector;
 mod window;
 
 use std::collections::{BTreeSet, VecDeque};
@@ -35,11 +36,11 @@ use multi::Multi;
 use operation::Op;
 pub(crate) use operation::TransmitContext;
 use peers::Remote;
-pub(crate) use peers::Vector;
 pub(crate) use queue::{Count, Queue};
 pub(crate) use receive::{Poster, ReceiveContext};
 use rendezvous::Landing;
 use staging::Staging;
+pub(crate) use vector::Vector;
 pub(crate) use window::Window;
 
 use crate::Transport;

@@ -38,6 +38,8 @@ pub(super) struct Op {
     pub(super) operation: Operation,
     /// The first frame, as far as it is known at the post.
     pub(super) header: Header,
+    /// Made for this operation alone. Declared before the memory, so that it is dropped first.
+    pub(super) registration: Option<Box<Registration>>,
     pub(super) memory: Memory,
     /// A staging buffer with the payload of an inject or an atomic.
     pub(super) copy: Vec<u8>,
@@ -49,8 +51,6 @@ pub(super) struct Op {
     pub(super) data: u64,
     /// The remote address and device key, while the operation is to be one-sided.
     pub(super) one_sided: Option<(u64, u64)>,
-    /// Made for this operation alone.
-    pub(super) registration: Option<Box<Registration>>,
     pub(super) fault: Option<Box<Fault>>,
     pub(super) peer: Option<Peer>,
     pub(super) link: Id<Link>,

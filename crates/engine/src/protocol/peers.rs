@@ -1,85 +1,12 @@
-//! Address vectors, and what an endpoint knows of each peer.
+//! What an endpoint knows of each peer.
 
-use std::hash::BuildHasher;
-
-use ferrofab_core::{Address, Error, ErrorKind, Fault, Peer, Result};
-use hashbrown::{DefaultHashBuilder, HashTable};
+use ferrofab_core::{Address, ErrorKind, Fault, Peer, Result};
 
 use super::endpoint::Role;
 use super::link::Stage;
-use super::{Amount, Endpoint, Link, State, invalid};
+use super::vector::make_room;
+use super::{Amount, Endpoint, Link, State, Vector, invalid};
 use crate::slab::Id;
-
-struct Entry {
-    address: Option<Address>,
-    generation: u32,
-}
-
-#[derive(Default)]
-pub(crate) struct Vector {
-    entries: Vec<Entry>,
-    /// The indices of the live entries, hashed by address.
-    by_address: HashTable<u32>,
-    hasher: DefaultHashBuilder,
-    free: Vec<u32>,
-}
-
-impl Vector {
-    fn find(&self, address: &Address) -> Option<Peer> {
-        let holds = |index: &u32| self.entries[*index as usize].address.as_ref() == Some(address);
-        let index = *self.by_address.find(self.hasher.hash_one(Some(address)), holds)?;
-        Some(Peer::new(index, self.entries[index as usize].generation))
-    }
-
-    fn insert(&mut self, address: &Address) -> Result<Peer> {
-        if let Some(peer) = self.find(address) {
-            return Ok(peer);
-        }
-        let index = match self.free.pop() {
-            Some(index) => index,
-            None => self.grow()?,
-        };
-        let Self { entries, by_address, hasher, .. } = self;
-        entries[index as usize].address = Some(address.clone());
-        let hash = |index: &u32| hasher.hash_one(entries[*index as usize].address.as_ref());
-        by_address.insert_unique(hash(&index), index, hash);
-        Ok(Peer::new(index, entries[index as usize].generation))
-    }
-
-    fn grow(&mut self) -> Result<u32> {
-        let full = |_| Error::new(ErrorKind::TooLarge, "the address vector is full");
-        let index = u32::try_from(self.entries.len()).map_err(full)?;
-        // Doubling would leave up to half of a large job's vector unused.
-        if self.entries.len() == self.entries.capacity() {
-            self.entries.reserve_exact(self.entries.len() / 4 + 4);
-        }
-        self.entries.push(Entry { address: None, generation: 0 });
-        Ok(index)
-    }
-
-    pub(crate) fn lookup(&self, peer: Peer) -> Result<&Address, Fault> {
-        let entry =
-            self.entries.get(peer.index() as usize).filter(|entry| entry.generation == peer.generation());
-        let unknown = Fault::new(
-            ErrorKind::UnknownPeer,
-            &"it was never inserted into this address vector, or was removed",
-        );
-        entry.and_then(|entry| entry.address.as_ref()).ok_or(unknown)
-    }
-
-    fn remove(&mut self, peer: Peer) -> Result<Address, Fault> {
-        let address = self.lookup(peer)?.clone();
-        if let Ok(found) =
-            self.by_address.find_entry(self.hasher.hash_one(Some(&address)), |each| *each == peer.index())
-        {
-            found.remove();
-        }
-        let generation = peer.generation().wrapping_add(1) % u32::MAX;
-        self.entries[peer.index() as usize] = Entry { address: None, generation };
-        self.free.push(peer.index());
-        Ok(address)
-    }
-}
 
 /// One peer of one endpoint. It exists from the first use, whether or not the address vector has it.
 pub(super) struct Remote {
@@ -220,6 +147,7 @@ impl State {
         let address = self.vectors[vector].lookup(peer)?.clone();
         let remote = self.remote_at(endpoint, &address);
         let routes = &mut self.endpoints[endpoint].routes;
+        make_room(routes, index + 1);
         routes.resize(routes.len().max(index + 1), None);
         routes[index] = Some(remote);
         Ok(remote)

@@ -23,13 +23,14 @@ pub(crate) struct Window {
 
 impl Window {
     pub(super) fn bytes(&self) -> &[u8] {
-        // SAFETY: the window owns the contents, and the domain's lock keeps out its writers. The bytes of a
-        // raw or one-sided window may change meanwhile, and are only ever copied.
+        // SAFETY: the window owns the contents, and the domain's lock keeps out the library's writers. A device,
+        // or the owner of raw memory, may still write. So the slice is only copied from, and nothing depends on its bytes.
         unsafe { std::slice::from_raw_parts(self.memory.as_ptr(), self.memory.len()) }
     }
 
     pub(crate) fn contents(&self) -> Contents<'_> {
-        // SAFETY: the window owns its memory and lends no slice, and the domain's lock keeps other threads out.
+        // SAFETY: the window owns its memory and lends no slice, and the domain's lock keeps other threads out. A
+        // device is no thread, and whoever gives sim its devices vouches for those.
         unsafe { Contents::new(&self.memory) }
     }
 }

@@ -39,6 +39,8 @@ impl Arena {
     /// Returns the record's offset, and how much of the body it takes.
     #[inline]
     pub(super) fn reserve(&mut self, count: u32, head: usize, body: usize) -> Option<(usize, usize)> {
+        // Any arena has room for a line and a quarter of itself.
+        assert!(head <= LINE, "a head of {head} bytes is over MAX_HEAD");
         while self.limit < body.saturating_mul(8) && self.grow() {}
         let (lead, len) = (head.next_multiple_of(LINE), body.min(PIECE).min(self.limit / 4));
         let size = lead + len.next_multiple_of(LINE);
