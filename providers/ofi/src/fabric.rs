@@ -50,6 +50,7 @@ impl Habits {
 
 /// What the handles of one fabric share.
 pub struct Network {
+    /// Its capabilities and limits are libfabric's own, and every post is checked against them.
     pub info: Info,
     pub description: Arc<Description>,
     pub habits: Habits,
@@ -63,8 +64,9 @@ impl Network {
         Ok(Self { info, description, habits, fabric, last_id: 0.into() })
     }
 
-    pub fn open(info: &Info, description: &Arc<Description>, habits: Habits) -> Result<Arc<dyn Fabric>> {
-        Ok(Arc::new(FabricHandle(Self::new(info.clone(), Arc::clone(description), habits)?.into())))
+    pub fn open(info: Info, description: &Arc<Description>, habits: Habits) -> Result<Arc<dyn Fabric>> {
+        check_family(&info.address, &description.source()?)?;
+        Ok(Arc::new(FabricHandle(Self::new(info, Arc::clone(description), habits)?.into())))
     }
 
     pub fn new_id(&self) -> EndpointId {
@@ -91,20 +93,13 @@ impl Network {
     /// As [`Info::check_reachable`]. libfabric also needs an address of its own family.
     pub fn check_reachable(&self, address: &Address) -> Result<()> {
         self.info.check_reachable(address)?;
-        self.check_family(address)
-    }
-
-    fn check_family(&self, address: &Address) -> Result<()> {
-        let family = |address: &Address| address.socket().map(|socket| socket.is_ipv4());
-        let refusal = || format!("{address} is not of the family of {}", self.info.address);
-        let same = family(address) == family(&self.info.address);
-        same.then_some(()).ok_or_else(|| Error::new(ErrorKind::InvalidArgument, refusal()))
+        check_family(address, &self.info.address)
     }
 
     /// The description of an endpoint at `address`, or else at the fabric's, that may connect to `peer`.
     pub fn at(&self, address: Option<&Address>, peer: Option<&Address>) -> Result<Description> {
         let address = address.unwrap_or(&self.info.address);
-        self.check_family(address)?;
+        check_family(address, &self.info.address)?;
         self.description.between(address, peer)
     }
 
@@ -138,7 +133,7 @@ impl Network {
         // SAFETY: the description is of this fabric.
         let opened = unsafe {
             Object::open(
-                Some(self.fabric.clone()),
+                self.fabric.clone(),
                 |out| call!(fabric => ops.domain(fabric, info, out, null_mut())),
             )
         };
@@ -156,7 +151,7 @@ impl Network {
         // SAFETY: the domain is open, and the attributes are whole.
         let opened = unsafe {
             let open = |out| call!(domain.ptr() => ops.cq_open(domain.ptr(), &raw mut attr, out, null_mut()));
-            Object::open(Some(domain.clone()), open)
+            Object::open(domain.clone(), open)
         };
         opened.map_err(|code| code.error("opening a completion queue"))
     }
@@ -167,21 +162,27 @@ impl Network {
         // SAFETY: the fabric is open, and the attributes are whole.
         let opened = unsafe {
             let open = |out| call!(fabric => ops.eq_open(fabric, &raw mut attr, out, null_mut()));
-            Object::open(Some(self.fabric.clone()), open)
+            Object::open(self.fabric.clone(), open)
         };
         opened.map_err(|code| code.error("opening an event queue"))
     }
 
-    /// The caller keeps `description` for as long as the listener, since some providers point into it.
-    pub fn open_listener(&self, description: &Description) -> Result<Object<fid_pep>> {
+    pub fn open_listener(&self, description: &Arc<Description>) -> Result<Object<fid_pep>> {
         let fabric = self.fabric.ptr();
-        // SAFETY: the description is of this fabric.
+        // SAFETY: the description is of this fabric. The listener keeps it, since some providers point into it.
         let opened = unsafe {
             let open = |out| call!(fabric => ops.passive_ep(fabric, description.ptr(), out, null_mut()));
-            Object::open(Some(self.fabric.clone()), open)
+            Object::open(Arc::new((self.fabric.clone(), description.clone())), open)
         };
         opened.map_err(|code| code.error("opening a listener"))
     }
+}
+
+fn check_family(address: &Address, own: &Address) -> Result<()> {
+    let family = |address: &Address| address.socket().map(|socket| socket.is_ipv4());
+    let refusal =
+        || Error::new(ErrorKind::InvalidArgument, format!("{address} is not of the family of {own}"));
+    (family(address) == family(own)).then_some(()).ok_or_else(refusal)
 }
 
 struct FabricHandle(Arc<Network>);

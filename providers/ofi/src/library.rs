@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ptr::{NonNull, null, null_mut};
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use ferrofab_core::{Address, Error, ErrorKind, Result};
 use ferrofab_ofi_sys::*;
@@ -173,6 +173,12 @@ impl Description {
         self.info().caps & FI_TAGGED != 0
     }
 
+    /// Whether a peer can fill the memory of a read after the reader has closed. On shm, which efa and lnx use
+    /// within a host, the peer writes into the reader's process whenever it next makes progress.
+    pub fn reads_outlive_endpoints(&self) -> bool {
+        self.names()[0].split(';').any(|layer| ["shm", "efa", "lnx"].contains(&layer))
+    }
+
     /// What `bytes` mean in this description's format.
     pub fn address(&self, bytes: &[u8]) -> Result<Address> {
         let formats = [FI_SOCKADDR, FI_SOCKADDR_IN, FI_SOCKADDR_IN6, FI_SOCKADDR_IP];
@@ -180,18 +186,23 @@ impl Description {
         socket.map_or_else(|| Address::opaque(bytes), |socket| Ok(socket.into()))
     }
 
-    fn stored(&self, ptr: *mut c_void, len: usize) -> Result<Address> {
-        // SAFETY: an address of a description is null or has its stated length.
+    /// # Safety
+    ///
+    /// `ptr` is null or readable for `len` bytes.
+    unsafe fn stored(&self, ptr: *mut c_void, len: usize) -> Result<Address> {
+        // SAFETY: the caller's promise.
         self.address(if ptr.is_null() { &[] } else { unsafe { std::slice::from_raw_parts(ptr.cast(), len) } })
     }
 
     pub fn source(&self) -> Result<Address> {
-        self.stored(self.info().src_addr, self.info().src_addrlen)
+        // SAFETY: an address of a description is null or has its stated length.
+        unsafe { self.stored(self.info().src_addr, self.info().src_addrlen) }
     }
 
     /// Where `request` came from. Its own format may be unset.
     pub fn origin_of(&self, request: &Self) -> Result<Address> {
-        self.stored(request.info().dest_addr, request.info().dest_addrlen)
+        // SAFETY: as for the source.
+        unsafe { self.stored(request.info().dest_addr, request.info().dest_addrlen) }
     }
 
     /// A copy with these addresses.
@@ -208,17 +219,19 @@ impl Description {
                     let stored = NonNull::new(libc::malloc(bytes.len())).ok_or_else(exhausted)?.as_ptr();
                     stored.cast::<u8>().copy_from(bytes.as_ptr(), bytes.len());
                     libc::free(std::mem::replace(ptr, stored));
-                    *size = len;
+                    // libfabric copies the stated length, and then reads as much of the copy as its format has.
+                    let opaque = address.is_some_and(|address| address.socket().is_none());
+                    *size = if opaque { len.max(self.info().src_addrlen).min(bytes.len()) } else { len };
                 }
             }
             Ok(copy)
         }
     }
 
-    pub fn open_fabric(&self) -> Result<Object<fid_fabric>, Errno> {
+    pub fn open_fabric(self: &Arc<Self>) -> Result<Object<fid_fabric>, Errno> {
         let (open, attr) = (self.library.fabric, self.info().fabric_attr);
-        // SAFETY: the attributes are libfabric's own, and a fabric depends on nothing.
-        unsafe { Object::open(None, |out| outcome(open(attr, out, null_mut()) as isize)) }
+        // SAFETY: the attributes are libfabric's own, and the fabric keeps them for itself and for its domains.
+        unsafe { Object::open(self.clone(), |out| outcome(open(attr, out, null_mut()) as isize)) }
     }
 }
 

@@ -25,7 +25,6 @@ struct Open {
     events: Object<fid_eq>,
     /// The requests that have no answer yet. Each is answered once, and while the listener is open.
     requests: Slab<Description>,
-    _description: Description,
 }
 
 impl Open {
@@ -54,13 +53,11 @@ pub fn open(
 ) -> Result<Arc<dyn PassiveEndpoint>> {
     network.require_type(EndpointType::Msg)?;
     let events = network.open_events()?;
-    let description = network.at(address, None)?;
-    let passive = network.open_listener(&description)?;
-    let open = Open { passive, events, requests: Slab::new(), _description: description };
+    let passive = network.open_listener(&network.at(address, None)?.into())?;
+    let open = Open { passive, events, requests: Slab::new() };
     let pep = open.passive.ptr();
-    // SAFETY: the listener is open and has its queue.
-    let listening =
-        open.passive.bind(open.events.fid(), 0).and_then(|()| unsafe { call!(pep => cm.listen(pep)) });
+    // SAFETY: the listener is open, and closes before its queue.
+    let listening = unsafe { open.passive.bind(&open.events, 0).and_then(|()| call!(pep => cm.listen(pep))) };
     listening.map_err(|code| code.error("listening"))?;
     // SAFETY: the listener is open, and the buffer has the stated length.
     let address = network.name(|bytes, len| unsafe { call!(pep => cm.getname(pep.cast(), bytes, len)) })?;

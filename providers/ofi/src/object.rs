@@ -80,11 +80,11 @@ pub fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// An open object, which starts with a `fid`. It is closed before the one that it was made from.
+/// An open object, which starts with a `fid`. It keeps what it was made from until it has closed.
 pub struct Object<T> {
     ptr: NonNull<T>,
     open: bool,
-    _parent: Option<Arc<dyn Any + Send + Sync>>,
+    parent: Arc<dyn Any + Send + Sync>,
 }
 
 // SAFETY: only providers that are `FI_THREAD_SAFE` are opened.
@@ -99,12 +99,12 @@ impl<T> Object<T> {
     ///
     /// If `open` succeeds, that is a new object of libfabric's which needs nothing but `parent` to stay open.
     pub unsafe fn open(
-        parent: Option<Arc<dyn Any + Send + Sync>>,
+        parent: Arc<dyn Any + Send + Sync>,
         open: impl FnOnce(*mut *mut T) -> Result<usize, Errno>,
     ) -> Result<Self, Errno> {
         let mut ptr = null_mut();
         open(&raw mut ptr)?;
-        Ok(Self { ptr: NonNull::new(ptr).ok_or(Errno(FI_EOTHER))?, open: true, _parent: parent })
+        Ok(Self { ptr: NonNull::new(ptr).ok_or(Errno(FI_EOTHER))?, open: true, parent })
     }
 
     pub fn ptr(&self) -> *mut T {
@@ -115,10 +115,12 @@ impl<T> Object<T> {
         self.ptr().cast()
     }
 
-    /// The caller closes this before `other`.
-    pub fn bind(&self, other: *mut fid, flags: u64) -> Result<(), Errno> {
-        // SAFETY: both are open.
-        unsafe { call!(self.fid() => ops.bind(self.fid(), other, flags)) }.map(drop)
+    /// # Safety
+    ///
+    /// `other` is of the same fabric, and is not closed before this.
+    pub unsafe fn bind<U>(&self, other: &Object<U>, flags: u64) -> Result<(), Errno> {
+        // SAFETY: both are open, and the caller keeps `other` so.
+        unsafe { call!(self.fid() => ops.bind(self.fid(), other.fid(), flags)) }.map(drop)
     }
 
     pub fn enable(&self) -> Result<(), Errno> {
@@ -148,7 +150,11 @@ impl<T> Object<T> {
         }
         // SAFETY: it is open, and nothing uses it from here on.
         let closed = unsafe { call!(self.fid() => ops.close(self.fid())) };
-        closed.inspect_err(|Errno(code)| tracing::warn!(code, "libfabric would not close an object")).is_ok()
+        if let Err(Errno(code)) = closed {
+            tracing::warn!(code, "libfabric would not close an object");
+            std::mem::forget(Arc::clone(&self.parent));
+        }
+        closed.is_ok()
     }
 }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
-use ferrofab_core::{Capabilities as Can, EndpointType, Error, ErrorKind, Hints, Info, Result};
+use ferrofab_core::{Attributes, Capabilities as Can, EndpointType, Error, ErrorKind, Hints, Info, Result};
 use ferrofab_ofi_sys::*;
 use ferrofab_os::interfaces;
 
@@ -82,22 +82,20 @@ fn terms(library: &'static Library, name: &str, endpoint_type: EndpointType) -> 
 
 fn offer(description: Description, terms: &Terms, endpoint_type: EndpointType) -> Result<Info> {
     let (it, habits) = (Arc::new(description), terms.habits);
-    let ([provider, fabric, device], description) = (it.names(), Arc::clone(&it));
-    let open = move |info: &Info| Network::open(info, &description, habits);
-    let mut info = Info::new(&format!("ofi:{provider}"), &device, it.source()?, open);
-    (info.fabric, info.endpoint_types, info.capabilities) = (fabric, vec![endpoint_type], terms.capabilities);
+    let ([provider, fabric, device], address) = (it.names(), it.source()?);
+    let (provider, mut capabilities) = (format!("ofi:{provider}"), terms.capabilities);
 
     // A provider that names no reach has both.
     let reaches =
         |bit: u64| it.info().caps & bit != 0 || it.info().caps & (FI_LOCAL_COMM | FI_REMOTE_COMM) == 0;
     let own_keys = it.mr_mode() & (FI_MR_PROV_KEY | FI_MR_VIRT_ADDR) == 0 && it.key_size() >= 8;
-    info.capabilities.set(Can::LOCAL_COMM, reaches(FI_LOCAL_COMM));
-    info.capabilities.set(Can::REMOTE_COMM, reaches(FI_REMOTE_COMM));
-    info.capabilities.set(Can::REMOTE_DATA, it.data_size() >= 8);
-    info.capabilities.set(Can::WINDOW_KEYS, own_keys && terms.capabilities.contains(Can::RMA));
-    info.capabilities.set(Can::WAIT_DESCRIPTOR, habits.has_descriptors);
+    capabilities.set(Can::LOCAL_COMM, reaches(FI_LOCAL_COMM));
+    capabilities.set(Can::REMOTE_COMM, reaches(FI_REMOTE_COMM));
+    capabilities.set(Can::REMOTE_DATA, it.data_size() >= 8);
+    capabilities.set(Can::WINDOW_KEYS, own_keys && terms.capabilities.contains(Can::RMA));
+    capabilities.set(Can::WAIT_DESCRIPTOR, habits.has_descriptors);
 
-    let limits = &mut info.attributes;
+    let mut limits = Attributes::default();
     limits.max_message = it.max_message();
     limits.max_inject = it.max_inject().min(COPIED).min(it.max_message());
     // libfabric does not tell, but a message that can be injected cannot wait for its receive.
@@ -107,6 +105,18 @@ fn offer(description: Description, terms: &Terms, endpoint_type: EndpointType) -
     limits.max_private_data = habits.max_private_data;
     (limits.transmit_depth, limits.receive_depth) = (it.transmit_depth(), it.receive_depth());
     limits.bad_access_breaks_link = true;
+
+    let name = provider.clone();
+    let fill = move |mut info: Info| {
+        (info.provider, info.endpoint_types) = (name.clone(), vec![endpoint_type]);
+        (info.capabilities, info.attributes) = (capabilities, limits.clone());
+        info
+    };
+    // A program can edit an offer, and libfabric does not check its own limits. So opening fills them in again.
+    let refill = fill.clone();
+    let open = move |info: &Info| Network::open(refill(info.clone()), &it, habits);
+    let mut info = fill(Info::new(&provider, &device, address, open));
+    info.fabric = fabric;
     Ok(info)
 }
 

@@ -26,8 +26,7 @@ pub struct Link {
     pub endpoint: Object<fid_ep>,
     queue: Object<fid_cq>,
     pub events: Option<Object<fid_eq>>,
-    /// Some providers keep pointers into it.
-    description: Description,
+    description: Arc<Description>,
 }
 
 impl Link {
@@ -38,7 +37,7 @@ impl Link {
 
 pub struct Port {
     pub id: EndpointId,
-    /// A MSG endpoint has none until it connects or accepts.
+    /// A MSG endpoint has none until it connects or accepts. It is dropped before all that libfabric was lent.
     pub link: Option<Link>,
     pub operations: Operations,
     pub vector: Option<Arc<Vector>>,
@@ -63,11 +62,12 @@ impl Port {
         let (network, domain) = (&shared.network, &shared.registrar.domain);
         let queue = network.open_queue(domain)?;
         let events = self.connection.as_ref().map(|_| network.open_events()).transpose()?;
-        // SAFETY: the description is of this domain, and outlives the endpoint.
+        let description = Arc::new(description);
+        // SAFETY: the description is of this domain. The endpoint keeps it, since some providers point into it.
         let endpoint = unsafe {
             let open =
                 |out| call!(domain.ptr() => ops.endpoint(domain.ptr(), description.ptr(), out, null_mut()));
-            Object::open(Some(domain.clone()), open)
+            Object::open(Arc::new((domain.clone(), description.clone())), open)
         };
         let link = Link {
             endpoint: endpoint.map_err(|code| code.error("opening an endpoint"))?,
@@ -75,11 +75,13 @@ impl Port {
             events,
             description,
         };
-        let mut others =
-            link.events.iter().map(Object::fid).chain(self.vector.iter().map(|it| it.object.fid()));
-        let bound = others.try_for_each(|other| link.endpoint.bind(other, 0));
-        let bound = bound.and_then(|()| link.endpoint.bind(link.queue.fid(), FI_TRANSMIT | FI_RECV));
-        bound.and_then(|()| link.endpoint.enable()).map_err(|code| code.error("enabling an endpoint"))?;
+        // SAFETY: a link closes its endpoint before its queues, and a port drops its link before its vector.
+        let bind = || unsafe {
+            link.events.iter().try_for_each(|events| link.endpoint.bind(events, 0))?;
+            self.vector.iter().try_for_each(|vector| link.endpoint.bind(&vector.object, 0))?;
+            link.endpoint.bind(&link.queue, FI_TRANSMIT | FI_RECV)
+        };
+        bind().and_then(|()| link.endpoint.enable()).map_err(|code| code.error("enabling an endpoint"))?;
         if network.habits.has_descriptors {
             let watched = link.descriptors().try_for_each(|fd| shared.poller.add(fd, 0, Interest::Read));
             watched.map_err(|error| Error::os("watching libfabric's queues", error))?;
@@ -104,7 +106,14 @@ impl Port {
                 link.descriptors().for_each(|fd| shared.poller.remove(fd));
             }
             if !link.endpoint.close() {
+                std::mem::forget((link.queue, link.events, self.vector.clone()));
                 std::mem::forget((std::mem::take(&mut self.operations), std::mem::take(&mut self.retired)));
+            } else if link.description.reads_outlive_endpoints() {
+                let unfinished =
+                    self.operations.pending.iter_mut().map(|(_, pending)| &mut pending.completion);
+                for read in unfinished.filter(|each| each.operation == Operation::Read) {
+                    std::mem::forget(std::mem::take(&mut read.memory));
+                }
             }
             self.retired.clear();
         }
@@ -232,7 +241,8 @@ impl Port {
             done.len = 0;
         }
         if (status.is_ok() || done.len > 0) && fills {
-            // SAFETY: libfabric says that it wrote these bytes, which are within the capacity.
+            // SAFETY: libfabric says that it wrote these bytes, which are within the capacity. It takes the peer's
+            // word for that, so peers are trusted here as far as libfabric trusts them.
             unsafe { done.memory.set_filled(done.len) };
         }
         self.report(pending, status);

@@ -44,7 +44,8 @@ impl Port {
         let (addr, flags) = (self.source(shared, options)?, flags | FI_COMPLETION);
         self.lend(shared, place, |Lent { endpoint, context, mut memory, .. }| {
             let ((msg_iov, desc, iov_count), ignore) = (memory.lists(), options.ignore);
-            // SAFETY: the ranges are writable, and they and the context last until the end.
+            // SAFETY: the ranges are writable, and they and the context last until the end. `recv` has held the
+            // lists to libfabric's `iov_limit`.
             unsafe {
                 match options.tag {
                     None => {

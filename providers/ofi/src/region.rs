@@ -1,15 +1,17 @@
 //! Registering memory, under each of libfabric's modes.
 
 use std::ffi::c_void;
+use std::ops::Range;
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use ferrofab_core::{Buffer, Pool, Registration, Result, Segment};
 use ferrofab_ofi_sys::*;
+use slab::Slab;
 
 use crate::fabric::Network;
-use crate::object::{Errno, Object};
+use crate::object::{Errno, Object, locked};
 use crate::transmit::COPIED;
 
 pub type Region = Object<fid_mr>;
@@ -26,12 +28,16 @@ impl Region {
     }
 }
 
+/// By local key, the addresses and the region of each [`Registration`].
+type Issued = Slab<(Range<usize>, Region)>;
+
 /// libfabric's domain, and the memory that it knows.
 pub struct Registrar {
     pub domain: Arc<Object<fid_domain>>,
     network: Arc<Network>,
     /// Names this domain in a [`Registration`].
     issuer: u64,
+    issued: Arc<Mutex<Issued>>,
     made: AtomicU64,
     copies: OnceLock<Result<Pool>>,
 }
@@ -44,7 +50,14 @@ impl Registrar {
         // The top bit keeps these apart from the numbers of the native providers.
         static ISSUERS: AtomicU64 = AtomicU64::new(1 << 63);
         let (domain, issuer) = (network.open_domain()?, ISSUERS.fetch_add(1, Relaxed));
-        Ok(Self { domain, network: Arc::clone(network), issuer, made: 0.into(), copies: OnceLock::new() })
+        Ok(Self {
+            domain,
+            network: Arc::clone(network),
+            issuer,
+            issued: Arc::default(),
+            made: 0.into(),
+            copies: OnceLock::new(),
+        })
     }
 
     pub fn count(&self) -> u64 {
@@ -52,11 +65,12 @@ impl Registrar {
     }
 
     /// Registers a range with `key`, or else with an unguessable one. Under `FI_MR_ENDPOINT` it is bound to
-    /// `endpoint`, and must be closed before that.
+    /// `endpoint`.
     ///
     /// # Safety
     ///
-    /// The range stays mapped until the region is closed, and may be written if `access` allows that.
+    /// The range stays mapped until the region is closed, and may be written if `access` allows that. A region
+    /// that is bound is closed before its endpoint.
     pub unsafe fn region(
         &self,
         (ptr, len): (*mut u8, usize),
@@ -71,7 +85,7 @@ impl Registrar {
                 let (fid, ptr) = (domain.fid(), ptr.cast());
                 let open =
                     |out| call!(domain.ptr() => mr.reg(fid, ptr, len, access, 0, key, 0, out, null_mut()));
-                Object::open(Some(domain.clone()), open)
+                Object::open(domain.clone(), open)
             }
         };
         let random = || ferrofab_os::random().map(u64::from_ne_bytes).or(Err(Errno(libc::EIO)));
@@ -85,7 +99,8 @@ impl Registrar {
                 .unwrap_or(Err(Errno(FI_ENOKEY))),
         }?;
         if let Some(endpoint) = endpoint.filter(|_| self.network.has_mode(FI_MR_ENDPOINT)) {
-            region.bind(endpoint.fid(), 0)?;
+            // SAFETY: the caller's promise.
+            unsafe { region.bind(endpoint, 0) }?;
             region.enable()?;
         }
         self.made.fetch_add(1, Relaxed);
@@ -103,8 +118,21 @@ impl Registrar {
         // SAFETY: the caller's promise.
         let region = unsafe { self.region((ptr, len), READS | WRITES, None, None) };
         let region = region.map_err(|code| code.error("registering memory").advise("see `ulimit -l` too"))?;
-        let descriptor = region.local_descriptor().expose_provenance() as u64;
-        Ok(Registration::new(self.issuer, descriptor, 0, move || region.close()))
+        let issued = Arc::clone(&self.issued);
+        let key = locked(&issued).insert((ptr.addr()..ptr.addr() + len, region));
+        Ok(Registration::new(self.issuer, key as u64, 0, move || {
+            let (_, region) = locked(&issued).remove(key);
+            region.close()
+        }))
+    }
+
+    /// libfabric follows a descriptor, and safe code can make up a registration. So that is only a hint of
+    /// which region covers `segment`.
+    fn known_descriptor(&self, segment: Segment<'_>) -> Option<*mut c_void> {
+        let key = segment.registration.filter(|known| known.issuer() == self.issuer)?.local_key();
+        let (issued, start) = (locked(&self.issued), segment.ptr.addr());
+        let (covered, region) = issued.get(key as usize)?;
+        (covered.start <= start && start + segment.len <= covered.end).then(|| region.local_descriptor())
     }
 
     /// What libfabric needs to use `segment` in a transfer. A region that had to be made for it joins `regions`.
@@ -122,8 +150,8 @@ impl Registrar {
         if !self.network.has_mode(FI_MR_LOCAL) {
             return Ok(null_mut());
         }
-        if let Some(known) = segment.registration.filter(|known| known.issuer() == self.issuer) {
-            return Ok(std::ptr::with_exposed_provenance_mut(known.local_key() as usize));
+        if let Some(descriptor) = self.known_descriptor(segment) {
+            return Ok(descriptor);
         }
         // SAFETY: the caller's promise.
         let region = unsafe { self.region((segment.ptr, segment.len), access, None, Some(endpoint)) }?;

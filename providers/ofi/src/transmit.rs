@@ -63,6 +63,7 @@ impl Port {
             for segment in segments(memory, len, written) {
                 let access = if written { READS | WRITES } else { READS };
                 // SAFETY: the operation owns the memory for longer than the regions, and what it writes is writable.
+                // `close_link` closes bound regions before the endpoint.
                 parts
                     .descriptors
                     .push(unsafe { shared.registrar.describe(segment, access, endpoint, regions) }?);
@@ -184,7 +185,7 @@ impl Port {
                 let mut parts = if injected.is_some() { copy } else { memory };
                 let (msg_iov, desc, iov_count) = parts.lists();
                 // SAFETY: the ranges and the context last until the end, and the lists for the call, as is enough
-                // without `FI_ASYNC_IOV`.
+                // without `FI_ASYNC_IOV`. `prepare` has held the lists to libfabric's `iov_limit`.
                 unsafe {
                     match options.tag {
                         None => {

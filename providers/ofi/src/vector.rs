@@ -68,7 +68,7 @@ pub fn open(owner: &Arc<Owner>) -> Result<Arc<dyn AddressVector>> {
     // SAFETY: the domain is open, and the attributes are whole.
     let object = unsafe {
         let open = |out| call!(domain.ptr() => ops.av_open(domain.ptr(), &raw mut attr, out, null_mut()));
-        Object::open(Some(domain.clone()), open)
+        Object::open(domain.clone(), open)
     };
     let object = object.map_err(|code| code.error("opening an address vector"))?;
     Ok(Arc::new(VectorHandle(Arc::clone(owner), Vector { object, entries: Mutex::default() }.into())))

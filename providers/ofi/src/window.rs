@@ -110,7 +110,8 @@ fn expose(
     let right = |ours: Access, theirs: u64| if access.intersects(ours | Access::ATOMIC) { theirs } else { 0 };
     let rights = right(Access::READ, FI_REMOTE_READ) | right(Access::WRITE, FI_REMOTE_WRITE);
     let endpoint = port.as_ref().and_then(|port| Some(&port.link.as_ref()?.endpoint));
-    // SAFETY: a stand-in outlives its region, and the caller of `Memory::raw` vouches for the rest.
+    // SAFETY: a stand-in outlives its region, and the caller of `Memory::raw` vouches for other memory. A port
+    // closes the regions in its `windows` before its endpoint.
     let region =
         unsafe { owner.shared.registrar.region(range, rights, config.key.map(usable_key), endpoint) }?;
 
@@ -146,7 +147,8 @@ impl WindowHandle {
         let Open { stand_in, memory, .. } = open.as_ref().ok_or(CLOSED)?;
         // A write to a shared buffer is left for the buffer itself to refuse.
         let stand_in = stand_in.as_ref().filter(|_| !writes || memory.is_writable());
-        // SAFETY: the window lends no slice, and the lock keeps other threads out.
+        // SAFETY: it is one initialised range, the window lends no slice, and the lock keeps the program's other
+        // threads out. A device, or a thread of libfabric's, may write it meanwhile, as in any one-sided window.
         access(unsafe { Contents::new(stand_in.map_or(memory, |mapping| &mapping.0)) })
     }
 
