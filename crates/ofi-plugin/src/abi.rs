@@ -91,8 +91,8 @@ pub const fn table<T>(table: &'static T) -> *mut T {
 ///
 /// # Safety
 ///
-/// The type is `repr(C)` and starts with a [`Head`] whose `fid` came from [`Object::fid`].
-pub unsafe trait Object: Sized + 'static {
+/// The type is `repr(C)` and starts with a [`Head`] whose `fid` came from [`Object::fid`]. No other type has its class.
+pub unsafe trait Object: Send + Sync + Sized + 'static {
     const CLASS: usize;
 
     fn bind(&self, _other: Fid, _flags: u64) -> Outcome {
@@ -146,9 +146,9 @@ pub unsafe trait Object: Sized + 'static {
     ///
     /// `out` is null or writable.
     unsafe fn give<F>(self, out: *mut *mut F) -> Outcome<c_int> {
+        present(out)?;
         // SAFETY: the caller's promise.
-        let out = unsafe { out.as_mut() }.ok_or(INVALID)?;
-        *out = Arc::into_raw(Arc::new(self)).cast_mut().cast();
+        unsafe { out.write(Arc::into_raw(Arc::new(self)).cast_mut().cast()) };
         Ok(0)
     }
 }
@@ -212,6 +212,22 @@ unsafe extern "C" fn control<O: Object>(handle: *mut fid, command: c_int, argume
     guarded(|| unsafe { O::at(handle)?.control(command, argument).map(|()| 0) })
 }
 
+/// Refuses null, where a reference would claim too much of what `ptr` points to.
+#[inline(always)]
+pub fn present<T>(ptr: *const T) -> Outcome {
+    if ptr.is_null() { Err(INVALID) } else { Ok(()) }
+}
+
+/// Refuses what cannot be an array of `count` elements, and does not look at it.
+#[inline(always)]
+pub fn plausible<T>(ptr: *const T, count: usize) -> Outcome {
+    if count > 0 && ptr.is_null() || count > isize::MAX as usize / size_of::<T>() {
+        Err(INVALID)
+    } else {
+        Ok(())
+    }
+}
+
 /// # Safety
 ///
 /// `ptr` is null or valid for `'a`.
@@ -226,14 +242,9 @@ pub unsafe fn given<'a, T>(ptr: *const T) -> Outcome<&'a T> {
 /// `ptr` is null, or valid for `count` elements and for `'a`.
 #[inline(always)]
 pub unsafe fn array<'a, T>(ptr: *const T, count: usize) -> Outcome<&'a [T]> {
-    if count == 0 {
-        Ok(&[])
-    } else if ptr.is_null() || count > isize::MAX as usize / size_of::<T>() {
-        Err(INVALID)
-    } else {
-        // SAFETY: the caller's promise.
-        Ok(unsafe { std::slice::from_raw_parts(ptr, count) })
-    }
+    plausible(ptr, count)?;
+    // SAFETY: the caller's promise, and the pointer is not null.
+    Ok(if count == 0 { &[] } else { unsafe { std::slice::from_raw_parts(ptr, count) } })
 }
 
 /// # Safety

@@ -127,7 +127,7 @@ entry! {
         av: *mut fid_av, addresses: *const c_void, count: usize, out: *mut fi_addr_t, flags: u64, context: *mut c_void,
     ) -> c_int {
         let (vector, mut next) = (Vector::at(av)?, addresses);
-        array(addresses.cast::<u8>(), count)?;
+        plausible(addresses.cast::<u8>(), count)?;
         let usual = if vector.is_ipv6() { sockaddr::V6_LEN } else { sockaddr::V4_LEN };
         let each = |_| {
             let found = sockaddr::read(next);
@@ -159,7 +159,7 @@ entry! {
         let vector = Vector::at(av)?;
         let found = vector.inner.lookup(vector.peer(address))?.socket().ok_or(INVALID)?;
         // A short buffer is no error here: the length says so.
-        given(len)?;
+        present(len)?;
         let _ = put_bytes(&sockaddr::encode(found), out, len);
         Ok(0)
     }

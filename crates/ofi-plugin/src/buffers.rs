@@ -6,6 +6,7 @@ use ferrofab_ofi_sys::iovec;
 use crate::abi::{Bytes, Desc, array};
 use crate::domain::Domain;
 use crate::errors::{INVALID, Outcome};
+use crate::mr::has_descriptors;
 
 /// Buffers that an operation may use until it completes.
 #[derive(Clone, Copy)]
@@ -27,16 +28,18 @@ pub unsafe fn one(start: Bytes, len: usize, desc: Desc) -> Buffers {
 
 /// # Safety
 ///
-/// As [`one`] for each of the `count` parts. `descs` is null or has one for each.
+/// As [`one`] for each of the `count` parts. If the program [has descriptors](has_descriptors), `descs` is null
+/// or has one for each. Both lists outlive the result.
 #[inline(always)]
 pub unsafe fn many(parts: *const iovec, descs: *mut Desc, count: usize) -> Buffers {
+    // Before 1.22, libfabric ignores descriptors without `FI_MR_LOCAL`, so a program may leave the list unset.
+    let descs = if has_descriptors() { descs } else { std::ptr::null_mut() };
+    if count != 1 || parts.is_null() {
+        return Buffers(Form::Many(parts, descs, count));
+    }
     // SAFETY: the caller's promise.
-    match unsafe { parts.as_ref() } {
-        // SAFETY: the caller's promise.
-        Some(part) if count == 1 => unsafe {
-            one(part.iov_base, part.iov_len, descs.as_ref().copied().unwrap_or(std::ptr::null_mut()))
-        },
-        _ => Buffers(Form::Many(parts, descs, count)),
+    unsafe {
+        one((*parts).iov_base, (*parts).iov_len, descs.as_ref().copied().unwrap_or(std::ptr::null_mut()))
     }
 }
 

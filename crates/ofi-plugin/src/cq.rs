@@ -95,7 +95,7 @@ fn owns_nothing(done: &Completion) -> bool {
 
 #[derive(Default)]
 struct Held {
-    /// Empty between calls. It is kept for its capacity.
+    /// Empty between calls, unless one panicked. It is kept for its capacity.
     batch: Vec<Completion>,
     /// Taken from the library or made here, and not yet read.
     ready: VecDeque<(Entry, Option<Failure>)>,
@@ -249,10 +249,10 @@ impl Queue {
             }
             let mut written = 0;
             // Memory that is not raw must be dropped, which is left to the slower path.
-            while let Some(done) =
-                held.batch.get(written).filter(|done| done.status.is_ok() && owns_nothing(done))
+            for done in
+                held.batch.iter().take(count).take_while(|done| done.status.is_ok() && owns_nothing(done))
             {
-                // SAFETY: the batch has at most `count` entries.
+                // SAFETY: there is room for `count`.
                 unsafe { Entry::of(done).write::<WORDS>(out, written) };
                 written += 1;
             }
@@ -382,7 +382,7 @@ entry! {
 
     fn readerr(cq: *mut fid_cq, out: *mut fi_cq_err_entry, _: u64) -> isize {
         let queue = Queue::at(cq)?;
-        given(out.cast::<u8>())?;
+        present(out)?;
         let mut guard = queue.held.lock();
         let held = guard.get();
         if held.ready.is_empty() {

@@ -192,8 +192,10 @@ entry! {
         let member = members.get(about).ok_or(AGAIN)?;
         (out.fid, out.context, out.data) = (pointer(member.handle).cast(), pointer(member.context), 0);
         (out.err, out.prov_errno) = (Errno::from(fault.kind()).0, errors::record(*fault));
+        // An entry that is used again still names the last error's data, which is freed here.
+        let has_room = out.err_data_size > 0 && !out.err_data.is_null() && out.err_data != error_data.as_mut_ptr().cast();
         *error_data = std::mem::take(data);
-        if out.err_data_size == 0 || out.err_data.is_null() {
+        if !has_room {
             (out.err_data, out.err_data_size) = (error_data.as_mut_ptr().cast(), error_data.len());
             if error_data.is_empty() {
                 out.err_data = std::ptr::null_mut();

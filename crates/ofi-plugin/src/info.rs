@@ -27,7 +27,7 @@ pub struct Description {
     pub domain: fi_domain_attr,
 }
 
-// SAFETY: its pointers are null.
+// SAFETY: the pointers in its attributes are null, and this side never follows them.
 unsafe impl Send for Description {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Description {}

@@ -21,14 +21,22 @@ type Registered = (Range<usize>, Box<Registration>);
 /// pass stale ones and those of other regions.
 #[derive(Default)]
 pub struct Registrations {
-    last: AtomicU64,
     known: Mutex<HashMap<u64, Registered>>,
 }
 
+/// The latest descriptor that any domain has given.
+static LAST_DESCRIPTOR: AtomicU64 = AtomicU64::new(0);
+
+/// Whether any descriptor means something. None does where no device registers memory.
+#[inline(always)]
+pub fn has_descriptors() -> bool {
+    LAST_DESCRIPTOR.load(Ordering::Relaxed) > 0
+}
+
 impl Registrations {
-    /// The result is valid until its region closes.
+    /// The result is valid until its region closes, which `fi_mr(3)` forbids while an operation names it.
     pub fn covering(&self, descriptor: *mut c_void, range: Range<usize>) -> Option<*const Registration> {
-        let known = (self.last.load(Ordering::Relaxed) > 0).then(|| locked(&self.known))?;
+        let known = has_descriptors().then(|| locked(&self.known))?;
         let (covered, registration) = known.get(&number(descriptor))?;
         (covered.start <= range.start && range.end <= covered.end).then_some(&raw const **registration)
     }
@@ -96,7 +104,7 @@ entry! {
     ) -> c_int {
         let domain = Domain::share(domain)?;
         // No window spans the whole address space. MPI then uses messages for dynamic windows.
-        array(start.cast::<u8>(), len)?;
+        plausible(start.cast::<u8>(), len)?;
         (offset == 0).then_some(()).ok_or(INVALID)?;
         (flags & !FI_RMA_EVENT == 0).then_some(()).ok_or(BAD_FLAGS)?;
         let (start, mut key, mut window, mut descriptor) = (start.cast_mut().cast::<u8>(), key, None, 0);
@@ -111,7 +119,7 @@ entry! {
         let local = access & (FI_SEND | FI_RECV | FI_READ | FI_WRITE) != 0 && len > 0;
         let registration = local.then(|| domain.inner.register(start, len).ok()).flatten();
         if let Some(registration) = registration.filter(|made| made.issuer() != 0) {
-            descriptor = domain.registrations.last.fetch_add(1, Ordering::Relaxed) + 1;
+            descriptor = LAST_DESCRIPTOR.fetch_add(1, Ordering::Relaxed) + 1;
             let range = start.addr()..start.addr() + len;
             locked(&domain.registrations.known).insert(descriptor, (range, Box::new(registration)));
         }
@@ -130,7 +138,7 @@ entry! {
 
     // Only the fields that 1.17 has are read, and through the pointer, since the structure may end there.
     fn regattr(domain: *mut fid, attr: *const fi_mr_attr, flags: u64, out: *mut *mut fid_mr) -> c_int {
-        given(attr.cast::<u8>())?;
+        present(attr)?;
         if (*attr).auth_key_size != 0 {
             return Err(UNSUPPORTED);
         }

@@ -224,7 +224,8 @@ entry! {
 
     pub fn trecvmsg(ep: *mut fid_ep, msg: *const fi_msg_tagged, flags: u64) -> isize {
         let (receiver, msg) = (Receiver::at(ep)?, given(msg)?);
-        let buffers = many(msg.msg_iov, msg.desc, msg.iov_count);
+        // A peek or a discard has no buffers, whatever the message says.
+        let buffers = many(msg.msg_iov, msg.desc, if flags & (FI_PEEK | FI_DISCARD) == 0 { msg.iov_count } else { 0 });
         let options = receiver.options(tagged(msg.addr, msg.tag, msg.ignore, msg.context))?;
         match flags & !FLAGS {
             0 => receiver.post(buffers, options, Some(flags)),

@@ -180,6 +180,26 @@ static void formats(void)
 	stop();
 }
 
+/* What the manual says is ignored may point anywhere. */
+static void ignored_pointers(void)
+{
+	void *nowhere = (void *) 8;
+	fi_addr_t self;
+	start(FI_TAGGED, FI_EP_RDM, 0);
+	struct fid_ep *ep = endpoint(cq, NULL, &self);
+	struct fi_msg_tagged discard = { .msg_iov = nowhere, .iov_count = 1, .addr = FI_ADDR_UNSPEC, .tag = 1 };
+	OK(fi_trecvmsg(ep, &discard, FI_PEEK | FI_DISCARD));
+	failure(FI_ENOMSG, "");
+	for (size_t count = 1; count <= 2; count++) {
+		char room[2];
+		OK(fi_trecv(ep, room, sizeof room, nowhere, FI_ADDR_UNSPEC, 2, 0, NULL));
+		OK(fi_tsendv(ep, (struct iovec[]){ { "a", 1 }, { "b", 1 } }, nowhere, count, self, 2, NULL));
+		IS(success().len, count);
+	}
+	OK(fi_close(&ep->fid));
+	stop();
+}
+
 static void shared_multi_receive(void)
 {
 	struct fid_ep *srx, *eps[2];
@@ -358,15 +378,53 @@ static void orderly_close(void)
 	stop();
 }
 
+/* An error entry that is used again still names the provider's buffer, which is no room of the caller's. */
+static void rejections(void)
+{
+	static const char *const reasons[] = { "no", "no, and at greater length than before" };
+	struct fi_eq_err_entry error = { 0 };
+	struct fid_eq *eq;
+	struct fid_pep *pep;
+	struct sockaddr_in6 name;
+	size_t len = sizeof name;
+	start(FI_MSG, FI_EP_MSG, 0);
+	OK(fi_eq_open(fabric, &(struct fi_eq_attr){ .wait_obj = FI_WAIT_UNSPEC }, &eq, NULL));
+	OK(fi_passive_ep(fabric, info, &pep, NULL));
+	OK(fi_pep_bind(pep, &eq->fid, 0));
+	OK(fi_listen(pep));
+	OK(fi_getname(&pep->fid, &name, &len));
+	for (int i = 0; i < 2; i++) {
+		struct fid_ep *ep;
+		struct fi_eq_cm_entry entry;
+		uint32_t kind;
+		OK(fi_endpoint(domain, info, &ep, NULL));
+		OK(fi_ep_bind(ep, &eq->fid, 0));
+		OK(fi_connect(ep, &name, NULL, 0));
+		struct fi_info *request = event(eq, FI_CONNREQ).info;
+		OK(fi_reject(pep, request->handle, reasons[i], strlen(reasons[i])));
+		fi_freeinfo(request);
+		IS(fi_eq_sread(eq, &kind, &entry, sizeof entry, PATIENCE, 0), -FI_EAVAIL);
+		IS(fi_eq_readerr(eq, &error, 0), sizeof error);
+		IS(error.err_data_size, strlen(reasons[i]));
+		OK(memcmp(error.err_data, reasons[i], error.err_data_size));
+		OK(fi_close(&ep->fid));
+	}
+	OK(fi_close(&pep->fid));
+	OK(fi_close(&eq->fid));
+	stop();
+}
+
 int main(void)
 {
 	refusals();
 	formats();
+	ignored_pointers();
 	shared_multi_receive();
 	atomics();
 	two_sleepers();
 	rma();
 	orderly_close();
+	rejections();
 	printf("every call passed under libfabric %u.%u\n", FI_MAJOR(fi_version()), FI_MINOR(fi_version()));
 	return 0;
 }
