@@ -26,18 +26,15 @@ impl Inbox {
         Ok(inbox)
     }
 
-    /// Takes a buffer back, and returns its first `len` bytes, unless it had been given up for lost.
+    /// Takes back a buffer whose completion has come, and returns its first `len` bytes, unless it had been given
+    /// up for lost.
     ///
-    /// # Safety
-    ///
-    /// The completion of `ticket` has come.
+    /// They are never a slice: a peer that was only stalled can go on writing a buffer that was given up.
     #[inline]
-    pub(crate) unsafe fn take(&mut self, ticket: Ticket, len: u32) -> Option<&[u8]> {
+    pub(crate) fn take(&mut self, ticket: Ticket, len: u32) -> Option<(*const u8, usize)> {
         self.ledger.redeem(ticket).then(|| {
             self.idle.push(ticket.buffer());
-            let len = self.slab.buffer_size.min(len as usize);
-            // SAFETY: the range is inside the buffer, which is not posted again while the inbox is borrowed.
-            unsafe { std::slice::from_raw_parts(self.slab.buffer(ticket.buffer()), len) }
+            (self.slab.buffer(ticket.buffer()).cast_const(), self.slab.buffer_size.min(len as usize))
         })
     }
 
@@ -57,7 +54,7 @@ impl Inbox {
             for (ticket, buffer) in tickets.iter_mut().zip(self.idle.drain(..self.idle.len().min(BATCH))) {
                 *ticket = self.ledger.issue(buffer);
             }
-            // SAFETY: a buffer that has a ticket is touched again only by `take`.
+            // SAFETY: the inbox never makes a reference to a buffer.
             let taken = unsafe { queues.post_receives(&self.slab, tickets) };
             if taken < tickets.len() {
                 return tickets[taken..].iter().for_each(|ticket| self.recover(*ticket));

@@ -111,6 +111,10 @@ impl Links {
 
     /// Makes the queue pair of a new link.
     pub(crate) fn open(&mut self, id: LinkId) -> Result<(), Fault> {
+        // The completions of a link that was replaced would end the operations of the new one.
+        if self.get(id).is_some() {
+            return Err(Fault::new(ErrorKind::InvalidArgument, &"another link has that id"));
+        }
         let config = &self.device.config;
         if self.by_number.len() >= self.room_for_links {
             let others = config.receive_buffers + config.send_budget;
@@ -328,10 +332,9 @@ impl Links {
         if let Some(ticket) = completion.ticket() {
             self.supplies.counts.receive_completions += 1;
             link.admitted_by_peer |= completion.marked;
-            // SAFETY: this is the ticket's completion.
-            match unsafe { self.inbox.take(ticket, completion.len) } {
-                Some([]) => {}
-                Some(bytes) if !link.gap => sink.received(id, bytes),
+            match self.inbox.take(ticket, completion.len) {
+                // SAFETY: the range is inside the inbox's slab, which is initialised and outlives the call.
+                Some((ptr, len @ 1..)) if !link.gap => unsafe { sink.received_shared(id, ptr, len) },
                 None if completion.succeeded() => {
                     link.gap = true;
                     self.fail(id, faults::TOO_SLOW);
@@ -433,7 +436,6 @@ impl Links {
 /// Drops a completion that concerns no link.
 fn discard(inbox: &mut Inbox, completion: &Completion) {
     if let Some(ticket) = completion.ticket() {
-        // SAFETY: this is the ticket's completion.
-        unsafe { inbox.take(ticket, 0) };
+        inbox.take(ticket, 0);
     }
 }

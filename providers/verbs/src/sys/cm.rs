@@ -3,6 +3,7 @@
 use std::ffi::c_int;
 use std::net::{Ipv6Addr, SocketAddr, SocketAddrV6};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::ptr::NonNull;
 use std::sync::Arc;
 use std::time::Duration;
 use std::{io, ptr, slice};
@@ -154,9 +155,10 @@ impl Id {
     /// The device that its address belongs to, if there is one.
     pub(crate) fn binding(&self) -> Option<Binding> {
         let id = self.handle.ptr();
-        // SAFETY: the id is alive, and keeps its context and that context's device.
+        // SAFETY: the id is alive, and keeps its context and that context's device. Other threads' ids share the
+        // context and its lock, so it is not borrowed.
         unsafe {
-            let device = super::device::name_of((*id).verbs.as_ref()?.device)?;
+            let device = super::device::name_of((*NonNull::new((*id).verbs)?.as_ptr()).device)?;
             Some(Binding { device, port: (*id).port_num, gid: (*id).route.addr.addr.ibaddr.sgid.raw })
         }
     }

@@ -82,9 +82,11 @@ impl Region {
         unsafe { (*self.handle.ptr()).rkey }
     }
 
-    /// Deregisters, and returns whether the device has let go.
+    /// Deregisters, and returns whether the memory may be freed.
     pub(crate) fn release(self) -> bool {
-        self.handle.release()
+        // An allocator must not be given pages that a forked child does not have.
+        let unmapped = !self.handle.process.is_current() && super::prepare_for_forks();
+        self.handle.release() && !unmapped
     }
 }
 

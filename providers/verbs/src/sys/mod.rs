@@ -10,7 +10,7 @@ use std::ffi::c_int;
 use std::io;
 use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
-use std::sync::Once;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use rdma_mummy_sys as ffi;
@@ -33,22 +33,23 @@ impl Process {
     }
 }
 
-/// Makes `fork` harmless. It must come before the first registration.
-fn prepare_for_forks() {
+/// Makes `fork` harmless to the parent. It must come before the first registration.
+///
+/// Returns whether that is done by keeping registered pages out of the child.
+fn prepare_for_forks() -> bool {
     extern "C" fn in_child() {
         FORKS.fetch_add(1, Ordering::Relaxed);
     }
-    static ONCE: Once = Once::new();
+    static WITHHOLDS: OnceLock<bool> = OnceLock::new();
     // SAFETY: the handler only touches an atomic, and the other calls take no arguments.
-    ONCE.call_once(|| unsafe {
+    *WITHHOLDS.get_or_init(|| unsafe {
         libc::pthread_atfork(None, None, Some(in_child));
         // Before Linux 5.12, a fork left the device with the child's copy of a registered page.
-        if ffi::ibv_is_fork_initialized() == ffi::IBV_FORK_DISABLED
-            && let Err(error) = check(ffi::ibv_fork_init())
-        {
-            tracing::warn!(%error, "registered memory is not safe from fork; set RDMAV_FORK_SAFE=1");
-        }
-    });
+        ffi::ibv_is_fork_initialized() != ffi::IBV_FORK_UNNEEDED
+            && check(ffi::ibv_fork_init())
+                .inspect_err(|error| tracing::warn!(%error, "registered memory is not safe from fork; set RDMAV_FORK_SAFE=1"))
+                .is_ok()
+    })
 }
 
 /// Reads a return code. Some calls return the error's number, and others -1 with `errno` set.
@@ -83,7 +84,9 @@ struct Handle<T> {
     process: Process,
 }
 
-// SAFETY: both libraries may be called from any thread, and lock their objects themselves.
+// SAFETY: both libraries may be called from any thread, and libibverbs locks its objects itself. librdmacm writes an
+// id unlocked while it reads some of the id's events. But only a request that has no answer yet is held apart from
+// its channel's reader, and the events of such a request write nothing.
 unsafe impl<T> Send for Handle<T> {}
 // SAFETY: as above.
 unsafe impl<T> Sync for Handle<T> {}

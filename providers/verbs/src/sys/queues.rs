@@ -83,11 +83,14 @@ impl Queues {
         let count = usize::try_from(count).unwrap_or(0);
         for entry in &entries[..count] {
             let entry = entry.as_ptr();
-            // SAFETY: the library sets the first three fields always, and the others for a good receive.
+            // SAFETY: the library sets the first three fields always, the opcode on success, and the others for
+            // a good receive.
             unsafe {
                 let (id, queue_pair, status) = ((*entry).wr_id, (*entry).qp_num, (*entry).status);
                 let mut completion = Completion { id, queue_pair, status, len: 0, marked: false };
-                if completion.succeeded() && completion.ticket().is_some() {
+                // A peer's write with immediate data also uses up a buffer and has a length, but leaves in it the
+                // bytes of some earlier message.
+                if completion.succeeded() && (*entry).opcode == ffi::ibv_wc_opcode::IBV_WC_RECV {
                     completion.len = (*entry).byte_len;
                     completion.marked = (*entry).wc_flags & ffi::ibv_wc_flags::IBV_WC_WITH_IMM.0 != 0;
                 }
@@ -122,7 +125,7 @@ impl Queues {
     ///
     /// # Safety
     ///
-    /// Nothing touches a buffer that was taken until its completion.
+    /// There is no reference to a buffer that was taken until its completion.
     pub(crate) unsafe fn post_receives(&self, slab: &Slab, tickets: &[Ticket]) -> usize {
         // SAFETY: the structures are plain data.
         let mut chain: [(ffi::ibv_recv_wr, ffi::ibv_sge); BATCH] = unsafe { blank() };

@@ -115,7 +115,15 @@ fn either_side_may_stop_polling_past_the_deadline_at_first_contact(hints: Hints)
     cross(&mut b, &mut a, LINK, b"at last");
 }
 
+fn the_id_of_a_live_link_is_refused(hints: Hints) {
+    let (mut a, mut b) = pair(&hints);
+    let refusal = a.transport.connect(LINK, None, &b.address(), b"again").unwrap_err();
+    assert_eq!(refusal.kind(), ErrorKind::InvalidArgument);
+    cross(&mut a, &mut b, LINK, b"unharmed");
+}
+
 both_ways!(
+    the_id_of_a_live_link_is_refused,
     the_longest_greeting_and_parting_arrive_with_their_own_zeros_and_no_more,
     a_request_is_accepted_by_another_transport_after_its_listener_is_gone,
     a_dropped_request_says_to_dial_again,
