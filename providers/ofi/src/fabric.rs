@@ -12,7 +12,7 @@ use ferrofab_core::{
 };
 use ferrofab_ofi_sys::*;
 
-use crate::library::Description;
+use crate::description::Description;
 use crate::object::{Errno, Object, unclaimed};
 use crate::queues::Events;
 use crate::{domain, listener};

@@ -7,11 +7,13 @@
 mod object;
 
 mod connection;
+mod description;
 mod domain;
 mod endpoint;
 mod fabric;
 mod library;
 mod listener;
+mod news;
 mod offers;
 mod operations;
 mod port;

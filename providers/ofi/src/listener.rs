@@ -13,9 +13,10 @@ use ferrofab_ofi_sys::*;
 use ferrofab_os::{Bell, Interest, Poller, Source};
 use slab::Slab;
 
-use crate::connection::{News, check_private_data, next_event};
+use crate::connection::check_private_data;
+use crate::description::Description;
 use crate::fabric::Network;
-use crate::library::Description;
+use crate::news::{News, next_event};
 use crate::object::{Object, locked};
 use crate::queues::Events;
 

@@ -7,8 +7,9 @@ use ferrofab_core::{Attributes, Capabilities as Can, EndpointType, Error, ErrorK
 use ferrofab_ofi_sys::*;
 use ferrofab_os::interfaces;
 
+use crate::description::Description;
 use crate::fabric::{Habits, Network};
-use crate::library::{Demands, Description, Library};
+use crate::library::{Demands, Library};
 use crate::object::locked;
 use crate::transmit::COPIED;
 

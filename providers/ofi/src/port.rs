@@ -11,9 +11,9 @@ use ferrofab_ofi_sys::*;
 use ferrofab_os::Interest;
 
 use crate::connection::Connection;
+use crate::description::Description;
 use crate::domain::Shared;
 use crate::fabric::NAP;
-use crate::library::Description;
 use crate::object::{Errno, Object, locked};
 use crate::operations::{Fate, Operations, Pending};
 use crate::queues::{Completions, Count, Watched};

@@ -7,8 +7,8 @@ use ferrofab_core::{Address, AddressVector, ErrorKind, Fault, Peer, Result};
 use ferrofab_ofi_sys::*;
 use hashbrown::HashMap;
 
+use crate::description::encode;
 use crate::domain::{Owner, Shared};
-use crate::library::encode;
 use crate::object::{Errno, Object, locked};
 use crate::queues::own;
 
