@@ -10,13 +10,13 @@ use ferrofab_ofi_sys::*;
 use crate::errors::{Errno, INVALID, Outcome, UNSUPPORTED};
 
 /// What the untyped pointers of a call are.
-pub type Bytes = *const c_void;
-pub type Room = *mut c_void;
-pub type Desc = *mut c_void;
-pub type Context = *mut c_void;
+pub(crate) type Bytes = *const c_void;
+pub(crate) type Room = *mut c_void;
+pub(crate) type Desc = *mut c_void;
+pub(crate) type Context = *mut c_void;
 
 /// What C gets from an entry point that failed.
-pub trait Status {
+pub(crate) trait Status {
     fn failure(errno: Errno) -> Self;
 }
 
@@ -53,7 +53,7 @@ pub(crate) use entry;
 /// Fillers for the slots that are not offered, by their number of arguments. Few callers test for null.
 macro_rules! lacking {
     ($($name:ident($($arg:ident)*))*) => {$(
-        pub extern "C" fn $name<$($arg,)* R: Status>($(_: $arg),*) -> R {
+        pub(crate) extern "C" fn $name<$($arg,)* R: Status>($(_: $arg),*) -> R {
             R::failure(UNSUPPORTED)
         }
     )*};
@@ -65,7 +65,7 @@ lacking! {
 
 /// The part of an object that C reads and writes. It starts with a [`fid`].
 #[repr(transparent)]
-pub struct Head<F>(UnsafeCell<F>);
+pub(crate) struct Head<F>(UnsafeCell<F>);
 
 // SAFETY: once C has the object, this side only reads its `fid`, whose pointers it never follows.
 unsafe impl<F> Send for Head<F> {}
@@ -73,17 +73,17 @@ unsafe impl<F> Send for Head<F> {}
 unsafe impl<F> Sync for Head<F> {}
 
 impl<F> Head<F> {
-    pub fn new(head: F) -> Self {
+    pub(crate) fn new(head: F) -> Self {
         Self(UnsafeCell::new(head))
     }
 
-    pub fn fid(&self) -> *mut fid {
+    pub(crate) fn fid(&self) -> *mut fid {
         self.0.get().cast()
     }
 }
 
 /// A table as C wants it. Nobody writes one.
-pub const fn table<T>(table: &'static T) -> *mut T {
+pub(crate) const fn table<T>(table: &'static T) -> *mut T {
     std::ptr::from_ref(table).cast_mut()
 }
 
@@ -92,7 +92,7 @@ pub const fn table<T>(table: &'static T) -> *mut T {
 /// # Safety
 ///
 /// The type is `repr(C)` and starts with a [`Head`] whose `fid` came from [`Object::fid`]. No other type has its class.
-pub unsafe trait Object: Send + Sync + Sized + 'static {
+pub(crate) unsafe trait Object: Send + Sync + Sized + 'static {
     const CLASS: usize;
 
     fn bind(&self, _other: Fid, _flags: u64) -> Outcome {
@@ -155,24 +155,24 @@ pub unsafe trait Object: Send + Sync + Sized + 'static {
 
 /// A handle from C, of a class that is not yet known.
 #[derive(Clone, Copy)]
-pub struct Fid<'a>(*mut fid, std::marker::PhantomData<&'a fid>);
+pub(crate) struct Fid<'a>(*mut fid, std::marker::PhantomData<&'a fid>);
 
 impl<'a> Fid<'a> {
     /// # Safety
     ///
     /// `handle` is null, or an object of this provider that stays open for `'a`.
     #[inline(always)]
-    pub unsafe fn new<F>(handle: *mut F) -> Self {
+    pub(crate) unsafe fn new<F>(handle: *mut F) -> Self {
         Self(handle.cast(), std::marker::PhantomData)
     }
 
     #[inline(always)]
-    pub fn get<O: Object>(self) -> Option<&'a O> {
+    pub(crate) fn get<O: Object>(self) -> Option<&'a O> {
         // SAFETY: the object is open, and its class says which type it is.
         unsafe { (!self.0.is_null() && (*self.0).fclass == O::CLASS).then(|| &*self.0.cast::<O>()) }
     }
 
-    pub fn share<O: Object>(self) -> Option<Arc<O>> {
+    pub(crate) fn share<O: Object>(self) -> Option<Arc<O>> {
         self.get::<O>()?;
         // SAFETY: the pointer came from `Arc::into_raw` in `give`, and C still holds that count.
         unsafe {
@@ -184,7 +184,7 @@ impl<'a> Fid<'a> {
 
 /// Runs a call from C. A panic has been printed by the time that it is caught.
 #[inline(always)]
-pub fn guarded<R: Status>(body: impl FnOnce() -> Outcome<R>) -> R {
+pub(crate) fn guarded<R: Status>(body: impl FnOnce() -> Outcome<R>) -> R {
     let status = std::panic::AssertUnwindSafe(|| body().unwrap_or_else(R::failure));
     std::panic::catch_unwind(status).unwrap_or_else(|_| R::failure(Errno(FI_EOTHER)))
 }
@@ -214,13 +214,13 @@ unsafe extern "C" fn control<O: Object>(handle: *mut fid, command: c_int, argume
 
 /// Refuses null, where a reference would claim too much of what `ptr` points to.
 #[inline(always)]
-pub fn present<T>(ptr: *const T) -> Outcome {
+pub(crate) fn present<T>(ptr: *const T) -> Outcome {
     if ptr.is_null() { Err(INVALID) } else { Ok(()) }
 }
 
 /// Refuses what cannot be an array of `count` elements, and does not look at it.
 #[inline(always)]
-pub fn plausible<T>(ptr: *const T, count: usize) -> Outcome {
+pub(crate) fn plausible<T>(ptr: *const T, count: usize) -> Outcome {
     if count > 0 && ptr.is_null() || count > isize::MAX as usize / size_of::<T>() {
         Err(INVALID)
     } else {
@@ -232,7 +232,7 @@ pub fn plausible<T>(ptr: *const T, count: usize) -> Outcome {
 ///
 /// `ptr` is null or valid for `'a`.
 #[inline(always)]
-pub unsafe fn given<'a, T>(ptr: *const T) -> Outcome<&'a T> {
+pub(crate) unsafe fn given<'a, T>(ptr: *const T) -> Outcome<&'a T> {
     // SAFETY: the caller's promise.
     unsafe { ptr.as_ref() }.ok_or(INVALID)
 }
@@ -241,7 +241,7 @@ pub unsafe fn given<'a, T>(ptr: *const T) -> Outcome<&'a T> {
 ///
 /// `ptr` is null, or valid for `count` elements and for `'a`.
 #[inline(always)]
-pub unsafe fn array<'a, T>(ptr: *const T, count: usize) -> Outcome<&'a [T]> {
+pub(crate) unsafe fn array<'a, T>(ptr: *const T, count: usize) -> Outcome<&'a [T]> {
     plausible(ptr, count)?;
     // SAFETY: the caller's promise, and the pointer is not null.
     Ok(if count == 0 { &[] } else { unsafe { std::slice::from_raw_parts(ptr, count) } })
@@ -250,7 +250,7 @@ pub unsafe fn array<'a, T>(ptr: *const T, count: usize) -> Outcome<&'a [T]> {
 /// # Safety
 ///
 /// `ptr` is null or a C string.
-pub unsafe fn text(ptr: *const c_char) -> Option<String> {
+pub(crate) unsafe fn text(ptr: *const c_char) -> Option<String> {
     // SAFETY: the caller's promise.
     (!ptr.is_null()).then(|| unsafe { CStr::from_ptr(ptr) }.to_string_lossy().into_owned())
 }
@@ -258,7 +258,7 @@ pub unsafe fn text(ptr: *const c_char) -> Option<String> {
 /// # Safety
 ///
 /// `out` is null or writable.
-pub unsafe fn put<T>(out: *mut T, value: T) -> Outcome {
+pub(crate) unsafe fn put<T>(out: *mut T, value: T) -> Outcome {
     // SAFETY: the caller's promise.
     (!out.is_null()).then(|| unsafe { out.write_unaligned(value) }).ok_or(INVALID)
 }
@@ -268,7 +268,7 @@ pub unsafe fn put<T>(out: *mut T, value: T) -> Outcome {
 /// # Safety
 ///
 /// `len` is null or writable, and `out` is null or writable for `*len` bytes.
-pub unsafe fn put_bytes(bytes: &[u8], out: *mut c_void, len: *mut usize) -> Outcome {
+pub(crate) unsafe fn put_bytes(bytes: &[u8], out: *mut c_void, len: *mut usize) -> Outcome {
     // SAFETY: the caller's promise.
     let room = std::mem::replace(unsafe { len.as_mut() }.ok_or(INVALID)?, bytes.len());
     if out.is_null() {
@@ -284,7 +284,7 @@ pub unsafe fn put_bytes(bytes: &[u8], out: *mut c_void, len: *mut usize) -> Outc
 /// # Safety
 ///
 /// `out` is null or writable for `room` bytes.
-pub unsafe fn put_text(text: &str, out: *mut c_char, room: usize) {
+pub(crate) unsafe fn put_text(text: &str, out: *mut c_char, room: usize) {
     if let Some(room) = room.checked_sub(1).filter(|_| !out.is_null()) {
         let len = room.min(text.len());
         // SAFETY: the text and its end fit the room.
@@ -296,21 +296,21 @@ pub unsafe fn put_text(text: &str, out: *mut c_char, room: usize) {
 }
 
 /// A negative number of milliseconds means for ever.
-pub fn timeout(milliseconds: c_int) -> Option<Duration> {
+pub(crate) fn timeout(milliseconds: c_int) -> Option<Duration> {
     u64::try_from(milliseconds).ok().map(Duration::from_millis)
 }
 
-pub fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub(crate) fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// A context travels through the library as a number.
 #[inline(always)]
-pub fn number(context: *mut c_void) -> u64 {
+pub(crate) fn number(context: *mut c_void) -> u64 {
     context.expose_provenance() as u64
 }
 
 #[inline(always)]
-pub fn pointer(context: u64) -> *mut c_void {
+pub(crate) fn pointer(context: u64) -> *mut c_void {
     std::ptr::with_exposed_provenance_mut(context as usize)
 }

@@ -132,7 +132,7 @@ unsafe fn post_message(
     }
 }
 
-pub static OPS: fi_ops_atomic = fi_ops_atomic {
+pub(crate) static OPS: fi_ops_atomic = fi_ops_atomic {
     size: size_of::<fi_ops_atomic>(),
     write: Some(write),
     writev: Some(writev),
@@ -150,7 +150,9 @@ pub static OPS: fi_ops_atomic = fi_ops_atomic {
 };
 
 entry! {
-    pub fn query(domain: *mut fid_domain, datatype: fi_datatype, op: fi_op, out: *mut fi_atomic_attr, flags: u64) -> c_int {
+    pub(crate) fn query(
+        domain: *mut fid_domain, datatype: fi_datatype, op: fi_op, out: *mut fi_atomic_attr, flags: u64,
+    ) -> c_int {
         match flags & !FI_ATOMIC {
             family @ (PLAIN | FETCHING | COMPARING) => {
                 let (_, datatype, count) = supported(Domain::at(domain)?, family, (datatype, op))?;

@@ -14,9 +14,9 @@ use crate::errors::{BAD_FLAGS, INVALID, Outcome, UNSUPPORTED};
 use crate::getinfo::resolve;
 
 #[repr(C)]
-pub struct Vector {
+pub(crate) struct Vector {
     head: Head<fid_av>,
-    pub inner: Arc<dyn AddressVector>,
+    pub(crate) inner: Arc<dyn AddressVector>,
     domain: Arc<Domain>,
     /// By index, the entry and how many insertions have not been removed.
     entries: Mutex<Vec<(Peer, usize)>>,
@@ -32,7 +32,7 @@ unsafe impl Object for Vector {
 impl Vector {
     /// An address that was never inserted gives a peer that the library refuses.
     #[inline(always)]
-    pub fn peer(&self, address: fi_addr_t) -> Peer {
+    pub(crate) fn peer(&self, address: fi_addr_t) -> Peer {
         let first = Peer::from_index(address.try_into().unwrap_or(u32::MAX));
         if self.reused.load(Ordering::Acquire) { self.current(first) } else { first }
     }
@@ -110,7 +110,9 @@ static OPS: fi_ops_av = fi_ops_av {
 };
 
 entry! {
-    pub fn open(domain: *mut fid_domain, attr: *mut fi_av_attr, out: *mut *mut fid_av, context: *mut c_void) -> c_int {
+    pub(crate) fn open(
+        domain: *mut fid_domain, attr: *mut fi_av_attr, out: *mut *mut fid_av, context: *mut c_void,
+    ) -> c_int {
         let (domain, attr) = (Domain::share(domain)?, attr.as_mut().ok_or(INVALID)?);
         if !attr.name.is_null() || attr.rx_ctx_bits != 0 || attr.flags & !FI_SYMMETRIC != 0 {
             return Err(UNSUPPORTED);

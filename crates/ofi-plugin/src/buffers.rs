@@ -10,7 +10,7 @@ use crate::mr::has_descriptors;
 
 /// Buffers that an operation may use until it completes.
 #[derive(Clone, Copy)]
-pub struct Buffers(Form);
+pub(crate) struct Buffers(Form);
 
 #[derive(Clone, Copy)]
 enum Form {
@@ -22,7 +22,7 @@ enum Form {
 ///
 /// As [`Memory::raw`] for the range, unless it is null. The region of `desc` stays open meanwhile.
 #[inline(always)]
-pub unsafe fn one(start: Bytes, len: usize, desc: Desc) -> Buffers {
+pub(crate) unsafe fn one(start: Bytes, len: usize, desc: Desc) -> Buffers {
     Buffers(Form::One(start, len, desc))
 }
 
@@ -31,7 +31,7 @@ pub unsafe fn one(start: Bytes, len: usize, desc: Desc) -> Buffers {
 /// As [`one`] for each of the `count` parts. If the program [has descriptors](has_descriptors), `descs` is null
 /// or has one for each. Both lists outlive the result.
 #[inline(always)]
-pub unsafe fn many(parts: *const iovec, descs: *mut Desc, count: usize) -> Buffers {
+pub(crate) unsafe fn many(parts: *const iovec, descs: *mut Desc, count: usize) -> Buffers {
     // Before 1.22, libfabric ignores descriptors without `FI_MR_LOCAL`, so a program may leave the list unset.
     let descs = if has_descriptors() { descs } else { std::ptr::null_mut() };
     if count != 1 || parts.is_null() {
@@ -49,7 +49,7 @@ impl Buffers {
     /// The hot calls build it with this right where they pass it on. Moving it out of an `Outcome` reloads
     /// narrow stores with wide loads, which costs as much as the whole post.
     #[inline(always)]
-    pub fn plain(self) -> Option<impl FnOnce() -> Memory> {
+    pub(crate) fn plain(self) -> Option<impl FnOnce() -> Memory> {
         let Form::One(start, len, desc) = self.0 else { return None };
         // SAFETY: the promise of whoever made this.
         (desc.is_null() && !start.is_null())
@@ -57,7 +57,7 @@ impl Buffers {
     }
 
     #[inline(never)]
-    pub fn memory(self, domain: &Domain) -> Outcome<Memory> {
+    pub(crate) fn memory(self, domain: &Domain) -> Outcome<Memory> {
         match self.0 {
             Form::One(start, 1.., _) if start.is_null() => Err(INVALID),
             Form::One(start, len, desc) => {

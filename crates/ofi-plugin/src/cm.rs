@@ -18,7 +18,7 @@ use crate::info::Description;
 
 /// What `fi_info::handle` points to in an `FI_CONNREQ` event.
 #[repr(C)]
-pub struct Request {
+pub(crate) struct Request {
     head: Head<fid>,
     /// The passive endpoint's handle.
     listener: u64,
@@ -45,7 +45,7 @@ static REQUEST_OPS: fi_ops = fi_ops {
 
 impl Request {
     /// Returns the handle.
-    pub fn keep(listener: u64, inner: ConnectionRequest) -> u64 {
+    pub(crate) fn keep(listener: u64, inner: ConnectionRequest) -> u64 {
         let head = Head::new(fid {
             fclass: FI_CLASS_CONNREQ,
             context: std::ptr::null_mut(),
@@ -59,17 +59,17 @@ impl Request {
     }
 
     /// The handle and the serial number, unless the handle is spent.
-    pub fn identify(handle: u64) -> Option<(u64, u64)> {
+    pub(crate) fn identify(handle: u64) -> Option<(u64, u64)> {
         locked(&REQUESTS).get(&handle).map(|request| (handle, request.serial))
     }
 
-    pub fn take_identified((handle, serial): (u64, u64)) -> Outcome<ConnectionRequest> {
+    pub(crate) fn take_identified((handle, serial): (u64, u64)) -> Outcome<ConnectionRequest> {
         let mut requests = locked(&REQUESTS);
         requests.get(&handle).filter(|request| request.serial == serial).ok_or(INVALID)?;
         Ok(requests.remove(&handle).ok_or(INVALID)?.inner)
     }
 
-    pub fn take(handle: u64) -> Outcome<ConnectionRequest> {
+    pub(crate) fn take(handle: u64) -> Outcome<ConnectionRequest> {
         Ok(locked(&REQUESTS).remove(&handle).ok_or(INVALID)?.inner)
     }
 }
@@ -81,9 +81,9 @@ struct Setup {
 }
 
 #[repr(C)]
-pub struct Passive {
+pub(crate) struct Passive {
     head: Head<fid_pep>,
-    pub fabric: Arc<Fabric>,
+    pub(crate) fabric: Arc<Fabric>,
     setup: Mutex<Setup>,
 }
 
@@ -106,7 +106,7 @@ unsafe impl Object for Passive {
 
 impl Passive {
     /// Whether a description's handle is an open passive endpoint's. It may as well be a spent request's.
-    pub fn exists(handle: u64) -> bool {
+    pub(crate) fn exists(handle: u64) -> bool {
         locked(&PASSIVES).contains(&handle)
     }
 
@@ -123,7 +123,7 @@ impl Passive {
     }
 
     /// Only listening finds a free port, so asking for one starts it.
-    pub fn address(&self) -> Outcome<SocketAddr> {
+    pub(crate) fn address(&self) -> Outcome<SocketAddr> {
         let mut setup = locked(&self.setup);
         match setup.description.source {
             Some(chosen) if setup.listener.is_none() && (chosen.port() != 0 || setup.events.is_none()) => {
@@ -146,7 +146,7 @@ impl Drop for Passive {
     }
 }
 
-pub static OPS: fi_ops_cm = fi_ops_cm {
+pub(crate) static OPS: fi_ops_cm = fi_ops_cm {
     size: size_of::<fi_ops_cm>(),
     setname: Some(setname),
     getname: Some(getname),
@@ -169,7 +169,9 @@ unsafe fn private_data<'a>(fabric: &Fabric, data: *const c_void, len: usize) -> 
 }
 
 entry! {
-    pub fn open_passive(fabric: *mut fid_fabric, info: *mut fi_info, out: *mut *mut fid_pep, context: *mut c_void) -> c_int {
+    pub(crate) fn open_passive(
+        fabric: *mut fid_fabric, info: *mut fi_info, out: *mut *mut fid_pep, context: *mut c_void,
+    ) -> c_int {
         let head = Head::new(fid_pep { fid: Passive::fid(context), ops: table(&endpoint::OPS), cm: table(&OPS) });
         let setup = Mutex::new(Setup { description: Description::read(info)?, events: None, listener: None });
         Passive { head, fabric: Fabric::share(fabric)?, setup }.give(out)?;

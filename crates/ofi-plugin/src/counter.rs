@@ -10,9 +10,9 @@ use crate::domain::Domain;
 use crate::errors::{Errno, UNSUPPORTED};
 
 #[repr(C)]
-pub struct Counter {
+pub(crate) struct Counter {
     head: Head<fid_cntr>,
-    pub inner: Arc<dyn ferrofab::Counter>,
+    pub(crate) inner: Arc<dyn ferrofab::Counter>,
     _domain: Arc<Domain>,
 }
 
@@ -43,7 +43,9 @@ macro_rules! changes {
 changes!(add => add, set => set, adderr => add_errors, seterr => set_errors);
 
 entry! {
-    pub fn open(domain: *mut fid_domain, attr: *mut fi_cntr_attr, out: *mut *mut fid_cntr, context: *mut c_void) -> c_int {
+    pub(crate) fn open(
+        domain: *mut fid_domain, attr: *mut fi_cntr_attr, out: *mut *mut fid_cntr, context: *mut c_void,
+    ) -> c_int {
         let (domain, attr) = (Domain::share(domain)?, attr.as_ref().copied().unwrap_or_default());
         let waits = [FI_WAIT_NONE, FI_WAIT_UNSPEC, FI_WAIT_YIELD].contains(&attr.wait_obj);
         if !waits || attr.events != FI_CNTR_EVENTS_COMP || attr.flags != 0 {

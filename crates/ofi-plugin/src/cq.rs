@@ -17,26 +17,26 @@ use crate::errors::{self, AGAIN, Errno, INVALID, Outcome, UNSUPPORTED};
 
 /// A completion as C will see it.
 #[derive(Clone, Copy)]
-pub struct Entry {
-    pub context: u64,
-    pub flags: u64,
-    pub len: usize,
-    pub buffer: u64,
-    pub data: u64,
-    pub tag: u64,
-    pub source: fi_addr_t,
+pub(crate) struct Entry {
+    pub(crate) context: u64,
+    pub(crate) flags: u64,
+    pub(crate) len: usize,
+    pub(crate) buffer: u64,
+    pub(crate) data: u64,
+    pub(crate) tag: u64,
+    pub(crate) source: fi_addr_t,
 }
 
 #[derive(Clone, Copy)]
-pub struct Failure {
-    pub errno: Errno,
-    pub lost: usize,
-    pub cause: Option<Fault>,
+pub(crate) struct Failure {
+    pub(crate) errno: Errno,
+    pub(crate) lost: usize,
+    pub(crate) cause: Option<Fault>,
 }
 
 impl Entry {
     /// A receive that has no message.
-    pub fn receive(context: u64, tagged: bool) -> Self {
+    pub(crate) fn receive(context: u64, tagged: bool) -> Self {
         let flags = FI_RECV | if tagged { FI_TAGGED } else { FI_MSG };
         Self { context, flags, len: 0, buffer: 0, data: 0, tag: 0, source: FI_ADDR_NOTAVAIL }
     }
@@ -140,9 +140,9 @@ impl Held {
 }
 
 #[repr(C)]
-pub struct Queue {
+pub(crate) struct Queue {
     head: Head<fid_cq>,
-    pub inner: Arc<dyn CompletionQueue>,
+    pub(crate) inner: Arc<dyn CompletionQueue>,
     held: BiasedLock<Held>,
     domain: Arc<Domain>,
     /// Counts `fi_cq_signal`, for the waits under way, and remembers one for the next.
@@ -156,7 +156,7 @@ pub struct Queue {
 /// # Safety
 ///
 /// `argument` is what `fi_control` takes with `command`.
-pub unsafe fn control_wait(queue: &dyn Waitable, command: c_int, argument: *mut c_void) -> Outcome {
+pub(crate) unsafe fn control_wait(queue: &dyn Waitable, command: c_int, argument: *mut c_void) -> Outcome {
     // SAFETY: both commands take a place for an integer.
     unsafe {
         match command {
@@ -167,7 +167,7 @@ pub unsafe fn control_wait(queue: &dyn Waitable, command: c_int, argument: *mut 
     }
 }
 
-pub fn check_wait_object(wanted: fi_wait_obj) -> Outcome {
+pub(crate) fn check_wait_object(wanted: fi_wait_obj) -> Outcome {
     [FI_WAIT_NONE, FI_WAIT_UNSPEC, FI_WAIT_FD, FI_WAIT_YIELD]
         .contains(&wanted)
         .then_some(())
@@ -186,17 +186,17 @@ unsafe impl Object for Queue {
 
 impl Queue {
     /// Adds an entry that the library does not know of.
-    pub fn push(&self, entry: Entry, failure: Option<Failure>) {
+    pub(crate) fn push(&self, entry: Entry, failure: Option<Failure>) {
         self.held.lock().get().ready.push_back((entry, failure));
         self.inner.signal();
     }
 
-    pub fn strand(&self, endpoint: EndpointId, entry: Entry) {
+    pub(crate) fn strand(&self, endpoint: EndpointId, entry: Entry) {
         self.held.lock().get().stranded.push((endpoint, entry));
     }
 
     /// Cancels a stranded receive.
-    pub fn cancel(&self, endpoint: EndpointId, context: u64) {
+    pub(crate) fn cancel(&self, endpoint: EndpointId, context: u64) {
         let mut guard = self.held.lock();
         let held = guard.get();
         held.drain(&*self.inner);
@@ -210,7 +210,7 @@ impl Queue {
     }
 
     /// Runs `close`, and drops the failures of `endpoint` that it causes on any of `queues`.
-    pub fn discarding(queues: &[&Self], endpoint: EndpointId, close: impl FnOnce()) {
+    pub(crate) fn discarding(queues: &[&Self], endpoint: EndpointId, close: impl FnOnce()) {
         queues.iter().for_each(|queue| queue.held.lock().get().closing.push(endpoint));
         close();
         for queue in queues {
@@ -225,7 +225,7 @@ impl Queue {
         }
     }
 
-    pub fn arm(&self) -> Outcome<bool> {
+    pub(crate) fn arm(&self) -> Outcome<bool> {
         Ok(self.inner.arm()? && self.held.lock().get().ready.is_empty())
     }
 
@@ -345,7 +345,9 @@ const fn ops<const WORDS: usize>() -> fi_ops_cq {
 static OPS: [fi_ops_cq; 4] = [ops::<1>(), ops::<3>(), ops::<5>(), ops::<6>()];
 
 entry! {
-    pub fn open(domain: *mut fid_domain, attr: *mut fi_cq_attr, out: *mut *mut fid_cq, context: *mut c_void) -> c_int {
+    pub(crate) fn open(
+        domain: *mut fid_domain, attr: *mut fi_cq_attr, out: *mut *mut fid_cq, context: *mut c_void,
+    ) -> c_int {
         let (domain, attr) = (Domain::share(domain)?, attr.as_mut().ok_or(INVALID)?);
         check_wait_object(attr.wait_obj)?;
         if attr.flags & !FI_AFFINITY != 0 {

@@ -20,12 +20,12 @@ static STATISTICS: Setting = Setting::new(
 );
 
 #[repr(C)]
-pub struct Domain {
+pub(crate) struct Domain {
     head: Head<fid_domain>,
-    pub inner: Arc<dyn ferrofab::Domain>,
-    pub fabric: Arc<Fabric>,
-    pub description: Description,
-    pub registrations: mr::Registrations,
+    pub(crate) inner: Arc<dyn ferrofab::Domain>,
+    pub(crate) fabric: Arc<Fabric>,
+    pub(crate) description: Description,
+    pub(crate) registrations: mr::Registrations,
     prints_statistics: bool,
 }
 
@@ -66,7 +66,9 @@ static OPS: fi_ops_domain = fi_ops_domain {
 };
 
 entry! {
-    pub fn open(fabric: *mut fid_fabric, info: *mut fi_info, out: *mut *mut fid_domain, context: *mut c_void) -> c_int {
+    pub(crate) fn open(
+        fabric: *mut fid_fabric, info: *mut fi_info, out: *mut *mut fid_domain, context: *mut c_void,
+    ) -> c_int {
         let (fabric, description) = (Fabric::share(fabric)?, Description::read(info)?);
         let mut config = DomainConfig::new();
         // Only connections need progress for their control operations.

@@ -23,15 +23,15 @@ use crate::{atomic, rma, send};
 
 /// Where one direction's completions go.
 #[derive(Clone, Default)]
-pub struct Reports {
-    pub queue: Option<Arc<Queue>>,
+pub(crate) struct Reports {
+    pub(crate) queue: Option<Arc<Queue>>,
     /// Whether a success is reported without `FI_COMPLETION`.
     always: bool,
 }
 
 impl Reports {
     #[inline(always)]
-    pub fn is_silent(&self, flags: u64) -> bool {
+    pub(crate) fn is_silent(&self, flags: u64) -> bool {
         !self.always && (flags & FI_COMPLETION == 0 || self.queue.is_none())
     }
 }
@@ -51,10 +51,10 @@ struct Setup {
 }
 
 /// What an enabled endpoint posts with.
-pub struct Live {
-    pub inner: Arc<dyn ferrofab::Endpoint>,
-    pub transmit: Reports,
-    pub receive: Reports,
+pub(crate) struct Live {
+    pub(crate) inner: Arc<dyn ferrofab::Endpoint>,
+    pub(crate) transmit: Reports,
+    pub(crate) receive: Reports,
     /// A MSG endpoint has none.
     vector: Option<Arc<Vector>>,
     /// Whether the source of a receive counts.
@@ -63,32 +63,32 @@ pub struct Live {
 
 impl Live {
     #[inline(always)]
-    pub fn peer(&self, address: fi_addr_t) -> Option<Peer> {
+    pub(crate) fn peer(&self, address: fi_addr_t) -> Option<Peer> {
         self.vector.as_ref().map(|vector| vector.peer(address))
     }
 
     #[inline(always)]
-    pub fn source(&self, address: fi_addr_t) -> Option<Peer> {
+    pub(crate) fn source(&self, address: fi_addr_t) -> Option<Peer> {
         if self.directed && address != FI_ADDR_UNSPEC { self.peer(address) } else { None }
     }
 }
 
 #[repr(C)]
-pub struct Endpoint {
+pub(crate) struct Endpoint {
     head: Head<fid_ep>,
     live: OnceLock<Live>,
     /// The flags of the calls that take none.
     transmit_flags: AtomicU64,
-    pub receiving: Receiving,
+    pub(crate) receiving: Receiving,
     connected: bool,
     directed: bool,
-    pub destination: Option<SocketAddr>,
+    pub(crate) destination: Option<SocketAddr>,
     setup: Mutex<Setup>,
-    pub domain: Arc<Domain>,
+    pub(crate) domain: Arc<Domain>,
 }
 
 /// The head of an endpoint or of a shared receive context.
-pub fn head(fid: fid) -> Head<fid_ep> {
+pub(crate) fn head(fid: fid) -> Head<fid_ep> {
     static COLLECTIVE: fi_ops_collective = fi_ops_collective {
         size: size_of::<fi_ops_collective>(),
         barrier: Some(no3),
@@ -186,12 +186,12 @@ unsafe impl Object for Endpoint {
 
 impl Endpoint {
     #[inline(always)]
-    pub fn live(&self) -> Outcome<&Live> {
+    pub(crate) fn live(&self) -> Outcome<&Live> {
         self.live.get().ok_or(BAD_STATE)
     }
 
     #[inline(always)]
-    pub fn flags(&self) -> u64 {
+    pub(crate) fn flags(&self) -> u64 {
         self.transmit_flags.load(Relaxed)
     }
 
@@ -199,21 +199,21 @@ impl Endpoint {
         Some(locked(&self.setup)).filter(|_| self.live.get().is_none()).ok_or(BAD_STATE)
     }
 
-    pub fn set_address(&self, address: SocketAddr) -> Outcome {
+    pub(crate) fn set_address(&self, address: SocketAddr) -> Outcome {
         self.setting_up().map(|mut setup| setup.address = Some(address))
     }
 
-    pub fn address(&self) -> Outcome<SocketAddr> {
+    pub(crate) fn address(&self) -> Outcome<SocketAddr> {
         let bound = self.live.get().and_then(|live| live.inner.address().ok()?.socket());
         let chosen = || locked(&self.setup).address.filter(|address| self.connected || address.port() != 0);
         bound.or_else(chosen).ok_or(BAD_STATE)
     }
 
-    pub fn take_request(&self) -> Outcome<ConnectionRequest> {
+    pub(crate) fn take_request(&self) -> Outcome<ConnectionRequest> {
         Request::take_identified(locked(&self.setup).request.take().ok_or(BAD_STATE)?)
     }
 
-    pub fn enable(&self) -> Outcome<&Live> {
+    pub(crate) fn enable(&self) -> Outcome<&Live> {
         let Ok(setup) = self.setting_up() else { return self.live() };
         let domain = &self.domain.inner;
         // A direction without a queue is silent, and only its failures come to the one made here.
@@ -265,7 +265,7 @@ impl Drop for Endpoint {
     }
 }
 
-pub static OPS: fi_ops_ep = fi_ops_ep {
+pub(crate) static OPS: fi_ops_ep = fi_ops_ep {
     size: size_of::<fi_ops_ep>(),
     cancel: Some(receive::cancel),
     getopt: Some(getopt),
@@ -297,7 +297,9 @@ fn limit(handle: Fid, name: c_int) -> Outcome<usize> {
 }
 
 entry! {
-    pub fn open(domain: *mut fid_domain, info: *mut fi_info, out: *mut *mut fid_ep, context: *mut c_void) -> c_int {
+    pub(crate) fn open(
+        domain: *mut fid_domain, info: *mut fi_info, out: *mut *mut fid_ep, context: *mut c_void,
+    ) -> c_int {
         let (domain, info) = (Domain::share(domain)?, Description::read(info)?);
         if ![FI_EP_MSG, FI_EP_RDM].contains(&info.ep.type_) {
             return Err(UNSUPPORTED);

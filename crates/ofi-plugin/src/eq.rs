@@ -16,7 +16,7 @@ use crate::fabric::Fabric;
 use crate::info::Description;
 
 /// An endpoint whose events come here.
-pub struct Member {
+pub(crate) struct Member {
     /// Its `fid` and that one's context, as numbers.
     handle: u64,
     context: u64,
@@ -48,9 +48,9 @@ struct Held {
 }
 
 #[repr(C)]
-pub struct Events {
+pub(crate) struct Events {
     head: Head<fid_eq>,
-    pub inner: Arc<dyn EventQueue>,
+    pub(crate) inner: Arc<dyn EventQueue>,
     held: Mutex<Held>,
     fabric: Arc<Fabric>,
 }
@@ -67,7 +67,7 @@ unsafe impl Object for Events {
 
 impl Events {
     /// Opens something whose events come here. No reader sees one before it is a member.
-    pub fn admit<T, F>(
+    pub(crate) fn admit<T, F>(
         &self,
         (head, model): (&Head<F>, Option<Description>),
         open: impl FnOnce() -> Outcome<(EndpointId, T)>,
@@ -81,7 +81,7 @@ impl Events {
     }
 
     /// Forgets a member, and its events that have not been read.
-    pub fn dismiss(&self, id: EndpointId) {
+    pub(crate) fn dismiss(&self, id: EndpointId) {
         let mut held = locked(&self.held);
         held.members.remove(&id);
         held.ready.retain(|entry| match entry {
@@ -90,7 +90,7 @@ impl Events {
         });
     }
 
-    pub fn arm(&self) -> Outcome<bool> {
+    pub(crate) fn arm(&self) -> Outcome<bool> {
         Ok(self.inner.arm()? && locked(&self.held).ready.is_empty())
     }
 
@@ -147,7 +147,9 @@ static OPS: fi_ops_eq = fi_ops_eq {
 };
 
 entry! {
-    pub fn open(fabric: *mut fid_fabric, attr: *mut fi_eq_attr, out: *mut *mut fid_eq, context: *mut c_void) -> c_int {
+    pub(crate) fn open(
+        fabric: *mut fid_fabric, attr: *mut fi_eq_attr, out: *mut *mut fid_eq, context: *mut c_void,
+    ) -> c_int {
         let fabric = Fabric::share(fabric)?;
         check_wait_object(given(attr)?.wait_obj)?;
         let head = Head::new(fid_eq { fid: Events::fid(context), ops: table(&OPS) });
@@ -193,9 +195,9 @@ entry! {
         (out.fid, out.context, out.data) = (pointer(member.handle).cast(), pointer(member.context), 0);
         (out.err, out.prov_errno) = (Errno::from(fault.kind()).0, errors::record(*fault));
         // An entry that is used again still names the last error's data, which is freed here.
-        let has_room = out.err_data_size > 0 && !out.err_data.is_null() && out.err_data != error_data.as_mut_ptr().cast();
+        let reused = out.err_data == error_data.as_mut_ptr().cast();
         *error_data = std::mem::take(data);
-        if !has_room {
+        if reused || out.err_data_size == 0 || out.err_data.is_null() {
             (out.err_data, out.err_data_size) = (error_data.as_mut_ptr().cast(), error_data.len());
             if error_data.is_empty() {
                 out.err_data = std::ptr::null_mut();

@@ -14,16 +14,16 @@ use crate::abi::{locked, put_text};
 
 /// A positive error number.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Errno(pub c_int);
+pub(crate) struct Errno(pub(crate) c_int);
 
-pub type Outcome<T = ()> = Result<T, Errno>;
+pub(crate) type Outcome<T = ()> = Result<T, Errno>;
 
-pub const AGAIN: Errno = Errno(libc::EAGAIN);
-pub const INVALID: Errno = Errno(libc::EINVAL);
-pub const UNSUPPORTED: Errno = Errno(libc::ENOSYS);
-pub const NO_DATA: Errno = Errno(libc::ENODATA);
-pub const BAD_STATE: Errno = Errno(FI_EOPBADSTATE);
-pub const BAD_FLAGS: Errno = Errno(FI_EBADFLAGS);
+pub(crate) const AGAIN: Errno = Errno(libc::EAGAIN);
+pub(crate) const INVALID: Errno = Errno(libc::EINVAL);
+pub(crate) const UNSUPPORTED: Errno = Errno(libc::ENOSYS);
+pub(crate) const NO_DATA: Errno = Errno(libc::ENODATA);
+pub(crate) const BAD_STATE: Errno = Errno(FI_EOPBADSTATE);
+pub(crate) const BAD_FLAGS: Errno = Errno(FI_EBADFLAGS);
 
 impl From<ErrorKind> for Errno {
     fn from(kind: ErrorKind) -> Self {
@@ -75,12 +75,12 @@ impl From<Refused> for Errno {
 }
 
 /// One write, so that the lines of many ranks do not mix.
-pub fn say(message: impl Display) {
+pub(crate) fn say(message: impl Display) {
     let _ = std::io::stderr().write_all(format!("ferrofab: {message}\n").as_bytes());
 }
 
 /// Says why a call failed, if the user has asked libfabric for a log.
-pub fn log(message: impl Display) {
+pub(crate) fn log(message: impl Display) {
     static WANTED: LazyLock<bool> = LazyLock::new(|| std::env::var_os("FI_LOG_LEVEL").is_some());
     if *WANTED {
         say(message);
@@ -92,7 +92,7 @@ static CAUSES: Mutex<VecDeque<(c_int, Fault)>> = Mutex::new(VecDeque::new());
 const CAUSES_KEPT: usize = 1024;
 
 /// The `prov_errno` by which [`explain`] finds `fault`.
-pub fn record(fault: Fault) -> c_int {
+pub(crate) fn record(fault: Fault) -> c_int {
     let mut causes = locked(&CAUSES);
     let number = causes.back().map_or(1, |(last, _)| last % c_int::MAX + 1);
     if causes.len() == CAUSES_KEPT {
@@ -107,7 +107,7 @@ pub fn record(fault: Fault) -> c_int {
 /// # Safety
 ///
 /// `buffer` is null or writable for `len` bytes.
-pub unsafe fn explain(number: c_int, buffer: *mut c_char, len: usize) -> *const c_char {
+pub(crate) unsafe fn explain(number: c_int, buffer: *mut c_char, len: usize) -> *const c_char {
     thread_local!(static TEXT: RefCell<CString> = RefCell::default());
     let cause = locked(&CAUSES).iter().find(|(each, _)| *each == number).map(|(_, fault)| fault.to_string());
     let text = cause.unwrap_or_else(|| "no further cause is known".into());

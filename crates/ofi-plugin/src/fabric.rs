@@ -14,11 +14,11 @@ use crate::getinfo::{fabric_name, offers};
 use crate::{cm, domain, eq};
 
 #[repr(C)]
-pub struct Fabric {
+pub(crate) struct Fabric {
     head: Head<fid_fabric>,
-    pub inner: Arc<dyn ferrofab::Fabric>,
+    pub(crate) inner: Arc<dyn ferrofab::Fabric>,
     /// The version that the program was written for, which decides the size of its structures.
-    pub api_version: u32,
+    pub(crate) api_version: u32,
 }
 
 // SAFETY: it starts with its head.
@@ -37,7 +37,7 @@ static OPS: fi_ops_fabric = fi_ops_fabric {
 };
 
 entry! {
-    pub fn open(attr: *mut fi_fabric_attr, out: *mut *mut fid_fabric, context: *mut c_void) -> c_int {
+    pub(crate) fn open(attr: *mut fi_fabric_attr, out: *mut *mut fid_fabric, context: *mut c_void) -> c_int {
         let (name, api_version) = (text(given(attr)?.name), given(attr)?.api_version);
         let named = |offer: &_| name.as_ref().is_none_or(|name| *name == fabric_name(offer));
         let inner = offers(Hints::new())?.into_iter().find(named).ok_or(NO_DATA)?.open()?;

@@ -41,7 +41,7 @@ const ONE_SIDED: c_int = FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
 const MANY: usize = 1 << 16;
 
 /// The offers of the transport that `FERROFAB_PROVIDER` names, or else of auto.
-pub fn offers(hints: Hints) -> Outcome<Vec<Info>> {
+pub(crate) fn offers(hints: Hints) -> Outcome<Vec<Info>> {
     let named = hints.settings.text(&ferrofab::settings::PROVIDER).to_ascii_lowercase();
     if named.starts_with("ofi") {
         // Its own discovery asks libfabric, and so leads here.
@@ -62,12 +62,16 @@ pub fn offers(hints: Hints) -> Outcome<Vec<Info>> {
 }
 
 /// One name for each offer, since `fi_fabric` is given nothing else.
-pub fn fabric_name(offer: &Info) -> String {
+pub(crate) fn fabric_name(offer: &Info) -> String {
     format!("{}@{}", offer.fabric, offer.device)
 }
 
 /// The addresses of a node and a service, IPv4 first. With no node, `absent` are the hosts.
-pub fn resolve(node: Option<&str>, service: Option<&str>, absent: &[SocketAddr]) -> Outcome<Vec<SocketAddr>> {
+pub(crate) fn resolve(
+    node: Option<&str>,
+    service: Option<&str>,
+    absent: &[SocketAddr],
+) -> Outcome<Vec<SocketAddr>> {
     let mut found = match node {
         Some(node) => Address::resolve(node)?.iter().filter_map(Address::socket).collect(),
         None => absent.to_vec(),
@@ -241,7 +245,7 @@ fn matches(hints: &Description) -> Vec<Description> {
 }
 
 entry! {
-    pub fn getinfo(
+    pub(crate) fn getinfo(
         api: u32, node: *const c_char, service: *const c_char, flags: u64, hints: *const fi_info, out: *mut *mut fi_info,
     ) -> c_int {
         if flags & LAYERING != 0 || api < version(1, 5) {

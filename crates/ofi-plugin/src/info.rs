@@ -11,20 +11,20 @@ use crate::errors::{Errno, INVALID, Outcome};
 
 /// The pointers in the attributes are all null.
 #[derive(Clone, Default)]
-pub struct Description {
-    pub caps: u64,
+pub(crate) struct Description {
+    pub(crate) caps: u64,
     /// The address format.
-    pub format: u32,
-    pub source: Option<SocketAddr>,
-    pub destination: Option<SocketAddr>,
+    pub(crate) format: u32,
+    pub(crate) source: Option<SocketAddr>,
+    pub(crate) destination: Option<SocketAddr>,
     /// A passive endpoint or a connection request, as a number.
-    pub handle: u64,
-    pub fabric_name: Option<String>,
-    pub domain_name: Option<String>,
-    pub tx: fi_tx_attr,
-    pub rx: fi_rx_attr,
-    pub ep: fi_ep_attr,
-    pub domain: fi_domain_attr,
+    pub(crate) handle: u64,
+    pub(crate) fabric_name: Option<String>,
+    pub(crate) domain_name: Option<String>,
+    pub(crate) tx: fi_tx_attr,
+    pub(crate) rx: fi_rx_attr,
+    pub(crate) ep: fi_ep_attr,
+    pub(crate) domain: fi_domain_attr,
 }
 
 // SAFETY: the pointers in its attributes are null, and this side never follows them.
@@ -58,7 +58,7 @@ impl Description {
     /// # Safety
     ///
     /// `info` is null, or an `fi_info` of libfabric 1.17 or later whose parts are null or valid.
-    pub unsafe fn read(info: *const fi_info) -> Outcome<Self> {
+    pub(crate) unsafe fn read(info: *const fi_info) -> Outcome<Self> {
         // SAFETY: the caller's promise covers each part. Of the one that has grown, only the old fields are read.
         unsafe {
             let info = given(info)?;
@@ -95,7 +95,7 @@ impl Description {
 
     /// A copy for the caller of `fi_getinfo`, after which libfabric fills in the provider, or else for one that
     /// knows the provider's `api_version`.
-    pub fn to_c(&self, next: *mut fi_info, api_version: Option<u32>) -> Outcome<*mut fi_info> {
+    pub(crate) fn to_c(&self, next: *mut fi_info, api_version: Option<u32>) -> Outcome<*mut fi_info> {
         let ((src_addr, src_addrlen), (dest_addr, dest_addrlen)) =
             (allocate_address(self.source)?, allocate_address(self.destination)?);
         let fabric = fi_fabric_attr {
@@ -124,13 +124,13 @@ impl Description {
         }])
     }
 
-    pub fn progress(&self) -> fi_progress {
+    pub(crate) fn progress(&self) -> fi_progress {
         // SAFETY: the union's two fields are one integer under two names.
         unsafe { self.domain.__bindgen_anon_1.progress }
     }
 
     /// Whether RMA names virtual addresses and the device's keys.
-    pub fn is_one_sided(&self) -> bool {
+    pub(crate) fn is_one_sided(&self) -> bool {
         self.domain.mr_mode & FI_MR_VIRT_ADDR != 0
     }
 }

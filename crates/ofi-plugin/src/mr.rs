@@ -20,7 +20,7 @@ type Registered = (Range<usize>, Box<Registration>);
 /// What a device has registered, by descriptor. A descriptor is a number and is only a hint, since programs
 /// pass stale ones and those of other regions.
 #[derive(Default)]
-pub struct Registrations {
+pub(crate) struct Registrations {
     known: Mutex<HashMap<u64, Registered>>,
 }
 
@@ -29,13 +29,17 @@ static LAST_DESCRIPTOR: AtomicU64 = AtomicU64::new(0);
 
 /// Whether any descriptor means something. None does where no device registers memory.
 #[inline(always)]
-pub fn has_descriptors() -> bool {
+pub(crate) fn has_descriptors() -> bool {
     LAST_DESCRIPTOR.load(Ordering::Relaxed) > 0
 }
 
 impl Registrations {
     /// The result is valid until its region closes, which `fi_mr(3)` forbids while an operation names it.
-    pub fn covering(&self, descriptor: *mut c_void, range: Range<usize>) -> Option<*const Registration> {
+    pub(crate) fn covering(
+        &self,
+        descriptor: *mut c_void,
+        range: Range<usize>,
+    ) -> Option<*const Registration> {
         let known = has_descriptors().then(|| locked(&self.known))?;
         let (covered, registration) = known.get(&number(descriptor))?;
         (covered.start <= range.start && range.end <= covered.end).then_some(&raw const **registration)
@@ -43,7 +47,7 @@ impl Registrations {
 }
 
 #[repr(C)]
-pub struct Region {
+pub(crate) struct Region {
     head: Head<fid_mr>,
     /// Only a region with a remote right has one.
     window: Mutex<Option<(Arc<dyn Window>, WindowConfig)>>,
@@ -94,7 +98,7 @@ fn window_config(domain: &Domain, access: u64, key: u64) -> Option<WindowConfig>
     (!rights.is_empty()).then_some(config)
 }
 
-pub static OPS: fi_ops_mr =
+pub(crate) static OPS: fi_ops_mr =
     fi_ops_mr { size: size_of::<fi_ops_mr>(), reg: Some(reg), regv: Some(regv), regattr: Some(regattr) };
 
 entry! {

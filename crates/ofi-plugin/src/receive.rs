@@ -15,26 +15,26 @@ use crate::errors::{BAD_FLAGS, BAD_STATE, Errno, INVALID, Outcome};
 use crate::shared::SharedReceive;
 
 /// What the calls without flags may be given as their default.
-pub const DEFAULT_FLAGS: u64 = FI_COMPLETION | FI_MULTI_RECV;
+pub(crate) const DEFAULT_FLAGS: u64 = FI_COMPLETION | FI_MULTI_RECV;
 const FLAGS: u64 = DEFAULT_FLAGS | FI_MORE | FI_RECV | FI_MSG | FI_TAGGED | FI_REMOTE_CQ_DATA;
 
 /// What both kinds of receiver keep.
-pub struct Receiving {
-    pub flags: AtomicU64,
+pub(crate) struct Receiving {
+    pub(crate) flags: AtomicU64,
     /// `FI_OPT_MIN_MULTI_RECV`.
-    pub min_free: AtomicUsize,
+    pub(crate) min_free: AtomicUsize,
     /// By the context that claimed them.
     claimed: Mutex<HashMap<u64, Envelope>>,
 }
 
 impl Receiving {
-    pub fn new(flags: u64) -> Self {
+    pub(crate) fn new(flags: u64) -> Self {
         Self { flags: flags.into(), min_free: 16384.into(), claimed: Mutex::default() }
     }
 }
 
 #[derive(Clone, Copy)]
-pub enum Receiver<'a> {
+pub(crate) enum Receiver<'a> {
     Endpoint(&'a Endpoint),
     Shared(&'a SharedReceive),
 }
@@ -80,14 +80,14 @@ impl<'a> Receiver<'a> {
     ///
     /// As [`Fid::new`].
     #[inline(always)]
-    pub unsafe fn at<F>(handle: *mut F) -> Outcome<Self> {
+    pub(crate) unsafe fn at<F>(handle: *mut F) -> Outcome<Self> {
         // SAFETY: the caller's promise.
         let handle = unsafe { Fid::new(handle) };
         handle.get().map(Self::Endpoint).or_else(|| handle.get().map(Self::Shared)).ok_or(INVALID)
     }
 
     #[inline(always)]
-    pub fn receiving(self) -> &'a Receiving {
+    pub(crate) fn receiving(self) -> &'a Receiving {
         match self {
             Self::Endpoint(endpoint) => &endpoint.receiving,
             Self::Shared(context) => &context.receiving,
@@ -194,35 +194,37 @@ impl<'a> Receiver<'a> {
 }
 
 entry! {
-    pub fn recv(ep: *mut fid_ep, room: Room, len: usize, desc: Desc, source: u64, context: Context) -> isize {
+    pub(crate) fn recv(ep: *mut fid_ep, room: Room, len: usize, desc: Desc, source: u64, context: Context) -> isize {
         Receiver::at(ep)?.recv(one(room, capacity(room, len), desc), untagged(source, context), None)
     }
 
-    pub fn trecv(
+    pub(crate) fn trecv(
         ep: *mut fid_ep, room: Room, len: usize, desc: Desc, source: u64, tag: u64, ignore: u64, context: Context,
     ) -> isize {
         Receiver::at(ep)?.recv(one(room, capacity(room, len), desc), tagged(source, tag, ignore, context), None)
     }
 
-    pub fn recvv(ep: *mut fid_ep, parts: *const iovec, descs: *mut Desc, count: usize, source: u64, context: Context) -> isize {
+    pub(crate) fn recvv(
+        ep: *mut fid_ep, parts: *const iovec, descs: *mut Desc, count: usize, source: u64, context: Context,
+    ) -> isize {
         Receiver::at(ep)?.recv(many(parts, descs, count), untagged(source, context), None)
     }
 
-    pub fn trecvv(
+    pub(crate) fn trecvv(
         ep: *mut fid_ep, parts: *const iovec, descs: *mut Desc, count: usize, source: u64, tag: u64, ignore: u64,
         context: Context,
     ) -> isize {
         Receiver::at(ep)?.recv(many(parts, descs, count), tagged(source, tag, ignore, context), None)
     }
 
-    pub fn recvmsg(ep: *mut fid_ep, msg: *const fi_msg, flags: u64) -> isize {
+    pub(crate) fn recvmsg(ep: *mut fid_ep, msg: *const fi_msg, flags: u64) -> isize {
         let msg = given(msg)?;
         (flags & !FLAGS == 0).then_some(()).ok_or(BAD_FLAGS)?;
         let buffers = many(msg.msg_iov, msg.desc, msg.iov_count);
         Receiver::at(ep)?.recv(buffers, untagged(msg.addr, msg.context), Some(flags))
     }
 
-    pub fn trecvmsg(ep: *mut fid_ep, msg: *const fi_msg_tagged, flags: u64) -> isize {
+    pub(crate) fn trecvmsg(ep: *mut fid_ep, msg: *const fi_msg_tagged, flags: u64) -> isize {
         let (receiver, msg) = (Receiver::at(ep)?, given(msg)?);
         // A peek or a discard has no buffers, whatever the message says.
         let buffers = many(msg.msg_iov, msg.desc, if flags & (FI_PEEK | FI_DISCARD) == 0 { msg.iov_count } else { 0 });
@@ -235,7 +237,7 @@ entry! {
         }
     }
 
-    pub fn cancel(handle: *mut fid, context: Context) -> isize {
+    pub(crate) fn cancel(handle: *mut fid, context: Context) -> isize {
         match Receiver::at(handle)? {
             Receiver::Shared(shared) => shared.cancel(number(context)),
             Receiver::Endpoint(endpoint) => {

@@ -11,19 +11,19 @@ use crate::send::{checked, remote_data};
 
 /// Where an RMA or atomic operation goes, and how.
 #[derive(Clone, Copy)]
-pub struct Target {
-    pub peer: fi_addr_t,
-    pub address: u64,
-    pub key: u64,
+pub(crate) struct Target {
+    pub(crate) peer: fi_addr_t,
+    pub(crate) address: u64,
+    pub(crate) key: u64,
     /// The most bytes that the caller allows there.
-    pub room: usize,
-    pub data: Option<u64>,
-    pub context: Context,
+    pub(crate) room: usize,
+    pub(crate) data: Option<u64>,
+    pub(crate) context: Context,
     /// Without these, the endpoint's own hold.
-    pub flags: Option<u64>,
+    pub(crate) flags: Option<u64>,
 }
 
-pub fn at(peer: fi_addr_t, address: u64, key: u64, context: Context) -> Target {
+pub(crate) fn at(peer: fi_addr_t, address: u64, key: u64, context: Context) -> Target {
     Target { peer, address, key, room: usize::MAX, data: None, context, flags: None }
 }
 
@@ -33,12 +33,12 @@ impl Target {
     }
 
     /// The target of one of the calls that take a message structure.
-    pub fn flagged(self, flags: u64, data: u64) -> Outcome<Self> {
+    pub(crate) fn flagged(self, flags: u64, data: u64) -> Outcome<Self> {
         Ok(Self { data: remote_data(flags, data), flags: Some(checked(flags)?), ..self })
     }
 
     /// The options, and the flags in force.
-    pub fn options(self, endpoint: &Endpoint) -> Outcome<(RmaOptions, u64)> {
+    pub(crate) fn options(self, endpoint: &Endpoint) -> Outcome<(RmaOptions, u64)> {
         let (live, flags) = (endpoint.live()?, self.flags.unwrap_or_else(|| endpoint.flags()));
         let mut window = WindowDescriptor::from_key(self.key);
         // A virtual address is an offset into a window that starts at zero.
@@ -75,7 +75,7 @@ unsafe fn post_copy(ep: *mut fid_ep, bytes: Bytes, len: usize, target: Target) -
     posted.map(|()| 0).map_err(|fault| endpoint.refusal(fault))
 }
 
-pub static OPS: fi_ops_rma = fi_ops_rma {
+pub(crate) static OPS: fi_ops_rma = fi_ops_rma {
     size: size_of::<fi_ops_rma>(),
     read: Some(read),
     readv: Some(with_parts::<false>),

@@ -13,7 +13,7 @@ use crate::receive;
 
 const DELIVERED: u64 = FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE;
 /// What a send, an RMA or an atomic operation may be flagged with.
-pub const FLAGS: u64 = FI_COMPLETION
+pub(crate) const FLAGS: u64 = FI_COMPLETION
     | FI_INJECT
     | FI_MORE
     | FI_FENCE
@@ -22,7 +22,7 @@ pub const FLAGS: u64 = FI_COMPLETION
     | DELIVERED
     | FI_MATCH_COMPLETE;
 
-pub fn checked(flags: u64) -> Outcome<u64> {
+pub(crate) fn checked(flags: u64) -> Outcome<u64> {
     // Programs pass the kind of the operation too, and libfabric's own providers let them.
     let kinds = FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC | FI_SEND | FI_READ | FI_WRITE;
     (flags & !(FLAGS | kinds) == 0).then_some(flags).ok_or(BAD_FLAGS)
@@ -31,7 +31,7 @@ pub fn checked(flags: u64) -> Outcome<u64> {
 impl Endpoint {
     /// Many programs try again without reading a queue, so a post that would block makes progress itself.
     #[cold]
-    pub fn refusal(&self, fault: Fault) -> Errno {
+    pub(crate) fn refusal(&self, fault: Fault) -> Errno {
         if fault.would_block() {
             self.domain.inner.progress();
         }
@@ -40,7 +40,7 @@ impl Endpoint {
 
     /// With `FI_INJECT` the caller's buffer is free at once, so the operation gets a copy.
     #[inline(never)]
-    pub fn outgoing(&self, buffers: Buffers, flags: u64) -> Outcome<Memory> {
+    pub(crate) fn outgoing(&self, buffers: Buffers, flags: u64) -> Outcome<Memory> {
         let memory = buffers.memory(&self.domain)?;
         if flags & FI_INJECT == 0 {
             return Ok(memory);
@@ -112,11 +112,11 @@ unsafe fn post_copy(ep: *mut fid_ep, bytes: *const c_void, len: usize, envelope:
     live.inner.inject(bytes, &options).map(|()| 0).map_err(|fault| endpoint.refusal(fault))
 }
 
-pub fn remote_data(flags: u64, data: u64) -> Option<u64> {
+pub(crate) fn remote_data(flags: u64, data: u64) -> Option<u64> {
     (flags & FI_REMOTE_CQ_DATA != 0).then_some(data)
 }
 
-pub static MESSAGE_OPS: fi_ops_msg = fi_ops_msg {
+pub(crate) static MESSAGE_OPS: fi_ops_msg = fi_ops_msg {
     size: size_of::<fi_ops_msg>(),
     recv: Some(receive::recv),
     recvv: Some(receive::recvv),
@@ -129,7 +129,7 @@ pub static MESSAGE_OPS: fi_ops_msg = fi_ops_msg {
     injectdata: Some(injectdata),
 };
 
-pub static TAGGED_OPS: fi_ops_tagged = fi_ops_tagged {
+pub(crate) static TAGGED_OPS: fi_ops_tagged = fi_ops_tagged {
     size: size_of::<fi_ops_tagged>(),
     recv: Some(receive::trecv),
     recvv: Some(receive::trecvv),

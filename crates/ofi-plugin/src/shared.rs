@@ -16,9 +16,9 @@ use crate::errors::{AGAIN, Outcome, UNSUPPORTED};
 use crate::receive::Receiving;
 
 #[repr(C)]
-pub struct SharedTransmit {
+pub(crate) struct SharedTransmit {
     head: Head<fid_stx>,
-    pub inner: Arc<dyn SharedTransmitContext>,
+    pub(crate) inner: Arc<dyn SharedTransmitContext>,
     _domain: Arc<Domain>,
 }
 
@@ -28,21 +28,21 @@ unsafe impl Object for SharedTransmit {
 }
 
 /// libfabric gives a shared receive context no queue of its own, so it takes that of its first endpoint.
-pub struct Started {
-    pub inner: Arc<dyn SharedReceiveContext>,
+pub(crate) struct Started {
+    pub(crate) inner: Arc<dyn SharedReceiveContext>,
     /// Weak, since a program may close the queue first.
-    pub queue: std::sync::Weak<Queue>,
-    pub silent: [bool; 2],
+    pub(crate) queue: std::sync::Weak<Queue>,
+    pub(crate) silent: [bool; 2],
 }
 
 #[repr(C)]
-pub struct SharedReceive {
+pub(crate) struct SharedReceive {
     head: Head<fid_ep>,
-    pub started: OnceLock<Started>,
+    pub(crate) started: OnceLock<Started>,
     /// The receives that came before any endpoint, with their flags.
     early: Mutex<Vec<(Memory, RecvOptions, u64)>>,
-    pub receiving: Receiving,
-    pub domain: Arc<Domain>,
+    pub(crate) receiving: Receiving,
+    pub(crate) domain: Arc<Domain>,
 }
 
 // SAFETY: it starts with its head.
@@ -68,7 +68,7 @@ impl Started {
 
 impl SharedReceive {
     /// The library's context, which the first call opens.
-    pub fn start(
+    pub(crate) fn start(
         &self,
         reports: &Reports,
         queue: &Arc<dyn CompletionQueue>,
@@ -86,7 +86,7 @@ impl SharedReceive {
         Ok(Arc::clone(&self.started.get_or_init(|| started).inner))
     }
 
-    pub fn recv(&self, memory: Memory, options: RecvOptions, flags: u64) -> Outcome {
+    pub(crate) fn recv(&self, memory: Memory, options: RecvOptions, flags: u64) -> Outcome {
         if let Some(started) = self.started.get() {
             return started.recv(memory, options, flags);
         }
@@ -100,7 +100,7 @@ impl SharedReceive {
     }
 
     /// Before any endpoint there is no queue to report on.
-    pub fn cancel(&self, context: u64) {
+    pub(crate) fn cancel(&self, context: u64) {
         let mut early = locked(&self.early);
         if let Some(started) = self.started.get() {
             started.inner.cancel(context);
@@ -119,7 +119,9 @@ impl Drop for SharedReceive {
 }
 
 entry! {
-    pub fn open_transmit(domain: *mut fid_domain, attr: *mut fi_tx_attr, out: *mut *mut fid_stx, context: *mut c_void) -> c_int {
+    pub(crate) fn open_transmit(
+        domain: *mut fid_domain, attr: *mut fi_tx_attr, out: *mut *mut fid_stx, context: *mut c_void,
+    ) -> c_int {
         let domain = Domain::share(domain)?;
         let depth = attr.as_ref().map(|attr| attr.size).filter(|size| *size > 0);
         let inner = domain.inner.shared_transmit_context(depth.unwrap_or(domain.inner.info().attributes.transmit_depth))?;
@@ -127,7 +129,9 @@ entry! {
         SharedTransmit { head, inner, _domain: domain }.give(out)
     }
 
-    pub fn open_receive(domain: *mut fid_domain, attr: *mut fi_rx_attr, out: *mut *mut fid_ep, context: *mut c_void) -> c_int {
+    pub(crate) fn open_receive(
+        domain: *mut fid_domain, attr: *mut fi_rx_attr, out: *mut *mut fid_ep, context: *mut c_void,
+    ) -> c_int {
         SharedReceive {
             head: endpoint::head(SharedReceive::fid(context)),
             started: OnceLock::new(),

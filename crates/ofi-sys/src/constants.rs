@@ -7,8 +7,8 @@ macro_rules! constants {
         $($(pub const $name: $ty = $value;)*)*
 
         /// Every constant, for the test that compares them with the headers.
-        #[doc(hidden)]
-        pub const CONSTANTS: &[(&str, u64)] = &[$($((stringify!($name), $name as u64)),*),*];
+        #[cfg(test)]
+        pub(crate) const CONSTANTS: &[(&str, u64)] = &[$($((stringify!($name), $name as u64)),*),*];
     };
 }
 
@@ -19,10 +19,10 @@ constants! {
         FI_READ = 1 << 8, FI_WRITE = 1 << 9, FI_RECV = 1 << 10, FI_SEND = 1 << 11, FI_TRANSMIT = 1 << 11,
         FI_REMOTE_READ = 1 << 12, FI_REMOTE_WRITE = 1 << 13,
         FI_MULTI_RECV = 1 << 16, FI_REMOTE_CQ_DATA = 1 << 17, FI_MORE = 1 << 18, FI_PEEK = 1 << 19,
-        FI_TRIGGER = 1 << 20, FI_FENCE = 1 << 21, FI_COMPLETION = 1 << 24, FI_EVENT = 1 << 24, FI_INJECT = 1 << 25,
+        FI_FENCE = 1 << 21, FI_COMPLETION = 1 << 24, FI_INJECT = 1 << 25,
         FI_INJECT_COMPLETE = 1 << 26, FI_TRANSMIT_COMPLETE = 1 << 27, FI_DELIVERY_COMPLETE = 1 << 28,
-        FI_AFFINITY = 1 << 29, FI_COMMIT_COMPLETE = 1 << 30, FI_MATCH_COMPLETE = 1 << 31,
-        FI_LOCAL_COMM = 1 << 51, FI_REMOTE_COMM = 1 << 52, FI_PROV_ATTR_ONLY = 1 << 54,
+        FI_AFFINITY = 1 << 29, FI_MATCH_COMPLETE = 1 << 31,
+        FI_LOCAL_COMM = 1 << 51, FI_REMOTE_COMM = 1 << 52,
         FI_RMA_EVENT = 1 << 56, FI_SOURCE = 1 << 57, FI_DIRECTED_RECV = 1 << 59,
         FI_DISCARD = 1 << 58, FI_CLAIM = 1 << 59, FI_SELECTIVE_COMPLETION = 1 << 59,
         FI_SYNC_ERR = 1 << 58, FI_SYMMETRIC = 1 << 59,
@@ -30,8 +30,8 @@ constants! {
     // Modes.
     u64 { FI_CONTEXT2 = 1 << 52, FI_ASYNC_IOV = 1 << 57, FI_CONTEXT = 1 << 59 }
     u64 {
-        FI_ORDER_RAR = 1, FI_ORDER_RAW = 1 << 1, FI_ORDER_WAW = 1 << 4, FI_ORDER_SAW = 1 << 7, FI_ORDER_SAS = 1 << 8,
-        FI_ORDER_RMA_RAR = 1 << 32, FI_ORDER_RMA_RAW = 1 << 33, FI_ORDER_RMA_WAW = 1 << 35,
+        FI_ORDER_RAW = 1 << 1, FI_ORDER_WAW = 1 << 4, FI_ORDER_SAW = 1 << 7, FI_ORDER_SAS = 1 << 8,
+        FI_ORDER_RMA_RAW = 1 << 33, FI_ORDER_RMA_WAW = 1 << 35,
         FI_ORDER_ATOMIC_RAR = 1 << 36, FI_ORDER_ATOMIC_RAW = 1 << 37,
         FI_ORDER_ATOMIC_WAR = 1 << 38, FI_ORDER_ATOMIC_WAW = 1 << 39,
     }
@@ -52,11 +52,11 @@ constants! {
     c_int { FI_GETOPSFLAG = 2, FI_SETOPSFLAG = 3, FI_GETWAIT = 5, FI_ENABLE = 6, FI_BACKLOG = 7, FI_GETWAITOBJ = 16 }
     c_int { FI_OPT_ENDPOINT = 0, FI_OPT_MIN_MULTI_RECV = 0, FI_OPT_CM_DATA_SIZE = 1 }
     // Events.
-    u32 { FI_NOTIFY = 0, FI_CONNREQ = 1, FI_CONNECTED = 2, FI_SHUTDOWN = 3 }
+    u32 { FI_CONNREQ = 1, FI_CONNECTED = 2, FI_SHUTDOWN = 3 }
     // The errors that are not Linux's own.
     c_int {
         FI_EOTHER = 256, FI_ETOOSMALL = 257, FI_EOPBADSTATE = 258, FI_EAVAIL = 259, FI_EBADFLAGS = 260,
-        FI_ENOEQ = 261, FI_EDOMAIN = 262, FI_ENOCQ = 263, FI_ETRUNC = 265, FI_ENOKEY = 266, FI_ENOAV = 267,
+        FI_ENOEQ = 261, FI_ENOCQ = 263, FI_ETRUNC = 265, FI_ENOKEY = 266, FI_ENOAV = 267,
     }
 }
 

@@ -7,6 +7,8 @@
 #[allow(non_camel_case_types, unsafe_op_in_unsafe_fn, clippy::all, clippy::undocumented_unsafe_blocks)]
 mod bindings;
 mod constants;
+#[cfg(test)]
+mod layout;
 pub mod sockaddr;
 
 pub use bindings::*;

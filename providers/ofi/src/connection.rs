@@ -14,7 +14,7 @@ use crate::object::{AGAIN, Errno, too_large};
 use crate::port::Port;
 use crate::queues::Events;
 
-pub fn check_private_data(network: &Network, data: &[u8]) -> Result<(), Fault> {
+pub(crate) fn check_private_data(network: &Network, data: &[u8]) -> Result<(), Fault> {
     let fits = data.len() <= network.habits.max_private_data;
     fits.then_some(()).ok_or(too_large(&"the private data is longer than max_private_data"))
 }
@@ -29,7 +29,7 @@ enum Phase {
     Ended(Fault),
 }
 
-pub struct Connection {
+pub(crate) struct Connection {
     events: Arc<Events>,
     phase: Phase,
     local: Option<Address>,
@@ -47,11 +47,11 @@ const UNCONNECTED: Fault = too_early(&"the endpoint is not connected");
 const SHUT_DOWN: Fault = too_early(&"the connection was shut down");
 
 impl Connection {
-    pub fn new(events: Arc<Events>, local: Option<Address>) -> Self {
+    pub(crate) fn new(events: Arc<Events>, local: Option<Address>) -> Self {
         Self { events, phase: Phase::New, local, peer: None, held: Vec::new(), polls: 0 }
     }
 
-    pub fn check_up(&self) -> Result<(), Fault> {
+    pub(crate) fn check_up(&self) -> Result<(), Fault> {
         match self.phase {
             Phase::New => Err(UNCONNECTED),
             Phase::Connecting => Err(AGAIN.into()),
@@ -61,12 +61,17 @@ impl Connection {
         }
     }
 
-    pub fn peer(&self) -> Result<Address, Fault> {
+    pub(crate) fn peer(&self) -> Result<Address, Fault> {
         self.peer.clone().ok_or(UNCONNECTED)
     }
 
     /// Keeps the receive at `place` if it is too early to post it, and returns whether it was.
-    pub fn hold(&mut self, place: usize, options: &RecvOptions, limits: &Attributes) -> Result<bool, Fault> {
+    pub(crate) fn hold(
+        &mut self,
+        place: usize,
+        options: &RecvOptions,
+        limits: &Attributes,
+    ) -> Result<bool, Fault> {
         match self.phase {
             Phase::New if self.held.len() == limits.receive_depth => return Err(AGAIN.into()),
             Phase::New => self.held.push((place, *options)),
@@ -76,7 +81,7 @@ impl Connection {
         Ok(self.phase == Phase::New)
     }
 
-    pub fn release(&mut self, place: usize) {
+    pub(crate) fn release(&mut self, place: usize) {
         self.held.retain(|held| held.0 != place);
     }
 }
@@ -110,7 +115,7 @@ impl Port {
         Ok(())
     }
 
-    pub fn connect(&mut self, shared: &Shared, address: &Address, data: &[u8]) -> Result<()> {
+    pub(crate) fn connect(&mut self, shared: &Shared, address: &Address, data: &[u8]) -> Result<()> {
         let description = shared.network.at(self.unused()?.local.as_ref(), Some(address))?;
         shared.network.check_reachable(address)?;
         check_private_data(&shared.network, data)?;
@@ -122,7 +127,13 @@ impl Port {
         self.begin(shared, description, address.clone(), start)
     }
 
-    pub fn accept(&mut self, shared: &Shared, request: Request, peer: Address, data: &[u8]) -> Result<()> {
+    pub(crate) fn accept(
+        &mut self,
+        shared: &Shared,
+        request: Request,
+        peer: Address,
+        data: &[u8],
+    ) -> Result<()> {
         self.unused()?;
         check_private_data(&shared.network, data)?;
         // SAFETY: the endpoint is open, and libfabric copies the data.
@@ -130,7 +141,7 @@ impl Port {
         request.take(|description| self.begin(shared, description, peer, start))
     }
 
-    pub fn shutdown(&mut self, shared: &Shared) -> Result<()> {
+    pub(crate) fn shutdown(&mut self, shared: &Shared) -> Result<()> {
         let connection = self.connection.as_mut().ok_or(UNCONNECTED)?;
         match connection.phase {
             Phase::New | Phase::Connecting => return Err(UNCONNECTED.into()),
@@ -142,7 +153,7 @@ impl Port {
     }
 
     /// Reading an event queue is a system call, so a connection that is up does it now and then, unless `fully`.
-    pub fn tend_connection(&mut self, shared: &Shared, fully: bool) {
+    pub(crate) fn tend_connection(&mut self, shared: &Shared, fully: bool) {
         let Some(connection) = &mut self.connection else { return };
         connection.polls = (connection.polls + 1) % 64;
         match (connection.phase, &self.link) {

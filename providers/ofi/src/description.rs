@@ -11,8 +11,8 @@ use crate::library::Library;
 use crate::object::{Errno, Object, outcome};
 
 /// One `fi_info`, which does not change.
-pub struct Description {
-    pub library: &'static Library,
+pub(crate) struct Description {
+    pub(crate) library: &'static Library,
     ptr: NonNull<fi_info>,
 }
 
@@ -24,7 +24,7 @@ unsafe impl Sync for Description {}
 /// Reads a field of one of a description's parts. Older versions have shorter parts, so none is borrowed whole.
 macro_rules! fields {
     ($($name:ident: $ty:ty = $part:ident.$field:ident;)*) => {$(
-        pub fn $name(&self) -> $ty {
+        pub(crate) fn $name(&self) -> $ty {
             // SAFETY: libfabric's descriptions have every part, and 1.17 has this field.
             unsafe { (*self.info().$part).$field }
         }
@@ -35,15 +35,15 @@ impl Description {
     /// # Safety
     ///
     /// `ptr` is null, or a description from `library` that nobody else frees.
-    pub unsafe fn own(library: &'static Library, ptr: *mut fi_info) -> Option<Self> {
+    pub(crate) unsafe fn own(library: &'static Library, ptr: *mut fi_info) -> Option<Self> {
         NonNull::new(ptr).map(|ptr| Self { library, ptr })
     }
 
-    pub fn ptr(&self) -> *mut fi_info {
+    pub(crate) fn ptr(&self) -> *mut fi_info {
         self.ptr.as_ptr()
     }
 
-    pub fn info(&self) -> &fi_info {
+    pub(crate) fn info(&self) -> &fi_info {
         // SAFETY: this owns it.
         unsafe { self.ptr.as_ref() }
     }
@@ -64,7 +64,7 @@ impl Description {
     }
 
     /// The provider's, the fabric's and the domain's.
-    pub fn names(&self) -> [String; 3] {
+    pub(crate) fn names(&self) -> [String; 3] {
         // SAFETY: each is null or a C string.
         let text =
             |name: *mut c_char| (!name.is_null()).then(|| unsafe { CStr::from_ptr(name) }.to_string_lossy());
@@ -73,18 +73,18 @@ impl Description {
     }
 
     /// Whether the entries of completion queues end with a tag.
-    pub fn has_tags(&self) -> bool {
+    pub(crate) fn has_tags(&self) -> bool {
         self.info().caps & FI_TAGGED != 0
     }
 
     /// Whether a peer can fill the memory of a read after the reader has closed. On shm, which efa and lnx use
     /// within a host, the peer writes into the reader's process whenever it next makes progress.
-    pub fn reads_outlive_endpoints(&self) -> bool {
+    pub(crate) fn reads_outlive_endpoints(&self) -> bool {
         self.names()[0].split(';').any(|layer| ["shm", "efa", "lnx"].contains(&layer))
     }
 
     /// What `bytes` mean in this description's format.
-    pub fn address(&self, bytes: &[u8]) -> Result<Address> {
+    pub(crate) fn address(&self, bytes: &[u8]) -> Result<Address> {
         let formats = [FI_SOCKADDR, FI_SOCKADDR_IN, FI_SOCKADDR_IN6, FI_SOCKADDR_IP];
         let socket = sockaddr::decode(bytes).filter(|_| formats.contains(&self.info().addr_format));
         socket.map_or_else(|| Address::opaque(bytes), |socket| Ok(socket.into()))
@@ -98,19 +98,19 @@ impl Description {
         self.address(if ptr.is_null() { &[] } else { unsafe { std::slice::from_raw_parts(ptr.cast(), len) } })
     }
 
-    pub fn source(&self) -> Result<Address> {
+    pub(crate) fn source(&self) -> Result<Address> {
         // SAFETY: an address of a description is null or has its stated length.
         unsafe { self.stored(self.info().src_addr, self.info().src_addrlen) }
     }
 
     /// Where `request` came from. Its own format may be unset.
-    pub fn origin_of(&self, request: &Self) -> Result<Address> {
+    pub(crate) fn origin_of(&self, request: &Self) -> Result<Address> {
         // SAFETY: as for the source.
         unsafe { self.stored(request.info().dest_addr, request.info().dest_addrlen) }
     }
 
     /// A copy with these addresses.
-    pub fn between(&self, source: &Address, destination: Option<&Address>) -> Result<Self> {
+    pub(crate) fn between(&self, source: &Address, destination: Option<&Address>) -> Result<Self> {
         let exhausted = || Error::new(ErrorKind::Exhausted, "libfabric could not copy a description");
         // SAFETY: the copy is new, and frees its addresses with `free`.
         unsafe {
@@ -132,7 +132,7 @@ impl Description {
         }
     }
 
-    pub fn open_fabric(self: &Arc<Self>) -> Result<Object<fid_fabric>, Errno> {
+    pub(crate) fn open_fabric(self: &Arc<Self>) -> Result<Object<fid_fabric>, Errno> {
         let (open, attr) = (self.library.fabric, self.info().fabric_attr);
         // SAFETY: the attributes are libfabric's own, and the fabric keeps them for itself and for its domains.
         unsafe { Object::open(self.clone(), |out| outcome(open(attr, out, null_mut()) as isize)) }
@@ -148,7 +148,7 @@ impl Drop for Description {
 
 /// An address as libfabric takes it, and its length. libfabric reads as much as its format has, whatever it was
 /// given, so zeros follow.
-pub fn encode(address: &Address) -> ([u8; 2 * Address::MAX_BYTES], usize) {
+pub(crate) fn encode(address: &Address) -> ([u8; 2 * Address::MAX_BYTES], usize) {
     let bytes = address.socket().map(sockaddr::encode);
     let bytes = bytes.as_deref().or(address.as_opaque()).unwrap_or_default();
     let mut padded = [0; 2 * Address::MAX_BYTES];

@@ -21,33 +21,33 @@ use crate::region::Registrar;
 use crate::{endpoint, transmit, vector, window};
 
 #[derive(Default)]
-pub struct State {
-    pub ports: Slab<Port>,
+pub(crate) struct State {
+    pub(crate) ports: Slab<Port>,
     sleepers: Vec<Arc<Bell>>,
 }
 
-pub struct Shared {
+pub(crate) struct Shared {
     state: Mutex<State>,
-    pub network: Arc<Network>,
-    pub registrar: Registrar,
+    pub(crate) network: Arc<Network>,
+    pub(crate) registrar: Registrar,
     /// Holds the descriptors of every endpoint's queues.
-    pub poller: Poller,
+    pub(crate) poller: Poller,
 }
 
 impl Shared {
-    pub fn lock(&self) -> MutexGuard<'_, State> {
+    pub(crate) fn lock(&self) -> MutexGuard<'_, State> {
         locked(&self.state)
     }
 
     /// For what libfabric's descriptors may not announce, such as a post or a new queue. Sleepers look again.
-    pub fn enter<R>(&self, change: impl FnOnce(&mut State) -> R) -> R {
+    pub(crate) fn enter<R>(&self, change: impl FnOnce(&mut State) -> R) -> R {
         let mut state = self.lock();
         let result = change(&mut state);
         state.sleepers.drain(..).for_each(|bell| bell.ring());
         result
     }
 
-    pub fn as_sources(self: &Arc<Self>) -> Sources<()> {
+    pub(crate) fn as_sources(self: &Arc<Self>) -> Sources<()> {
         [Arc::clone(self) as Arc<dyn Source<()>>].into_iter().collect()
     }
 }
@@ -77,8 +77,8 @@ impl Source<()> for Shared {
 }
 
 /// What the domain's handles hold. The progress thread ends with the last of them.
-pub struct Owner {
-    pub shared: Arc<Shared>,
+pub(crate) struct Owner {
+    pub(crate) shared: Arc<Shared>,
     thread: Option<(Arc<Watched<()>>, JoinHandle<()>)>,
 }
 
@@ -91,7 +91,7 @@ impl Drop for Owner {
     }
 }
 
-pub fn open(network: &Arc<Network>, config: &DomainConfig) -> Result<Arc<dyn Domain>> {
+pub(crate) fn open(network: &Arc<Network>, config: &DomainConfig) -> Result<Arc<dyn Domain>> {
     let poller = Poller::new().map_err(|error| Error::os("making a descriptor to wait on", error))?;
     let (network, registrar) = (Arc::clone(network), Registrar::open(network)?);
     let shared = Arc::new(Shared { state: Mutex::default(), network, registrar, poller });

@@ -31,7 +31,7 @@ struct EndpointHandle {
     place: Mutex<Option<usize>>,
 }
 
-pub fn open(owner: &Arc<Owner>, config: &EndpointConfig) -> Result<Arc<dyn Endpoint>> {
+pub(crate) fn open(owner: &Arc<Owner>, config: &EndpointConfig) -> Result<Arc<dyn Endpoint>> {
     let (shared, network) = (&owner.shared, &owner.shared.network);
     network.require_type(config.endpoint_type)?;
     if config.shared_transmit.is_some() || config.shared_receive.is_some() {

@@ -18,17 +18,17 @@ use crate::queues::Events;
 use crate::{domain, listener};
 
 /// How long a waiter sleeps when no descriptor would wake it.
-pub const NAP: Duration = Duration::from_millis(1);
+pub(crate) const NAP: Duration = Duration::from_millis(1);
 
 /// What a description does not tell.
 #[derive(Clone, Copy, Default)]
-pub struct Habits {
-    pub has_descriptors: bool,
-    pub max_private_data: usize,
+pub(crate) struct Habits {
+    pub(crate) has_descriptors: bool,
+    pub(crate) max_private_data: usize,
 }
 
 impl Habits {
-    pub fn probe(description: Description, endpoint_type: EndpointType) -> Result<Self> {
+    pub(crate) fn probe(description: Description, endpoint_type: EndpointType) -> Result<Self> {
         let info = Info::new("", "", description.source()?, |_| unreachable!("nobody else sees this offer"));
         let mut network =
             Network::new(info, description.into(), Self { has_descriptors: true, ..Self::default() })?;
@@ -49,11 +49,11 @@ impl Habits {
 }
 
 /// What the handles of one fabric share.
-pub struct Network {
+pub(crate) struct Network {
     /// Its capabilities and limits are libfabric's own, and every post is checked against them.
-    pub info: Info,
-    pub description: Arc<Description>,
-    pub habits: Habits,
+    pub(crate) info: Info,
+    pub(crate) description: Arc<Description>,
+    pub(crate) habits: Habits,
     fabric: Arc<Object<fid_fabric>>,
     last_id: AtomicU32,
 }
@@ -64,25 +64,29 @@ impl Network {
         Ok(Self { info, description, habits, fabric, last_id: 0.into() })
     }
 
-    pub fn open(info: Info, description: &Arc<Description>, habits: Habits) -> Result<Arc<dyn Fabric>> {
+    pub(crate) fn open(
+        info: Info,
+        description: &Arc<Description>,
+        habits: Habits,
+    ) -> Result<Arc<dyn Fabric>> {
         check_family(&info.address, &description.source()?)?;
         Ok(Arc::new(FabricHandle(Self::new(info, Arc::clone(description), habits)?.into())))
     }
 
-    pub fn new_id(&self) -> EndpointId {
+    pub(crate) fn new_id(&self) -> EndpointId {
         EndpointId(self.last_id.fetch_add(1, Relaxed) % u32::MAX + 1)
     }
 
-    pub fn has_mode(&self, mode: c_int) -> bool {
+    pub(crate) fn has_mode(&self, mode: c_int) -> bool {
         self.description.mr_mode() & mode != 0
     }
 
     /// libfabric's answer to what was not negotiated is undefined, so it is never asked.
-    pub fn require(&self, capability: Capabilities, lack: &'static &'static str) -> Result<(), Fault> {
+    pub(crate) fn require(&self, capability: Capabilities, lack: &'static &'static str) -> Result<(), Fault> {
         if self.info.capabilities.contains(capability) { Ok(()) } else { Err(unclaimed(lack)) }
     }
 
-    pub fn require_type(&self, wanted: EndpointType) -> Result<()> {
+    pub(crate) fn require_type(&self, wanted: EndpointType) -> Result<()> {
         if self.info.endpoint_types.contains(&wanted) {
             return Ok(());
         }
@@ -91,20 +95,23 @@ impl Network {
     }
 
     /// As [`Info::check_reachable`]. libfabric also needs an address of its own family.
-    pub fn check_reachable(&self, address: &Address) -> Result<()> {
+    pub(crate) fn check_reachable(&self, address: &Address) -> Result<()> {
         self.info.check_reachable(address)?;
         check_family(address, &self.info.address)
     }
 
     /// The description of an endpoint at `address`, or else at the fabric's, that may connect to `peer`.
-    pub fn at(&self, address: Option<&Address>, peer: Option<&Address>) -> Result<Description> {
+    pub(crate) fn at(&self, address: Option<&Address>, peer: Option<&Address>) -> Result<Description> {
         let address = address.unwrap_or(&self.info.address);
         check_family(address, &self.info.address)?;
         self.description.between(address, peer)
     }
 
     /// The address that `get` stores, as `fi_getname` does.
-    pub fn name(&self, get: impl FnOnce(*mut c_void, *mut usize) -> Result<usize, Errno>) -> Result<Address> {
+    pub(crate) fn name(
+        &self,
+        get: impl FnOnce(*mut c_void, *mut usize) -> Result<usize, Errno>,
+    ) -> Result<Address> {
         let (mut bytes, mut len) = ([0_u8; Address::MAX_BYTES], Address::MAX_BYTES);
         get(bytes.as_mut_ptr().cast(), &raw mut len).map_err(|code| code.error("giving an address"))?;
         self.description.address(&bytes[..len.min(bytes.len())])
@@ -115,7 +122,7 @@ impl Network {
     }
 
     /// `None` if a waiter may sleep on the descriptor of `queue` for ever, or else for how long it may.
-    pub fn try_wait<T>(&self, queue: &Object<T>) -> Option<Duration> {
+    pub(crate) fn try_wait<T>(&self, queue: &Object<T>) -> Option<Duration> {
         if !self.habits.has_descriptors {
             return Some(NAP);
         }
@@ -128,7 +135,7 @@ impl Network {
         }
     }
 
-    pub fn open_domain(&self) -> Result<Arc<Object<fid_domain>>> {
+    pub(crate) fn open_domain(&self) -> Result<Arc<Object<fid_domain>>> {
         let (fabric, info) = (self.fabric.ptr(), self.description.ptr());
         // SAFETY: the description is of this fabric.
         let opened = unsafe {
@@ -141,7 +148,7 @@ impl Network {
     }
 
     /// A completion queue with room for all that one endpoint can have posted.
-    pub fn open_queue(&self, domain: &Arc<Object<fid_domain>>) -> Result<Object<fid_cq>> {
+    pub(crate) fn open_queue(&self, domain: &Arc<Object<fid_domain>>) -> Result<Object<fid_cq>> {
         let size = self.description.transmit_depth().saturating_add(self.description.receive_depth());
         let (format, wait_obj) = (
             if self.description.has_tags() { FI_CQ_FORMAT_TAGGED } else { FI_CQ_FORMAT_DATA },
@@ -156,7 +163,7 @@ impl Network {
         opened.map_err(|code| code.error("opening a completion queue"))
     }
 
-    pub fn open_events(&self) -> Result<Object<fid_eq>> {
+    pub(crate) fn open_events(&self) -> Result<Object<fid_eq>> {
         let (fabric, mut attr) =
             (self.fabric.ptr(), fi_eq_attr { wait_obj: self.wait_object(), ..Default::default() });
         // SAFETY: the fabric is open, and the attributes are whole.
@@ -167,7 +174,7 @@ impl Network {
         opened.map_err(|code| code.error("opening an event queue"))
     }
 
-    pub fn open_listener(&self, description: &Arc<Description>) -> Result<Object<fid_pep>> {
+    pub(crate) fn open_listener(&self, description: &Arc<Description>) -> Result<Object<fid_pep>> {
         let fabric = self.fabric.ptr();
         // SAFETY: the description is of this fabric. The listener keeps it, since some providers point into it.
         let opened = unsafe {

@@ -14,28 +14,28 @@ type GetInfo =
     unsafe extern "C" fn(u32, *const c_char, *const c_char, u64, *const fi_info, *mut *mut fi_info) -> c_int;
 
 /// The few functions that libfabric exports. It is never unloaded, since its providers leave threads and hooks.
-pub struct Library {
-    pub path: String,
-    pub api: u32,
+pub(crate) struct Library {
+    pub(crate) path: String,
+    pub(crate) api: u32,
     getinfo: GetInfo,
-    pub dupinfo: unsafe extern "C" fn(*const fi_info) -> *mut fi_info,
-    pub freeinfo: unsafe extern "C" fn(*mut fi_info),
-    pub fabric: unsafe extern "C" fn(*mut fi_fabric_attr, *mut *mut fid_fabric, *mut c_void) -> c_int,
+    pub(crate) dupinfo: unsafe extern "C" fn(*const fi_info) -> *mut fi_info,
+    pub(crate) freeinfo: unsafe extern "C" fn(*mut fi_info),
+    pub(crate) fabric: unsafe extern "C" fn(*mut fi_fabric_attr, *mut *mut fid_fabric, *mut c_void) -> c_int,
 }
 
 /// What a provider must have to be offered.
 #[derive(Clone, Copy, Default)]
-pub struct Demands {
-    pub ep_type: fi_ep_type,
-    pub caps: u64,
-    pub order: u64,
-    pub op_flags: u64,
+pub(crate) struct Demands {
+    pub(crate) ep_type: fi_ep_type,
+    pub(crate) caps: u64,
+    pub(crate) order: u64,
+    pub(crate) op_flags: u64,
     /// Whether `FI_MR_LOCAL` is acceptable.
-    pub registers: bool,
+    pub(crate) registers: bool,
 }
 
 impl Library {
-    pub fn load(path: &str) -> Result<&'static Self> {
+    pub(crate) fn load(path: &str) -> Result<&'static Self> {
         static LOADED: Mutex<Vec<&'static Library>> = Mutex::new(Vec::new());
         let mut loaded = locked(&LOADED);
         if let Some(library) = loaded.iter().find(|library| library.path == path) {
@@ -76,7 +76,7 @@ impl Library {
     }
 
     /// The offers of the provider `name`, or of all for an empty name, under the modes that are honoured here.
-    pub fn find(&'static self, name: &str, demands: Demands) -> Vec<Description> {
+    pub(crate) fn find(&'static self, name: &str, demands: Demands) -> Vec<Description> {
         let Ok(name) = CString::new(name) else { return Vec::new() };
         let (mut list, mut found) = (null_mut(), Vec::new());
         // SAFETY: a copy of null is a zeroed description with every part, and it frees the name with itself. Only

@@ -47,7 +47,7 @@ struct Listener {
     this: Weak<Self>,
 }
 
-pub fn open(
+pub(crate) fn open(
     network: &Arc<Network>,
     address: Option<&Address>,
     queue: Arc<Events>,
@@ -122,14 +122,14 @@ impl Drop for ListenerHandle {
     }
 }
 
-pub struct Request {
+pub(crate) struct Request {
     listener: Weak<Listener>,
     place: Option<usize>,
 }
 
 impl Request {
     /// The request behind `pending`, if it came to a listener of `network`.
-    pub fn of(network: &Arc<Network>, pending: Box<dyn PendingConnection>) -> Result<Self> {
+    pub(crate) fn of(network: &Arc<Network>, pending: Box<dyn PendingConnection>) -> Result<Self> {
         let belongs = |it: &Self| it.listener.upgrade().is_none_or(|it| Arc::ptr_eq(&it.network, network));
         let request = (pending as Box<dyn Any>).downcast().ok().map(|request| *request).filter(belongs);
         request.ok_or_else(|| Error::new(ErrorKind::InvalidArgument, "the request came to another fabric"))
@@ -145,7 +145,7 @@ impl Request {
     }
 
     /// Has `accept` open an endpoint from the request. If that fails, nothing says whose the handle is, so it is left.
-    pub fn take(mut self, accept: impl FnOnce(Description) -> Result<()>) -> Result<()> {
+    pub(crate) fn take(mut self, accept: impl FnOnce(Description) -> Result<()>) -> Result<()> {
         self.answer(|_, _, description| accept(description))
     }
 }

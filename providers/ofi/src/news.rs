@@ -7,7 +7,7 @@ use crate::fabric::Network;
 use crate::object::{Errno, Object};
 
 /// An entry of an event queue.
-pub enum News {
+pub(crate) enum News {
     Request(Description, Vec<u8>),
     Connected(Vec<u8>),
     Shutdown,
@@ -15,7 +15,7 @@ pub enum News {
     Other,
 }
 
-pub fn next_event(network: &Network, events: &Object<fid_eq>) -> Option<News> {
+pub(crate) fn next_event(network: &Network, events: &Object<fid_eq>) -> Option<News> {
     const HEAD: usize = size_of::<fi_eq_cm_entry>();
     let (eq, room) = (events.ptr(), HEAD + network.habits.max_private_data.max(256));
     let (mut kind, mut bytes) = (0, vec![0_u64; room.div_ceil(8)]);

@@ -23,17 +23,17 @@ macro_rules! call {
 
 /// A positive error number of libfabric's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Errno(pub c_int);
+pub(crate) struct Errno(pub(crate) c_int);
 
-pub const AGAIN: Errno = Errno(libc::EAGAIN);
+pub(crate) const AGAIN: Errno = Errno(libc::EAGAIN);
 
-pub fn outcome(returned: isize) -> Result<usize, Errno> {
+pub(crate) fn outcome(returned: isize) -> Result<usize, Errno> {
     usize::try_from(returned).map_err(|_| Errno(returned.unsigned_abs() as c_int))
 }
 
 impl Errno {
     /// An error of a set-up call, which was doing `what`.
-    pub fn error(self, what: &str) -> Error {
+    pub(crate) fn error(self, what: &str) -> Error {
         let what = format!("libfabric failed at {what}");
         let error = match self.0 {
             FI_EOTHER.. => Error::new(Fault::from(self).kind(), format!("{what}: error {}", self.0)),
@@ -64,24 +64,24 @@ impl From<Errno> for Fault {
     }
 }
 
-pub const fn invalid(reason: &'static &'static str) -> Fault {
+pub(crate) const fn invalid(reason: &'static &'static str) -> Fault {
     Fault::new(ErrorKind::InvalidArgument, reason)
 }
 
-pub const fn too_large(reason: &'static &'static str) -> Fault {
+pub(crate) const fn too_large(reason: &'static &'static str) -> Fault {
     Fault::new(ErrorKind::TooLarge, reason)
 }
 
-pub const fn unclaimed(reason: &'static &'static str) -> Fault {
+pub(crate) const fn unclaimed(reason: &'static &'static str) -> Fault {
     Fault::new(ErrorKind::Unsupported, reason)
 }
 
-pub fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub(crate) fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// An open object, which starts with a `fid`. It keeps what it was made from until it has closed.
-pub struct Object<T> {
+pub(crate) struct Object<T> {
     ptr: NonNull<T>,
     open: bool,
     parent: Arc<dyn Any + Send + Sync>,
@@ -98,7 +98,7 @@ impl<T> Object<T> {
     /// # Safety
     ///
     /// If `open` succeeds, that is a new object of libfabric's which needs nothing but `parent` to stay open.
-    pub unsafe fn open(
+    pub(crate) unsafe fn open(
         parent: Arc<dyn Any + Send + Sync>,
         open: impl FnOnce(*mut *mut T) -> Result<usize, Errno>,
     ) -> Result<Self, Errno> {
@@ -107,29 +107,29 @@ impl<T> Object<T> {
         Ok(Self { ptr: NonNull::new(ptr).ok_or(Errno(FI_EOTHER))?, open: true, parent })
     }
 
-    pub fn ptr(&self) -> *mut T {
+    pub(crate) fn ptr(&self) -> *mut T {
         self.ptr.as_ptr()
     }
 
-    pub fn fid(&self) -> *mut fid {
+    pub(crate) fn fid(&self) -> *mut fid {
         self.ptr().cast()
     }
 
     /// # Safety
     ///
     /// `other` is of the same fabric, and is not closed before this.
-    pub unsafe fn bind<U>(&self, other: &Object<U>, flags: u64) -> Result<(), Errno> {
+    pub(crate) unsafe fn bind<U>(&self, other: &Object<U>, flags: u64) -> Result<(), Errno> {
         // SAFETY: both are open, and the caller keeps `other` so.
         unsafe { call!(self.fid() => ops.bind(self.fid(), other.fid(), flags)) }.map(drop)
     }
 
-    pub fn enable(&self) -> Result<(), Errno> {
+    pub(crate) fn enable(&self) -> Result<(), Errno> {
         // SAFETY: it is open, and the command has no argument.
         unsafe { call!(self.fid() => ops.control(self.fid(), FI_ENABLE, null_mut())) }.map(drop)
     }
 
     /// The descriptor of a queue that was opened with `FI_WAIT_FD`.
-    pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+    pub(crate) fn descriptor(&self) -> Option<BorrowedFd<'_>> {
         let mut fd: c_int = -1;
         // SAFETY: for such a queue the command stores one descriptor, which lasts as long as the queue.
         unsafe {
@@ -140,7 +140,7 @@ impl<T> Object<T> {
 
     /// After `false`, libfabric may still use the memory that the object was lent.
     #[must_use]
-    pub fn close(mut self) -> bool {
+    pub(crate) fn close(mut self) -> bool {
         self.release()
     }
 

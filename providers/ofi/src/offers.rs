@@ -141,7 +141,7 @@ fn narrow(mut offers: Vec<Info>, hints: &Hints) -> Result<Vec<Info>> {
 }
 
 /// The offers of libfabric's providers `names`, in that order. An empty name stands for all, in libfabric's order.
-pub fn discover(library: &'static Library, names: &[String], hints: &Hints) -> Result<Vec<Info>> {
+pub(crate) fn discover(library: &'static Library, names: &[String], hints: &Hints) -> Result<Vec<Info>> {
     let (mut offers, mut failure) = (Vec::new(), None);
     for (name, endpoint_type) in
         names.iter().flat_map(|name| [(name, EndpointType::Rdm), (name, EndpointType::Msg)])

@@ -12,7 +12,7 @@ use crate::object::{invalid, too_large};
 use crate::region::Region;
 
 /// What becomes of an operation when libfabric reports it.
-pub enum Fate {
+pub(crate) enum Fate {
     Reported,
     /// Reported only if it fails.
     Silent,
@@ -25,23 +25,23 @@ pub enum Fate {
     Forgotten,
 }
 
-pub struct Pending {
+pub(crate) struct Pending {
     /// Declared before the memory that they cover, so that they are closed first.
-    pub regions: Vec<Region>,
+    pub(crate) regions: Vec<Region>,
     /// The bytes of an inject or the operands of an atomic.
-    pub copy: Memory,
+    pub(crate) copy: Memory,
     /// As it will be reported, but for what only the end tells.
-    pub completion: Completion,
-    pub counted: Counted,
-    pub fate: Fate,
+    pub(crate) completion: Completion,
+    pub(crate) counted: Counted,
+    pub(crate) fate: Fate,
     /// Whether this side asked libfabric to cancel it.
-    pub cancelled: bool,
+    pub(crate) cancelled: bool,
     /// Its place among the endpoint's posts.
-    pub number: u64,
+    pub(crate) number: u64,
 }
 
 impl Pending {
-    pub fn new(completion: Completion, counted: Counted, fate: Fate) -> Self {
+    pub(crate) fn new(completion: Completion, counted: Counted, fate: Fate) -> Self {
         Self {
             regions: Vec::new(),
             copy: Memory::empty(),
@@ -54,12 +54,12 @@ impl Pending {
     }
 
     /// Whether libfabric writes its memory.
-    pub fn fills(&self) -> bool {
+    pub(crate) fn fills(&self) -> bool {
         self.counted.intersects(Counted::RECV | Counted::READ)
     }
 
     /// Whether its memory suits it.
-    pub fn check(&self, limits: &Attributes) -> Result<(), Fault> {
+    pub(crate) fn check(&self, limits: &Attributes) -> Result<(), Fault> {
         let Completion { memory, len, .. } = &self.completion;
         let gets_home = if self.fills() { memory.is_raw() } else { memory.is_disposable() };
         Err(match self.fate {
@@ -90,8 +90,8 @@ impl Drop for Context {
 }
 
 #[derive(Default)]
-pub struct Operations {
-    pub pending: Slab<Pending>,
+pub(crate) struct Operations {
+    pub(crate) pending: Slab<Pending>,
     /// One for each place of the slab.
     contexts: Vec<Context>,
     /// A context from libfabric is looked up and never followed, since some failures bring one of its own.
@@ -100,7 +100,7 @@ pub struct Operations {
 }
 
 impl Operations {
-    pub fn insert(&mut self, mut pending: Pending) -> usize {
+    pub(crate) fn insert(&mut self, mut pending: Pending) -> usize {
         self.posted += 1;
         pending.number = self.posted;
         let place = self.pending.insert(pending);
@@ -112,11 +112,11 @@ impl Operations {
         place
     }
 
-    pub fn context(&self, place: usize) -> *mut c_void {
+    pub(crate) fn context(&self, place: usize) -> *mut c_void {
         self.contexts[place].0.as_ptr().cast()
     }
 
-    pub fn find(&self, context: *mut c_void) -> Option<usize> {
+    pub(crate) fn find(&self, context: *mut c_void) -> Option<usize> {
         self.places.get(&context.addr()).copied().filter(|place| self.pending.contains(*place))
     }
 }

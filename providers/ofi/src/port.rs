@@ -22,10 +22,10 @@ use crate::window::{Exposure, Mapping};
 
 /// libfabric's objects, in the order in which they close. No other endpoint shares the queues, so nothing that
 /// libfabric reports can outlive the operation or the endpoint that it names.
-pub struct Link {
-    pub endpoint: Object<fid_ep>,
+pub(crate) struct Link {
+    pub(crate) endpoint: Object<fid_ep>,
     queue: Object<fid_cq>,
-    pub events: Option<Object<fid_eq>>,
+    pub(crate) events: Option<Object<fid_eq>>,
     description: Arc<Description>,
 }
 
@@ -35,30 +35,30 @@ impl Link {
     }
 }
 
-pub struct Port {
-    pub id: EndpointId,
+pub(crate) struct Port {
+    pub(crate) id: EndpointId,
     /// A MSG endpoint has none until it connects or accepts. It is dropped before all that libfabric was lent.
-    pub link: Option<Link>,
-    pub operations: Operations,
-    pub vector: Option<Arc<Vector>>,
-    pub connection: Option<Connection>,
-    pub transmit_queue: Arc<Watched<Completions>>,
-    pub receive_queue: Arc<Watched<Completions>>,
-    pub counters: Vec<(Counted, Arc<Watched<Count>>)>,
+    pub(crate) link: Option<Link>,
+    pub(crate) operations: Operations,
+    pub(crate) vector: Option<Arc<Vector>>,
+    pub(crate) connection: Option<Connection>,
+    pub(crate) transmit_queue: Arc<Watched<Completions>>,
+    pub(crate) receive_queue: Arc<Watched<Completions>>,
+    pub(crate) counters: Vec<(Counted, Arc<Watched<Count>>)>,
     /// The regions that are bound to it.
-    pub windows: Vec<Weak<Exposure>>,
+    pub(crate) windows: Vec<Weak<Exposure>>,
     /// The memory of closed windows, which it may still be using.
-    pub retired: Vec<Arc<Mapping>>,
+    pub(crate) retired: Vec<Arc<Mapping>>,
     /// A post was refused, and no descriptor tells when to try again.
-    pub refused: bool,
+    pub(crate) refused: bool,
     /// The number of the last operation that was cancelled.
-    pub cancelled: u64,
+    pub(crate) cancelled: u64,
 }
 
-pub const CANCELLED: Fault = Fault::new(ErrorKind::Cancelled, &"the receive was cancelled");
+pub(crate) const CANCELLED: Fault = Fault::new(ErrorKind::Cancelled, &"the receive was cancelled");
 
 impl Port {
-    pub fn open_link(&mut self, shared: &Shared, description: Description) -> Result<()> {
+    pub(crate) fn open_link(&mut self, shared: &Shared, description: Description) -> Result<()> {
         let (network, domain) = (&shared.network, &shared.registrar.domain);
         let queue = network.open_queue(domain)?;
         let events = self.connection.as_ref().map(|_| network.open_events()).transpose()?;
@@ -91,7 +91,7 @@ impl Port {
     }
 
     /// Closes libfabric's endpoint, and fails all that it held.
-    pub fn close_link(&mut self, shared: &Shared, fault: Fault) {
+    pub(crate) fn close_link(&mut self, shared: &Shared, fault: Fault) {
         self.read_queue();
         // A provider that was lent memory by regions of this endpoint's needs those closed first.
         if shared.network.has_mode(FI_MR_ENDPOINT) {
@@ -122,17 +122,17 @@ impl Port {
         left.into_iter().for_each(|pending| self.report(pending, Err(fault)));
     }
 
-    pub fn has_injects(&self) -> bool {
+    pub(crate) fn has_injects(&self) -> bool {
         self.operations.pending.iter().any(|(_, pending)| matches!(pending.fate, Fate::Injected))
     }
 
-    pub fn progress(&mut self, shared: &Shared, fully: bool) {
+    pub(crate) fn progress(&mut self, shared: &Shared, fully: bool) {
         self.read_queue();
         self.tend_connection(shared, fully);
     }
 
     /// The longest that a waiter may sleep.
-    pub fn prepare_to_sleep(&mut self, shared: &Shared) -> Option<Duration> {
+    pub(crate) fn prepare_to_sleep(&mut self, shared: &Shared) -> Option<Duration> {
         self.tend_connection(shared, true);
         let (link, network) = (self.link.as_ref()?, &shared.network);
         let events = link.events.as_ref().and_then(|events| network.try_wait(events));
@@ -141,7 +141,7 @@ impl Port {
     }
 
     /// Takes what libfabric has ready. A peer that keeps sending cannot hold the caller here.
-    pub fn read_queue(&mut self) {
+    pub(crate) fn read_queue(&mut self) {
         const BATCH: usize = 16;
         let Some(Link { queue, description, .. }) = &self.link else { return };
         // Entries of the shorter format are spaced differently, so those are read one at a time.
@@ -248,7 +248,7 @@ impl Port {
         self.report(pending, status);
     }
 
-    pub fn report(&self, pending: Pending, status: Result<(), Fault>) {
+    pub(crate) fn report(&self, pending: Pending, status: Result<(), Fault>) {
         let Pending { regions, completion: mut done, counted, fate, .. } = pending;
         drop(regions);
         let address = || self.vector.as_ref()?.address(done.peer?).ok();

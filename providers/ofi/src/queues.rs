@@ -18,49 +18,53 @@ use crate::object::locked;
 const SPIN_TIME: Duration = Duration::from_micros(20);
 
 /// The handle behind `handle`, if it is one of this provider's and `belongs`.
-pub fn own<'a, H: Any>(handle: &'a dyn Any, what: &str, belongs: impl Fn(&H) -> bool) -> Result<&'a H> {
+pub(crate) fn own<'a, H: Any>(
+    handle: &'a dyn Any,
+    what: &str,
+    belongs: impl Fn(&H) -> bool,
+) -> Result<&'a H> {
     let foreign = || Error::new(ErrorKind::InvalidArgument, format!("the {what} belongs elsewhere"));
     handle.downcast_ref().filter(|handle| belongs(handle)).ok_or_else(foreign)
 }
 
 /// A value, and those who wait for it to change.
-pub struct Watched<T> {
+pub(crate) struct Watched<T> {
     value: Mutex<T>,
     waiters: Waiters,
 }
 
 impl<T: Default> Watched<T> {
-    pub fn new() -> Result<Arc<Self>> {
+    pub(crate) fn new() -> Result<Arc<Self>> {
         Ok(Arc::new(Self { value: Mutex::default(), waiters: Waiters::new(SPIN_TIME)? }))
     }
 
-    pub fn change(&self, change: impl FnOnce(&mut T)) {
+    pub(crate) fn change(&self, change: impl FnOnce(&mut T)) {
         change(&mut locked(&self.value));
         self.waiters.ring();
     }
 }
 
 /// A queue or a counter of a domain.
-pub struct Handle<T> {
+pub(crate) struct Handle<T> {
     owner: Arc<Owner>,
     watched: Arc<Watched<T>>,
 }
 
-pub type Completions = VecDeque<Completion>;
+pub(crate) type Completions = VecDeque<Completion>;
 
 #[derive(Default)]
-pub struct Count {
-    pub successes: u64,
-    pub errors: u64,
+pub(crate) struct Count {
+    pub(crate) successes: u64,
+    pub(crate) errors: u64,
     errors_seen: u64,
 }
 
 impl<T: Default + 'static> Handle<T> {
-    pub fn open(owner: &Arc<Owner>) -> Result<Arc<Self>> {
+    pub(crate) fn open(owner: &Arc<Owner>) -> Result<Arc<Self>> {
         Ok(Arc::new(Self { owner: Arc::clone(owner), watched: Watched::new()? }))
     }
 
-    pub fn of(shared: &Arc<Shared>, handle: &dyn Any, what: &str) -> Result<Arc<Watched<T>>> {
+    pub(crate) fn of(shared: &Arc<Shared>, handle: &dyn Any, what: &str) -> Result<Arc<Watched<T>>> {
         Ok(Arc::clone(&own::<Self>(handle, what, |it| Arc::ptr_eq(&it.owner.shared, shared))?.watched))
     }
 
@@ -155,7 +159,7 @@ impl Counter for Handle<Count> {
 }
 
 /// An event queue, as its listeners and endpoints hold it.
-pub struct Events {
+pub(crate) struct Events {
     entries: Arc<Watched<VecDeque<Event>>>,
     sources: Mutex<Vec<Weak<dyn Source<()>>>>,
 }
@@ -163,21 +167,21 @@ pub struct Events {
 struct EventHandle(Arc<Network>, Arc<Events>);
 
 impl Events {
-    pub fn open(network: &Arc<Network>) -> Result<Arc<dyn EventQueue>> {
+    pub(crate) fn open(network: &Arc<Network>) -> Result<Arc<dyn EventQueue>> {
         let events = Self { entries: Watched::new()?, sources: Mutex::default() };
         Ok(Arc::new(EventHandle(Arc::clone(network), events.into())))
     }
 
-    pub fn of(network: &Arc<Network>, handle: &Arc<dyn EventQueue>) -> Result<Arc<Self>> {
+    pub(crate) fn of(network: &Arc<Network>, handle: &Arc<dyn EventQueue>) -> Result<Arc<Self>> {
         Ok(Arc::clone(&own::<EventHandle>(&**handle, "event queue", |it| Arc::ptr_eq(&it.0, network))?.1))
     }
 
-    pub fn push(&self, event: Event) {
+    pub(crate) fn push(&self, event: Event) {
         self.entries.change(|entries| entries.push_back(event));
     }
 
     /// Has reads progress `source`. Domains go before listeners, so that a connection is reported before a request.
-    pub fn serve(&self, source: Weak<dyn Source<()>>, is_domain: bool) {
+    pub(crate) fn serve(&self, source: Weak<dyn Source<()>>, is_domain: bool) {
         let mut sources = locked(&self.sources);
         sources.retain(|each| each.strong_count() > 0 && !each.ptr_eq(&source));
         let place = if is_domain { 0 } else { sources.len() };
@@ -227,7 +231,7 @@ impl EventQueue for EventHandle {
 
 impl Watched<()> {
     /// Keeps `shared` moving until [`stop`](Self::stop).
-    pub fn run(&self, shared: &Arc<Shared>) {
+    pub(crate) fn run(&self, shared: &Arc<Shared>) {
         let look = || {
             shared.progress();
             None::<()>
@@ -237,7 +241,7 @@ impl Watched<()> {
         }
     }
 
-    pub fn stop(&self) {
+    pub(crate) fn stop(&self) {
         self.waiters.signal();
     }
 }

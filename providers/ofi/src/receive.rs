@@ -34,7 +34,7 @@ impl Port {
         Pending::new(done, Counted::RECV, fate)
     }
 
-    pub fn post_receive(
+    pub(crate) fn post_receive(
         &mut self,
         shared: &Shared,
         place: usize,
@@ -62,7 +62,12 @@ impl Port {
         })
     }
 
-    pub fn recv(&mut self, shared: &Shared, memory: Memory, options: &RecvOptions) -> Result<(), Refused> {
+    pub(crate) fn recv(
+        &mut self,
+        shared: &Shared,
+        memory: Memory,
+        options: &RecvOptions,
+    ) -> Result<(), Refused> {
         let pending =
             self.receipt(memory, options, if options.silent { Fate::Silent } else { Fate::Reported });
         let checked = match options.multi {
@@ -111,12 +116,12 @@ impl Port {
         })
     }
 
-    pub fn discard(&mut self, shared: &Shared, claim: Claim) -> Result<(), Fault> {
+    pub(crate) fn discard(&mut self, shared: &Shared, claim: Claim) -> Result<(), Fault> {
         let pending = self.receipt(Memory::empty(), &RecvOptions::new(), Fate::Forgotten);
         self.redeem(shared, claim, pending, FI_DISCARD).map_err(|refused| refused.fault)
     }
 
-    pub fn peek(
+    pub(crate) fn peek(
         &mut self,
         shared: &Shared,
         options: &RecvOptions,
@@ -157,7 +162,7 @@ impl Port {
     }
 
     /// Cancels the oldest unmatched receive whose context and source are `wanted`. Returns whether there was one.
-    pub fn cancel(&mut self, shared: &Shared, wanted: impl Fn(u64, Option<Peer>) -> bool) -> bool {
+    pub(crate) fn cancel(&mut self, shared: &Shared, wanted: impl Fn(u64, Option<Peer>) -> bool) -> bool {
         // The matcher that most providers share after 1.17 follows a wild pointer to cancel a receive that is
         // directed and untagged. tcp has its own.
         let fragile = shared.network.description.library.api > version(1, 17)

@@ -14,10 +14,10 @@ use crate::fabric::Network;
 use crate::object::{Errno, Object, locked};
 use crate::transmit::COPIED;
 
-pub type Region = Object<fid_mr>;
+pub(crate) type Region = Object<fid_mr>;
 
 impl Region {
-    pub fn key(&self) -> u64 {
+    pub(crate) fn key(&self) -> u64 {
         // SAFETY: the region is open.
         unsafe { (*self.ptr()).key }
     }
@@ -32,8 +32,8 @@ impl Region {
 type Issued = Slab<(Range<usize>, Region)>;
 
 /// libfabric's domain, and the memory that it knows.
-pub struct Registrar {
-    pub domain: Arc<Object<fid_domain>>,
+pub(crate) struct Registrar {
+    pub(crate) domain: Arc<Object<fid_domain>>,
     network: Arc<Network>,
     /// Names this domain in a [`Registration`].
     issuer: u64,
@@ -42,11 +42,11 @@ pub struct Registrar {
     copies: OnceLock<Result<Pool>>,
 }
 
-pub const READS: u64 = FI_SEND | FI_WRITE;
-pub const WRITES: u64 = FI_RECV | FI_READ;
+pub(crate) const READS: u64 = FI_SEND | FI_WRITE;
+pub(crate) const WRITES: u64 = FI_RECV | FI_READ;
 
 impl Registrar {
-    pub fn open(network: &Arc<Network>) -> Result<Self> {
+    pub(crate) fn open(network: &Arc<Network>) -> Result<Self> {
         // The top bit keeps these apart from the numbers of the native providers.
         static ISSUERS: AtomicU64 = AtomicU64::new(1 << 63);
         let (domain, issuer) = (network.open_domain()?, ISSUERS.fetch_add(1, Relaxed));
@@ -60,7 +60,7 @@ impl Registrar {
         })
     }
 
-    pub fn count(&self) -> u64 {
+    pub(crate) fn count(&self) -> u64 {
         self.made.load(Relaxed)
     }
 
@@ -71,7 +71,7 @@ impl Registrar {
     ///
     /// The range stays mapped until the region is closed, and may be written if `access` allows that. A region
     /// that is bound is closed before its endpoint.
-    pub unsafe fn region(
+    pub(crate) unsafe fn region(
         &self,
         (ptr, len): (*mut u8, usize),
         access: u64,
@@ -110,7 +110,7 @@ impl Registrar {
     /// # Safety
     ///
     /// As for [`Domain::register`](ferrofab_core::Domain::register).
-    pub unsafe fn register(&self, ptr: *mut u8, len: usize) -> Result<Registration> {
+    pub(crate) unsafe fn register(&self, ptr: *mut u8, len: usize) -> Result<Registration> {
         // A region that belongs to one endpoint is of no use to a whole domain.
         if !self.network.has_mode(FI_MR_LOCAL) || self.network.has_mode(FI_MR_ENDPOINT) || len == 0 {
             return Ok(Registration::default());
@@ -140,7 +140,7 @@ impl Registrar {
     /// # Safety
     ///
     /// As for [`region`](Self::region).
-    pub unsafe fn describe(
+    pub(crate) unsafe fn describe(
         &self,
         segment: Segment<'_>,
         access: u64,
@@ -161,7 +161,7 @@ impl Registrar {
     }
 
     /// A copy of `parts`, which are [`COPIED`] bytes at most, in registered memory if there is some.
-    pub fn copy(&self, parts: &[&[u8]]) -> Buffer {
+    pub(crate) fn copy(&self, parts: &[&[u8]]) -> Buffer {
         // SAFETY: a pool frees its memory only after the registration is released.
         let open = || Pool::new(COPIED, 256, |ptr, len| unsafe { self.register(ptr, len) });
         // Transfers to a peer that stalls may hold the whole pool.

@@ -17,21 +17,21 @@ use crate::region::{READS, WRITES};
 use crate::window::usable_key;
 
 /// The most bytes that are copied for one inject, or for the operands, compare values and results of one atomic.
-pub const COPIED: usize = 3072;
+pub(crate) const COPIED: usize = 3072;
 
 /// Ranges in libfabric's terms.
 #[derive(Default)]
-pub struct Parts {
-    pub ranges: SmallVec<[iovec; 4]>,
-    pub descriptors: SmallVec<[*mut c_void; 4]>,
+pub(crate) struct Parts {
+    pub(crate) ranges: SmallVec<[iovec; 4]>,
+    pub(crate) descriptors: SmallVec<[*mut c_void; 4]>,
 }
 
 /// What a post is made with.
-pub struct Lent {
-    pub endpoint: *mut fid_ep,
-    pub context: *mut c_void,
-    pub memory: Parts,
-    pub copy: Parts,
+pub(crate) struct Lent {
+    pub(crate) endpoint: *mut fid_ep,
+    pub(crate) context: *mut c_void,
+    pub(crate) memory: Parts,
+    pub(crate) copy: Parts,
 }
 
 /// The first `len` bytes of `memory`, as ranges that are not empty.
@@ -48,7 +48,7 @@ fn segments(memory: &Memory, len: usize, written: bool) -> impl Iterator<Item = 
 impl Port {
     /// Calls `post` with the first `completion.len` bytes of the memory of the operation at `place`, which stays
     /// there until libfabric reports it or the endpoint is closed.
-    pub fn lend(
+    pub(crate) fn lend(
         &mut self,
         shared: &Shared,
         place: usize,
@@ -82,7 +82,7 @@ impl Port {
     }
 
     /// Takes `pending`, unless `post` refuses it.
-    pub fn submit(
+    pub(crate) fn submit(
         &mut self,
         pending: Pending,
         post: impl FnOnce(&mut Self, usize) -> Result<(), Fault>,
@@ -155,7 +155,7 @@ impl Port {
         Ok(flags)
     }
 
-    pub fn send(
+    pub(crate) fn send(
         &mut self,
         shared: &Shared,
         payload: Payload<'_>,
@@ -212,7 +212,7 @@ impl Port {
     }
 
     /// A write, or with `fetched` a read of that many bytes.
-    pub fn rma(
+    pub(crate) fn rma(
         &mut self,
         shared: &Shared,
         payload: Payload<'_>,
@@ -271,7 +271,7 @@ impl Port {
         })
     }
 
-    pub fn atomic(
+    pub(crate) fn atomic(
         &mut self,
         shared: &Shared,
         atomic: &Atomic<'_>,
@@ -330,7 +330,7 @@ impl Port {
 }
 
 impl Parts {
-    pub fn lists(&mut self) -> (*const iovec, *mut *mut c_void, usize) {
+    pub(crate) fn lists(&mut self) -> (*const iovec, *mut *mut c_void, usize) {
         // verbs follows the first descriptor of any list, so where there are none there is no list.
         let described = self.descriptors.iter().any(|descriptor| !descriptor.is_null());
         let descriptors = if described { self.descriptors.as_mut_ptr() } else { std::ptr::null_mut() };
@@ -339,7 +339,7 @@ impl Parts {
 }
 
 /// What a send or a write carries.
-pub enum Payload<'a> {
+pub(crate) enum Payload<'a> {
     Lent(Memory),
     Injected(&'a [u8]),
 }
@@ -380,7 +380,7 @@ fn negate(element: &mut [u8], datatype: Datatype) {
     element.copy_from_slice(&bits.to_le_bytes()[..element.len()]);
 }
 
-pub fn atomic_limit(shared: &Shared, op: AtomicOp, datatype: Datatype) -> Option<usize> {
+pub(crate) fn atomic_limit(shared: &Shared, op: AtomicOp, datatype: Datatype) -> Option<usize> {
     let network = &shared.network;
     (network.info.capabilities.contains(Can::ATOMIC) && op.applies_to(datatype)).then_some(())?;
     let (domain, (number, code)) = (shared.registrar.domain.ptr(), numbers(op, datatype));

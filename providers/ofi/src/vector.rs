@@ -30,26 +30,26 @@ impl Entries {
     }
 }
 
-pub struct Vector {
-    pub object: Object<fid_av>,
+pub(crate) struct Vector {
+    pub(crate) object: Object<fid_av>,
     entries: Mutex<Entries>,
 }
 
 impl Vector {
-    pub fn of(shared: &Arc<Shared>, handle: &Arc<dyn AddressVector>) -> Result<Arc<Self>> {
+    pub(crate) fn of(shared: &Arc<Shared>, handle: &Arc<dyn AddressVector>) -> Result<Arc<Self>> {
         let belongs = |it: &VectorHandle| Arc::ptr_eq(&it.0.shared, shared);
         Ok(Arc::clone(&own(&**handle, "address vector", belongs)?.1))
     }
 
-    pub fn target(&self, peer: Peer) -> Result<fi_addr_t, Fault> {
+    pub(crate) fn target(&self, peer: Peer) -> Result<fi_addr_t, Fault> {
         locked(&self.entries).get(peer).map(|entry| entry.1)
     }
 
-    pub fn address(&self, peer: Peer) -> Result<Address, Fault> {
+    pub(crate) fn address(&self, peer: Peer) -> Result<Address, Fault> {
         locked(&self.entries).get(peer).map(|entry| entry.0.clone())
     }
 
-    pub fn peer(&self, source: fi_addr_t) -> Option<Peer> {
+    pub(crate) fn peer(&self, source: fi_addr_t) -> Option<Peer> {
         locked(&self.entries).peers.get(&source).copied()
     }
 
@@ -62,7 +62,7 @@ impl Vector {
     }
 }
 
-pub fn open(owner: &Arc<Owner>) -> Result<Arc<dyn AddressVector>> {
+pub(crate) fn open(owner: &Arc<Owner>) -> Result<Arc<dyn AddressVector>> {
     let (domain, mut attr) =
         (&owner.shared.registrar.domain, fi_av_attr { type_: FI_AV_TABLE, ..Default::default() });
     // SAFETY: the domain is open, and the attributes are whole.

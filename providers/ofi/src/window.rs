@@ -19,7 +19,7 @@ use crate::region::Region;
 /// Closing a region does not stop a peer's write that libfabric has begun, and a registration cache may keep its key
 /// alive. So memory that goes back to safe code is never exposed itself. A closed window's stand-in is kept by
 /// the endpoints that were open then.
-pub struct Mapping(Memory);
+pub(crate) struct Mapping(Memory);
 
 impl Mapping {
     fn copy_of(bytes: &[u8]) -> Result<Self, Fault> {
@@ -53,7 +53,7 @@ impl Drop for Mapping {
 }
 
 /// A window's region. Under `FI_MR_ENDPOINT` its endpoint may close it first.
-pub type Exposure = Mutex<Option<Region>>;
+pub(crate) type Exposure = Mutex<Option<Region>>;
 
 struct Open {
     region: Arc<Exposure>,
@@ -70,7 +70,7 @@ struct WindowHandle {
 const CLOSED: Fault = Fault::new(ErrorKind::WrongState, &"the window is closed");
 
 /// libfabric takes a key of all ones for none, and then never forgets the region. So another stands in for it.
-pub fn usable_key(key: u64) -> u64 {
+pub(crate) fn usable_key(key: u64) -> u64 {
     if key == FI_KEY_NOTAVAIL { u64::from_le_bytes(*b"all ones") } else { key }
 }
 
@@ -126,7 +126,11 @@ fn expose(
     Ok((region, stand_in, descriptor))
 }
 
-pub fn open(owner: &Arc<Owner>, memory: Memory, config: &WindowConfig) -> Result<Arc<dyn Window>, Refused> {
+pub(crate) fn open(
+    owner: &Arc<Owner>,
+    memory: Memory,
+    config: &WindowConfig,
+) -> Result<Arc<dyn Window>, Refused> {
     match expose(owner, &mut owner.shared.lock(), &memory, config) {
         Ok((region, stand_in, descriptor)) => {
             let open = Mutex::new(Some(Open { region, stand_in, memory }));

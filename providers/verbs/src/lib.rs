@@ -18,7 +18,6 @@ mod transport;
 use ferrofab_core::settings::Setting;
 use ferrofab_core::{Hints, Info, Provider, Result};
 
-pub use connect::Pending;
 pub use device::Device;
 pub use transport::VerbsTransport;
 

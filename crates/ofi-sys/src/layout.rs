@@ -3,7 +3,7 @@
 use std::mem::offset_of;
 use std::process::Command;
 
-use ferrofab_ofi_sys::*;
+use crate::*;
 
 /// The last field that 1.17 has. A structure only ever grows, so its offset vouches for those before it.
 macro_rules! ends {
