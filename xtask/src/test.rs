@@ -19,6 +19,9 @@ use crate::{ofi, tally};
 /// A step that takes this long has hung.
 const LIMIT: Duration = Duration::from_secs(20 * 60);
 
+/// Every step builds with these, so that they share their work.
+const BUILD: &str = "--workspace --all-features --profile checked";
+
 /// The hidden chore that runs [`on_device`] in the guest.
 pub const ON_DEVICE: &str = "test-on-device";
 
@@ -39,9 +42,9 @@ pub fn run(parts: &[&str]) -> Result<()> {
     let mut list = Checklist::default();
 
     if parts.contains(&"workspace") {
-        let tests = cargo("test --workspace --all-features --tests --no-fail-fast --exclude ferrofab-verbs");
+        let tests = cargo(&format!("test {BUILD} --tests --no-fail-fast --exclude ferrofab-verbs"));
         list.step("workspace tests", || tests.bounded(LIMIT).run());
-        list.step("doctests", || cargo("test --workspace --all-features --doc").bounded(LIMIT).run());
+        list.step("doctests", || cargo(&format!("test {BUILD} --doc")).bounded(LIMIT).run());
     }
     if parts.contains(&"suite") {
         for provider in workspace.host_providers() {
@@ -53,6 +56,11 @@ pub fn run(parts: &[&str]) -> Result<()> {
     }
     if parts.contains(&"plugin") {
         plugin::test(&mut list, || build()?.binary("fabtest"));
+        list.step("jobs under MPICH 5", || {
+            let Some(prefix) = plugin::conda_prefix()? else { return Ok(()) };
+            let mut jobs = command!(build()?.test("faults")?, "auto::job_");
+            tally::all_ran(&jobs.env("MPIEXEC", prefix.join("bin/mpiexec")).bounded(LIMIT).tee()?)
+        });
     }
     if parts.contains(&"ofi") {
         ofi::on_host(&mut list, || build()?.binary("fabtest"));
@@ -63,9 +71,8 @@ pub fn run(parts: &[&str]) -> Result<()> {
     list.finish()
 }
 
-/// With the features of the workspace's own test run, so that the two share their work.
 fn build() -> Result<Built> {
-    Built::by("--workspace --all-features --bins --tests")
+    Built::by(&format!("{BUILD} --bins --tests"))
 }
 
 fn suite(fabtest: &Path, provider: &str) -> Result<()> {
