@@ -11,14 +11,14 @@ use std::net::{Ipv4Addr, SocketAddr};
 use ferrofab::Hints;
 
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
+type Part = (&'static str, fn() -> Result);
 
 fn main() -> Result {
     if env::var_os(job::RANK).is_some() {
         return job::rank();
     }
     let wanted: Vec<String> = env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
-    let parts: [(&str, fn() -> Result); 3] =
-        [("addresses", addresses), ("job", job::table), ("sim", sim::table)];
+    let parts: [Part; 3] = [("addresses", addresses), ("job", job::table), ("sim", sim::table)];
     for (name, part) in parts {
         if wanted.is_empty() || wanted.iter().any(|word| word.eq_ignore_ascii_case(name)) {
             part()?;

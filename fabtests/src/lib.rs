@@ -35,9 +35,8 @@ mod shared_ctx;
 mod sweep;
 mod unit;
 
-pub use harness::{
-    Case, Failure, Link, Options, Outcome, Pattern, Queue, RmaOperation, Side, Target, Verdict,
-};
+use harness::RmaOperation;
+pub use harness::{Case, Failure, Link, Options, Outcome, Pattern, Queue, Side, Target, Verdict};
 
 /// Every case, in the order that `fabtest run` takes them.
 pub fn cases() -> Vec<Case> {
@@ -51,21 +50,27 @@ pub fn case(name: &str) -> Option<Case> {
     cases().into_iter().find(|case| case.name() == name)
 }
 
-/// Attaches the whole suite to a provider, as one `#[test]` for each case.
+/// Attaches the whole suite to a provider, as a module `conformance` with one `#[test]` for each case. A later
+/// release may add cases.
 ///
 /// The argument is a [`Provider`](ferrofab_core::Provider), or a [`Target`] for one with hints of its own.
 /// So `tests/conformance.rs` can be the one line `fabtest::conformance!(my_crate::MyProvider);`.
 #[macro_export]
 macro_rules! conformance {
     ($provider:expr) => {
-        fn conformance_target() -> $crate::Target {
-            $crate::Target::from($provider)
+        mod conformance {
+            #[allow(unused_imports)]
+            use super::*;
+
+            fn conformance_target() -> $crate::Target {
+                $crate::Target::from($provider)
+            }
+            $crate::__unit! {}
+            $crate::__functional! {}
+            $crate::__sweep! {}
+            $crate::__shared_ctx! {}
+            $crate::__faults! {}
+            $crate::__bench! {}
         }
-        $crate::__unit! {}
-        $crate::__functional! {}
-        $crate::__sweep! {}
-        $crate::__shared_ctx! {}
-        $crate::__faults! {}
-        $crate::__bench! {}
     };
 }

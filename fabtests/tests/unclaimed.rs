@@ -25,7 +25,10 @@ fabtest::conformance!(Modest);
 
 #[test]
 fn a_skip_names_what_is_not_claimed() {
-    let verdict =
-        conformance_target().run(&fabtest::case("FI_RDM").unwrap(), EndpointType::Rdm, &Default::default());
+    let verdict = fabtest::Target::from(Modest).run(
+        &fabtest::case("FI_RDM").unwrap(),
+        EndpointType::Rdm,
+        &Default::default(),
+    );
     assert_eq!(verdict, fabtest::Verdict::Unsupported("modest does not claim rdm endpoints".into()));
 }

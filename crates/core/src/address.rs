@@ -23,7 +23,7 @@ const IPV4: u8 = 4;
 const IPV6: u8 = 6;
 
 impl Address {
-    /// The most bytes that [`to_bytes`](Self::to_bytes) returns.
+    /// The most bytes that [`to_bytes`](Self::to_bytes) returns, in this and every later version.
     pub const MAX_BYTES: usize = 256;
 
     /// An address in a provider's own form.

@@ -1,7 +1,5 @@
 //! Remote atomic operations: which there are, and on what.
 
-use zerocopy::{Immutable, IntoBytes};
-
 use crate::{Access, ErrorKind, Fault};
 
 /// Declares an enum whose numbers travel on the wire, with the list of its values.
@@ -118,18 +116,26 @@ impl AtomicOp {
 }
 
 /// A Rust type that is a [`Datatype`].
-pub trait Element: IntoBytes + Immutable + Copy + sealed::Sealed {
+pub trait Element: Copy + sealed::Sealed {
     /// Which.
     const DATATYPE: Datatype;
 }
 
 mod sealed {
-    pub trait Sealed {}
+    /// It also keeps zerocopy's traits out of the public bounds.
+    pub trait Sealed: Sized {
+        fn bytes(elements: &[Self]) -> &[u8];
+    }
 }
 
 macro_rules! elements {
     ($($ty:ty => $datatype:ident),*) => {$(
-        impl sealed::Sealed for $ty {}
+        impl sealed::Sealed for $ty {
+            #[inline]
+            fn bytes(elements: &[Self]) -> &[u8] {
+                zerocopy::IntoBytes::as_bytes(elements)
+            }
+        }
         impl Element for $ty {
             const DATATYPE: Datatype = Datatype::$datatype;
         }
@@ -162,7 +168,7 @@ impl<'a> Atomic<'a> {
 
     /// An operation that compares.
     pub fn comparing<T: Element>(op: AtomicOp, operands: &'a [T], compare: &'a [T]) -> Self {
-        Self::from_bytes(op, T::DATATYPE, operands.as_bytes(), compare.as_bytes())
+        Self::from_bytes(op, T::DATATYPE, T::bytes(operands), T::bytes(compare))
     }
 
     /// An operation whose type is known only at run time.
@@ -170,14 +176,14 @@ impl<'a> Atomic<'a> {
         Self { op, datatype, operands, compare }
     }
 
-    /// Whether [`Access::WORD_ATOMIC`](crate::Access::WORD_ATOMIC) is enough for it.
+    /// Whether [`Access::WORD_ATOMIC`] is enough for it.
     pub fn is_word(&self) -> bool {
         matches!(self.op, AtomicOp::Sum | AtomicOp::CompareSwap)
             && matches!(self.datatype, Datatype::I64 | Datatype::U64)
             && self.operands.len() == 8
     }
 
-    /// The right that it needs of a window which gives `given`. An atomic read can do with the right to read.
+    /// For providers: the right that it needs of a window which gives `given`. An atomic read can do with the right to read.
     pub fn right(&self, given: Access) -> Access {
         match self.op {
             AtomicOp::Read if given.contains(Access::READ) => Access::READ,
@@ -186,7 +192,7 @@ impl<'a> Atomic<'a> {
         }
     }
 
-    /// Whether the parts fit together.
+    /// For providers: whether the parts fit together.
     pub fn check(&self) -> Result<(), Fault> {
         let invalid = |reason| Err(Fault::new(ErrorKind::InvalidArgument, reason));
         if !self.op.applies_to(self.datatype) {

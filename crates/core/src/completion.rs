@@ -4,11 +4,17 @@ use crate::{Buffer, Fault, Memory, Peer};
 
 /// Tells endpoints apart in completions and events. No two endpoints of a fabric share one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct EndpointId(pub u32);
+pub struct EndpointId(u32);
 
 impl EndpointId {
     /// In the completion of a shared context's receive that no message matched.
     pub const NONE: Self = Self(0);
+
+    /// For providers: the id with this number. Zero is [`NONE`](Self::NONE).
+    #[inline]
+    pub const fn from_raw(number: u32) -> Self {
+        Self(number)
+    }
 }
 
 /// The kind of operation that ended.
@@ -104,7 +110,21 @@ pub struct Envelope {
 
 /// Names a claimed message, until it is received or discarded. The number is the provider's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Claim(pub u64);
+pub struct Claim(u64);
+
+impl Claim {
+    /// For providers: the claim with this number.
+    #[inline]
+    pub const fn from_raw(number: u64) -> Self {
+        Self(number)
+    }
+
+    /// Its number, to keep where a `Claim` cannot be, such as in a C structure.
+    #[inline]
+    pub const fn to_raw(self) -> u64 {
+        self.0
+    }
+}
 
 #[cfg(target_pointer_width = "64")]
 const _: () = assert!(size_of::<Completion>() <= 128, "a completion is copied on every message");

@@ -67,7 +67,7 @@ bitflags::bitflags! {
 }
 
 /// How to open an endpoint, and what it is bound to. All but the event queue must be from its domain.
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct EndpointConfig {
     /// MSG or RDM.

@@ -129,8 +129,6 @@ impl Hints {
         provider(name: impl Into<String>) => provider = Some(name.into());
         /// Asks for an endpoint type.
         endpoint_type(endpoint_type: EndpointType) => endpoint_type = Some(endpoint_type);
-        /// Asks for capabilities.
-        capabilities(capabilities: Capabilities) => capabilities = capabilities;
         /// Asks for a local address.
         source(address: impl Into<String>) => source = Some(address.into());
         /// Asks for a route to a host.
@@ -139,6 +137,13 @@ impl Hints {
         device(name: impl Into<String>) => device = Some(name.into());
         /// Asks for a network.
         fabric(name: impl Into<String>) => fabric = Some(name.into());
+    }
+
+    /// Asks for capabilities, as well as those asked for before.
+    #[must_use]
+    pub fn capabilities(mut self, capabilities: Capabilities) -> Self {
+        self.capabilities |= capabilities;
+        self
     }
 
     /// Sets a setting: `hints.set("eager_limit", "64k")`.

@@ -161,9 +161,9 @@ impl Fault {
         self.kind == ErrorKind::WouldBlock
     }
 
-    /// The peer that the fault concerns.
-    pub fn peer(&self) -> Option<SocketAddr> {
-        (self.port != 0).then(|| SocketAddr::new(Ipv6Addr::from(self.ip).to_canonical(), self.port))
+    /// The peer that the fault concerns, if it has a socket address.
+    pub fn peer(&self) -> Option<Address> {
+        (self.port != 0).then(|| SocketAddr::new(Ipv6Addr::from(self.ip).into(), self.port).into())
     }
 
     /// The `errno` behind the fault.
@@ -305,7 +305,7 @@ mod tests {
         for peer in ["10.1.2.3:4000", "[fd00::7]:9"] {
             let peer: SocketAddr = peer.parse().unwrap();
             let fault = Fault::os(&"reading", &io::Error::from_raw_os_error(104)).with_peer(&peer.into());
-            assert_eq!((fault.kind(), fault.peer()), (ErrorKind::PeerLost, Some(peer)));
+            assert_eq!((fault.kind(), fault.peer()), (ErrorKind::PeerLost, Some(peer.into())));
             let text = format!("peer lost: reading: Connection reset by peer (os error 104) (peer {peer})");
             assert_eq!(fault.to_string(), text);
             assert_eq!(Error::from(fault).to_string(), text);

@@ -15,6 +15,7 @@ pub enum Event {
     /// A peer asks a passive endpoint for a connection.
     ConnectionRequest(ConnectionRequest),
     /// The connection is ready.
+    #[non_exhaustive]
     Connected {
         /// Which endpoint's.
         endpoint: EndpointId,
@@ -22,6 +23,7 @@ pub enum Event {
         data: Vec<u8>,
     },
     /// The connection could not be made.
+    #[non_exhaustive]
     Failed {
         /// Which endpoint's.
         endpoint: EndpointId,
@@ -31,6 +33,7 @@ pub enum Event {
         data: Vec<u8>,
     },
     /// The connection has ended.
+    #[non_exhaustive]
     Shutdown {
         /// Which endpoint's.
         endpoint: EndpointId,
@@ -38,12 +41,36 @@ pub enum Event {
         fault: Option<Fault>,
     },
     /// What the program wrote with [`EventQueue::write`](crate::EventQueue::write).
+    #[non_exhaustive]
     User {
         /// The program's own.
         context: u64,
         /// The program's own.
         data: Vec<u8>,
     },
+}
+
+/// For providers.
+impl Event {
+    /// An [`Event::Connected`].
+    pub fn connected(endpoint: EndpointId, data: Vec<u8>) -> Self {
+        Self::Connected { endpoint, data }
+    }
+
+    /// An [`Event::Failed`].
+    pub fn failed(endpoint: EndpointId, fault: Fault, data: Vec<u8>) -> Self {
+        Self::Failed { endpoint, fault, data }
+    }
+
+    /// An [`Event::Shutdown`].
+    pub fn shutdown(endpoint: EndpointId, fault: Option<Fault>) -> Self {
+        Self::Shutdown { endpoint, fault }
+    }
+
+    /// An [`Event::User`].
+    pub fn user(context: u64, data: Vec<u8>) -> Self {
+        Self::User { context, data }
+    }
 }
 
 /// For providers: the connection behind a [`ConnectionRequest`]. Dropping it rejects.
@@ -59,17 +86,26 @@ pub struct ConnectionRequest {
     /// The passive endpoint that it came to.
     pub listener: EndpointId,
     /// Where it came from.
-    pub peer: Address,
+    pub peer_address: Address,
     /// The private data given to `connect`. A job key is proved after `accept`, so this is a stranger's.
     pub data: Vec<u8>,
-    /// The provider's handle.
-    pub pending: Box<dyn PendingConnection>,
+    pending: Box<dyn PendingConnection>,
 }
 
 impl ConnectionRequest {
     /// For providers.
-    pub fn new(listener: EndpointId, peer: Address, data: Vec<u8>, pending: impl PendingConnection) -> Self {
-        Self { listener, peer, data, pending: Box::new(pending) }
+    pub fn new(
+        listener: EndpointId,
+        peer_address: Address,
+        data: Vec<u8>,
+        pending: impl PendingConnection,
+    ) -> Self {
+        Self { listener, peer_address, data, pending: Box::new(pending) }
+    }
+
+    /// For providers: the handle that was given to [`new`](Self::new).
+    pub fn into_pending(self) -> Box<dyn PendingConnection> {
+        self.pending
     }
 
     /// Refuses. The peer gets [`Event::Failed`] with `data`, or without it if it is too long.
@@ -80,6 +116,6 @@ impl ConnectionRequest {
 
 impl fmt::Debug for ConnectionRequest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "ConnectionRequest(from {} with {} bytes)", self.peer, self.data.len())
+        write!(f, "ConnectionRequest(from {} with {} bytes)", self.peer_address, self.data.len())
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use zerocopy::little_endian::U64;
+use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::{Counter, Error, ErrorKind, Fault, Result, setters};
@@ -10,7 +10,7 @@ use crate::{Counter, Error, ErrorKind, Fault, Result, setters};
 bitflags::bitflags! {
     /// What peers may do to a window.
     #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-    pub struct Access: u8 {
+    pub struct Access: u32 {
         /// RMA read, and on an engine-served window an atomic read.
         const READ = 1;
         /// RMA write.
@@ -27,7 +27,7 @@ bitflags::bitflags! {
 /// A window is *one-sided* if the provider has [`ONE_SIDED`](crate::Capabilities::ONE_SIDED) and nothing
 /// here needs the owner's processor. Otherwise it is *engine-served*: peers are served when its domain
 /// progresses.
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct WindowConfig {
     /// The peers' rights.
@@ -85,17 +85,16 @@ pub struct WindowDescriptor {
     pub len: u64,
     /// The rights that it gives.
     pub access: Access,
-    /// For a one-sided window, its address and the device's key.
-    pub one_sided: Option<(u64, u64)>,
+    one_sided: Option<(u64, u64)>,
 }
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct Stored {
     version: u8,
-    access: u8,
     one_sided: u8,
-    reserved: [u8; 5],
+    reserved: [u8; 2],
+    access: U32,
     key: U64,
     len: U64,
     address: U64,
@@ -115,6 +114,24 @@ impl WindowDescriptor {
         Self::new(key, u64::MAX, Access::all())
     }
 
+    /// Whether a device serves the window, so that its owner need not progress.
+    #[inline]
+    pub fn is_one_sided(&self) -> bool {
+        self.one_sided.is_some()
+    }
+
+    /// For providers: a one-sided window's address, and the device's key.
+    #[inline]
+    pub fn device_access(&self) -> Option<(u64, u64)> {
+        self.one_sided
+    }
+
+    /// For providers: sets what [`device_access`](Self::device_access) returns.
+    #[inline]
+    pub fn set_device_access(&mut self, address_and_key: Option<(u64, u64)>) {
+        self.one_sided = address_and_key;
+    }
+
     /// Whether the window gives the right `access` to `len` bytes at `offset`.
     #[inline]
     pub fn permits(&self, access: Access, offset: u64, len: u64) -> Result<(), Fault> {
@@ -132,9 +149,9 @@ impl WindowDescriptor {
         let (address, device_key) = self.one_sided.unwrap_or_default();
         let stored = Stored {
             version: FORMAT_VERSION,
-            access: self.access.bits(),
+            access: self.access.bits().into(),
             one_sided: self.one_sided.is_some().into(),
-            reserved: [0; 5],
+            reserved: [0; 2],
             key: self.key.into(),
             len: self.len.into(),
             address: address.into(),
@@ -154,7 +171,7 @@ impl WindowDescriptor {
         Ok(Self {
             key: stored.key.get(),
             len: stored.len.get(),
-            access: Access::from_bits(stored.access).ok_or_else(|| invalid("unknown rights".into()))?,
+            access: Access::from_bits(stored.access.get()).ok_or_else(|| invalid("unknown rights".into()))?,
             one_sided: (stored.one_sided != 0).then(|| (stored.address.get(), stored.device_key.get())),
         })
     }
@@ -166,7 +183,7 @@ mod tests {
 
     #[test]
     fn version_1_bytes_keep_their_meaning() {
-        let bytes = [0x01_03_01_u64, 7, 4096, 0x1000, 9].map(u64::to_le_bytes).concat();
+        let bytes = [0x3_0000_0101_u64, 7, 4096, 0x1000, 9].map(u64::to_le_bytes).concat();
         let mut descriptor = WindowDescriptor::new(7, 4096, Access::READ | Access::WRITE);
         descriptor.one_sided = Some((0x1000, 9));
         assert_eq!(descriptor.to_bytes(), bytes);

@@ -16,8 +16,11 @@ mod wire;
 
 pub use handles::offer;
 pub use profile::Profile;
-pub use settings::{Timeouts, has_job_key, settings};
+pub use settings::{Timeouts, settings};
 pub use transport::{
     Action, GREETING_OVERHEAD, LinkId, ListenerId, MAX_HEAD, OneSided, PARTING_OVERHEAD, Path, Posted, Sink,
     Transport,
 };
+// For ferrofab's own providers. They may change in any release.
+#[doc(hidden)]
+pub use {settings::has_job_key, wire::HEADER as FRAME_HEADER};

@@ -20,7 +20,7 @@ use std::time::Duration;
 
 use ferrofab_core::{Access, Address, Fault, Registration, Result, Segment, Statistics};
 
-/// The bytes that the engine adds to private data in a greeting.
+/// The bytes that the engine adds to private data in a greeting. This, like the next two, never grows.
 pub const GREETING_OVERHEAD: usize = 8;
 
 /// The bytes that the engine adds to private data in a rejection.
@@ -62,7 +62,7 @@ impl Path {
     }
 }
 
-/// What a one-sided operation does.
+/// What a one-sided operation does. A transport is given a further kind only if its profile asks for that.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Action {
@@ -107,6 +107,7 @@ impl<'a> OneSided<'a> {
 
 /// The answer to [`Transport::post`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Posted {
     /// It starts by the next `flush`, and [`Sink::finished`] follows unless the link is closed first.
     Started,
@@ -118,7 +119,12 @@ pub enum Posted {
 }
 
 /// Where a transport reports what happened. A sink never calls the transport.
-pub trait Sink {
+///
+/// # Safety
+///
+/// The range that [`destination`](Self::destination) gives is writable, and nothing else touches it, until the next
+/// call on the sink.
+pub unsafe trait Sink {
     /// A stranger has connected to `listener`. Returns the name of the new link.
     fn incoming(&mut self, listener: ListenerId, from: Address) -> LinkId;
 

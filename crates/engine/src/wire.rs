@@ -128,7 +128,8 @@ pub(crate) struct Header {
     pub(crate) b: u64,
 }
 
-pub(crate) const HEADER: usize = size_of::<Header>();
+/// The bytes before each payload.
+pub const HEADER: usize = size_of::<Header>();
 
 /// A header and the longest extension.
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]

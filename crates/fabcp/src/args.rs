@@ -101,7 +101,7 @@ impl Network {
     }
 
     pub fn options(&self) -> Options {
-        Options::from(self.hints()).buffers(4, 256 << 10)
+        Options::from(self.hints()).buffers(256 << 10, 4)
     }
 
     /// `host` with the port.

@@ -17,4 +17,11 @@ mod misuse;
 mod no_verbs;
 
 pub use discovery::{discover, open, providers};
-pub use ferrofab_core::*;
+pub use ferrofab_core::{
+    Access, Address, AddressVector, Atomic, AtomicOp, Attributes, Buffer, Capabilities, Claim, Completion,
+    CompletionLevel, CompletionQueue, ConnectionRequest, Counted, Counter, Datatype, Domain, DomainConfig,
+    Element, Endpoint, EndpointConfig, EndpointId, EndpointType, Envelope, Error, ErrorKind, Event,
+    EventQueue, Fabric, Fault, Hints, Info, Memory, Operation, PassiveEndpoint, Peek, Peer, Pool, Provider,
+    RecvOptions, Refused, Registration, Result, RmaOptions, SendOptions, SharedBuffer, SharedReceiveContext,
+    SharedTransmitContext, Statistics, Waitable, Window, WindowConfig, WindowDescriptor, WordOp, settings,
+};

@@ -67,3 +67,14 @@ refused!(
     after "let holder = domain.window(buffer.into(), &writable)?;"
     but not "let holder = domain.window(buffer.into(), &writable)?.close()?;"
 );
+
+refused!(
+    MakingUpARegistration, "E0133": "drop(made);"
+    after "let made = ferrofab::Registration::new(1, 2, 3, || true);"
+    but not "let made = ferrofab::Registration::default();"
+);
+refused!(
+    MakingUpAPool, "E0133": "drop(made);"
+    after "let made = ferrofab::Pool::new(8, 1, |_, _| Ok(Default::default()))?;"
+    but not "let made = domain.pool(8, 1)?;"
+);

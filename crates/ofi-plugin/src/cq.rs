@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use ferrofab::{Completion, CompletionQueue, EndpointId, ErrorKind, Fault, Operation, Waitable};
 use ferrofab_ofi_sys::*;
-use ferrofab_os::BiasedLock;
+use ferrofab_os::internal::BiasedLock;
 
 use crate::abi::*;
 use crate::domain::Domain;

@@ -103,20 +103,21 @@ impl Events {
             Event::ConnectionRequest(mut request) => {
                 let (listener, data) = (request.listener, std::mem::take(&mut request.data));
                 let member = held.members.get(&listener)?;
-                let mut info = Description { destination: request.peer.socket(), ..member.model.clone()? };
+                let mut info =
+                    Description { destination: request.peer_address.socket(), ..member.model.clone()? };
                 info.handle = Request::keep(member.handle, request);
                 let info = info.to_c(std::ptr::null_mut(), Some(self.fabric.api_version)).ok()?;
                 connection(FI_CONNREQ, listener, number(info.cast()), &data)?
             }
-            Event::Connected { endpoint, data } => connection(FI_CONNECTED, endpoint, 0, &data)?,
-            Event::Shutdown { endpoint, fault } => {
+            Event::Connected { endpoint, data, .. } => connection(FI_CONNECTED, endpoint, 0, &data)?,
+            Event::Shutdown { endpoint, fault, .. } => {
                 fault.inspect(|fault| errors::log(fault));
                 connection(FI_SHUTDOWN, endpoint, 0, &[])?
             }
-            Event::Failed { endpoint, fault, data } => {
+            Event::Failed { endpoint, fault, data, .. } => {
                 held.members.get(&endpoint).map(|_| Entry::Failure { about: endpoint, fault, data })?
             }
-            Event::User { context, data } => {
+            Event::User { context, data, .. } => {
                 Entry::Event { event: context as u32, about: None, head: data.len(), bytes: data }
             }
             _ => return None,

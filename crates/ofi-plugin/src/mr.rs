@@ -116,7 +116,7 @@ entry! {
             let opened = domain.inner.window(Memory::raw(start, len, None), &config).map_err(|refused| {
                 if refused.fault.kind() == ErrorKind::InUse { Errno(FI_ENOKEY) } else { refused.into() }
             })?;
-            key = opened.descriptor().one_sided.map_or(key, |(_, device_key)| device_key);
+            key = opened.descriptor().device_access().map_or(key, |(_, device_key)| device_key);
             window = Some((opened, config));
         }
         // Registering only saves time, so memory that a device will not take does without.

@@ -42,7 +42,7 @@ impl Target {
         let (live, flags) = (endpoint.live()?, self.flags.unwrap_or_else(|| endpoint.flags()));
         let mut window = WindowDescriptor::from_key(self.key);
         // A virtual address is an offset into a window that starts at zero.
-        window.one_sided = endpoint.domain.description.is_one_sided().then_some((0, self.key));
+        window.set_device_access(endpoint.domain.description.is_one_sided().then_some((0, self.key)));
         let mut options =
             RmaOptions::at(&window, self.address).peer(live.peer(self.peer)).context(number(self.context));
         (options.data, options.silent) = (self.data, live.transmit.is_silent(flags));

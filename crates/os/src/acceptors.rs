@@ -1,9 +1,11 @@
 //! Listening stream sockets that do not spin when descriptors run out.
 
 use std::io;
+use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
 use std::time::Duration;
 
-use socket2::{SockAddr, Socket};
+use socket2::Socket;
 
 use crate::{Interest, Poller, Table};
 
@@ -30,7 +32,8 @@ impl Acceptors {
     }
 
     /// Listens on a bound, non-blocking socket, with the longest backlog that the kernel allows.
-    pub fn listen(&mut self, poller: &Poller, number: u32, socket: Socket) -> io::Result<()> {
+    pub fn listen(&mut self, poller: &Poller, number: u32, socket: impl Into<OwnedFd>) -> io::Result<()> {
+        let socket = Socket::from(socket.into());
         socket.listen(i32::MAX)?;
         poller.add(&socket, LISTENER + u64::from(number), Interest::Read)?;
         self.sockets.insert(number, socket);
@@ -46,15 +49,19 @@ impl Acceptors {
         }
     }
 
-    /// The next connection, non-blocking. After an error, the listener rests until [`resume`](Self::resume),
+    /// The next connection, non-blocking, and where it is from if that is an IP address. After an error, the listener rests until [`resume`](Self::resume),
     /// and its connections wait in the kernel.
-    pub fn accept(&mut self, poller: &Poller, number: u32) -> io::Result<Option<(Socket, SockAddr)>> {
+    pub fn accept<S: From<OwnedFd>>(
+        &mut self,
+        poller: &Poller,
+        number: u32,
+    ) -> io::Result<Option<(S, Option<SocketAddr>)>> {
         let Some(listener) = self.sockets.get(number) else { return Ok(None) };
         match listener
             .accept()
             .and_then(|(socket, from)| socket.set_nonblocking(true).map(|()| (socket, from)))
         {
-            Ok(accepted) => Ok(Some(accepted)),
+            Ok((socket, from)) => Ok(Some((OwnedFd::from(socket).into(), from.as_socket()))),
             Err(error)
                 if matches!(
                     error.kind(),

@@ -7,6 +7,7 @@ use if_addrs::IfAddr;
 
 /// An address of a network interface.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct Interface {
     /// The interface, such as `eth0`.
     pub name: String,
@@ -53,7 +54,7 @@ impl Interface {
 
 /// Every address of a working interface, best first: routable before link-local before loopback, and IPv4
 /// before IPv6.
-pub fn all() -> Result<Vec<Interface>> {
+fn all() -> Result<Vec<Interface>> {
     let mut found =
         if_addrs::get_if_addrs().map_err(|error| Error::os("listing network interfaces", error))?;
     found.retain(|each| each.is_oper_up() || each.is_loopback());

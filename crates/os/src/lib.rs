@@ -1,4 +1,4 @@
-//! What ferrofab's engine and providers need from Linux: waiting, time, a lock and the local addresses.
+//! What ferrofab's providers need from Linux: polling, listening, time and the local addresses.
 
 mod acceptors;
 mod bell;
@@ -16,15 +16,20 @@ mod watch;
 
 pub use acceptors::Acceptors;
 pub use bell::{Bell, sleep};
-pub use copy::{SHORT, copy};
-pub use inherit::inherited_socket;
-pub use lock::{BiasGuard, BiasedLock, Guard};
-pub use pace::Pace;
 pub use poller::{Interest, Poller, Ready};
 pub use table::Table;
-pub use waiting::{Source, Sources, Waiters};
-#[cfg(feature = "tokio")]
-pub use watch::Watch;
+
+/// For ferrofab's own crates, which depend on this one's exact version. It may change in any release.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::copy::{SHORT, copy};
+    pub use crate::inherit::inherited_socket;
+    pub use crate::lock::{BiasGuard, BiasedLock, Guard};
+    pub use crate::pace::Pace;
+    pub use crate::waiting::{Source, Sources, Waiters};
+    #[cfg(feature = "tokio")]
+    pub use crate::watch::Watch;
+}
 
 /// Bytes from the kernel's random source.
 pub fn random<const N: usize>() -> std::io::Result<[u8; N]> {

@@ -14,6 +14,7 @@ const ZERO: Timespec = Timespec { tv_sec: 0, tv_nsec: 0 };
 
 /// What to watch a descriptor for. An error or a hang-up is always reported.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Interest {
     /// Something to read.
     Read,
@@ -32,6 +33,7 @@ impl Interest {
 
 /// A descriptor that wants attention.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub struct Ready {
     /// What it was added with, or [`Poller::TIMER`].
     pub token: u64,

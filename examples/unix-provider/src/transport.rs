@@ -4,7 +4,6 @@ use std::ffi::OsStr;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
-use std::time::Duration;
 
 use ferrofab_core::{Address, Error, ErrorKind, Fault, Result};
 use ferrofab_engine::{LinkId, ListenerId, Path, Sink, Transport};
@@ -12,9 +11,6 @@ use ferrofab_os::{Acceptors, Poller, Ready, Table};
 use socket2::{Domain, SockAddr, Socket, Type};
 
 use crate::link::Link;
-
-/// How long the listeners rest when no connection can be taken.
-const REST: Duration = Duration::from_millis(20);
 
 pub struct Sockets {
     poller: Poller,
@@ -40,8 +36,9 @@ impl Sockets {
     }
 
     fn take_connection(&mut self, listener: ListenerId, sink: &mut impl Sink) {
-        match self.listeners.accept(&self.poller, listener.0) {
-            Ok(Some((socket, from))) => {
+        match self.listeners.accept::<Socket>(&self.poller, listener.0) {
+            Ok(Some((socket, _))) => {
+                let Ok(from) = socket.peer_addr() else { return };
                 let link = sink.incoming(listener, address_of(&from));
                 if let Err(fault) = self.add(link, socket) {
                     sink.closed(link, fault);
@@ -50,7 +47,7 @@ impl Sockets {
             Ok(None) => {}
             // Out of descriptors. The listener stays readable, so it rests until the timer is due.
             Err(_) => {
-                self.poller.set_timer(Some(REST));
+                self.poller.set_timer(Some(Acceptors::REST));
                 sink.crowded();
             }
         }
@@ -145,7 +142,7 @@ unsafe impl Transport for Sockets {
 
     fn poll(&mut self, sink: &mut impl Sink) {
         self.poller.poll(&mut self.ready);
-        while let Some(Ready { token, readable, writable }) = self.ready.pop() {
+        while let Some(Ready { token, readable, writable, .. }) = self.ready.pop() {
             if token == Poller::TIMER {
                 self.poller.set_timer(None);
                 self.listeners.resume(&self.poller);

@@ -146,7 +146,10 @@ impl<'a> Station<'a> {
 /// Fails unless `fault` names `peer`, as far as a fault can.
 #[track_caller]
 pub fn ensure_names(fault: Fault, peer: &Address) -> Outcome {
-    ensure!(peer.socket().is_none() || fault.peer() == peer.socket(), "this does not name {peer}: {fault}");
+    ensure!(
+        peer.socket().is_none() || fault.peer().and_then(|named| named.socket()) == peer.socket(),
+        "this does not name {peer}: {fault}"
+    );
     Ok(())
 }
 

@@ -176,7 +176,7 @@ pub fn contention(side: &Side) -> Outcome {
             side.tell(&tickets)?;
             continue;
         }
-        let own = if window.descriptor().one_sided.is_none() { count } else { 0 };
+        let own = if window.descriptor().device_access().is_none() { count } else { 0 };
         side.until("the first ticket", || Ok((window.word(0, WordOp::Load)? > 0).then_some(())))?;
         for _ in 0..own {
             tickets.extend(window.word(0, WordOp::Add(1))?.to_ne_bytes());

@@ -44,7 +44,7 @@ impl<'a> Office<'a> {
     /// Returns the private data.
     fn connected(&self, which: &dyn Endpoint) -> Outcome<Vec<u8>> {
         match self.side.event(&self.events)? {
-            Event::Connected { endpoint, data } if endpoint == which.id() => Ok(data),
+            Event::Connected { endpoint, data, .. } if endpoint == which.id() => Ok(data),
             other => Err(Failure::new(format!("expected {:?} to connect, and got {other:?}", which.id()))),
         }
     }
@@ -53,7 +53,7 @@ impl<'a> Office<'a> {
 /// Waits for the orderly end of a connection.
 pub(super) fn await_shutdown(side: &Side, events: &Arc<dyn EventQueue>, which: &dyn Endpoint) -> Outcome {
     let event = side.event(events)?;
-    let orderly = matches!(event, Event::Shutdown { endpoint, fault: None } if endpoint == which.id());
+    let orderly = matches!(event, Event::Shutdown { endpoint, fault: None, .. } if endpoint == which.id());
     ensure!(orderly, "expected an orderly shutdown of {:?}, and got {event:?}", which.id());
     Ok(())
 }
@@ -71,7 +71,7 @@ pub fn sockets(side: &Side) -> Outcome {
         side.tell(&listener.address().to_bytes())?;
         let request = office.request()?;
         ensure_eq!(request.listener, listener.id());
-        let from = request.peer.clone();
+        let from = request.peer_address.clone();
         endpoint.accept(request, &[])?;
         office.connected(&*endpoint)?;
         ensure_eq!(endpoint.peer_address()?, from);

@@ -78,7 +78,7 @@ impl Attempt {
         (edited.len, edited.access) = (u64::MAX, Access::all());
         if self.wrong == Wrong::Key {
             edited.key ^= 0x55;
-            edited.one_sided = edited.one_sided.map(|(address, key)| (address, key ^ 0x55));
+            edited.set_device_access(edited.device_access().map(|(address, key)| (address, key ^ 0x55)));
         }
         edited
     }
@@ -159,7 +159,7 @@ pub fn refused_by_device(side: &Side) -> Outcome {
         let link = side.link()?;
         link.establish()?;
         let attempt = Attempt::prepare(side, WindowConfig::new(RIGHTS), operation, wrong)?;
-        let by_device = attempt.theirs.one_sided.is_some();
+        let by_device = attempt.theirs.is_one_sided();
         if side.is_client() {
             let kind = attempt.fail_at_target(&link, &attempt.edited())?;
             // A device does not say which check failed.
@@ -182,7 +182,7 @@ pub fn closed_in_mid_transfer(side: &Side) -> Outcome {
         link.establish()?;
         let contents = if side.is_server() { side.pattern(0).bytes(size) } else { vec![0] };
         let (window, theirs) = share(side, contents, &config)?;
-        let may_break = theirs.one_sided.is_some() && side.info.attributes.bad_access_breaks_link;
+        let may_break = theirs.is_one_sided() && side.info.attributes.bad_access_breaks_link;
         if side.is_client() {
             side.barrier()?;
             if write {

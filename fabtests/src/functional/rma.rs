@@ -189,7 +189,7 @@ pub fn sleeping_target(side: &Side) -> Outcome {
     let (words, their_words) = share(side, vec![0; 8], &WindowConfig::new(Access::WORD_ATOMIC))?;
     // Without the claim, a window may be one-sided for only some of its peers.
     let claimed = side.claims(Capabilities::ONE_SIDED);
-    ensure!(!claimed || window.descriptor().one_sided.is_some(), "a plain window is not one-sided");
+    ensure!(!claimed || window.descriptor().is_one_sided(), "a plain window is not one-sided");
     if side.is_server() {
         for _ in 0..2 {
             side.barrier_without_progress()?;
@@ -200,7 +200,7 @@ pub fn sleeping_target(side: &Side) -> Outcome {
         return side.pattern(0).check_window(&*window, 0, SIZE);
     }
     let finish = |target: &WindowDescriptor| -> Outcome<_> {
-        let asleep = (claimed && target.one_sided.is_some()).then(|| link.queue.numbered(2)).transpose()?;
+        let asleep = (claimed && target.is_one_sided()).then(|| link.queue.numbered(2)).transpose()?;
         side.barrier()?;
         let done = asleep.map_or_else(|| link.queue.numbered(2), Ok)?;
         side.barrier()?;

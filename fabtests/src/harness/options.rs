@@ -23,19 +23,19 @@ pub struct Options {
     /// How many endpoints each side opens.
     pub endpoints: Option<usize>,
     /// Whether `shared_ctx` shares a transmit context.
-    pub shared_transmit: bool,
+    pub(crate) shared_transmit: bool,
     /// Whether `shared_ctx` shares a receive context.
-    pub shared_receive: bool,
+    pub(crate) shared_receive: bool,
     /// The operation of `rma_bw`.
-    pub rma_operation: Option<RmaOperation>,
+    pub(crate) rma_operation: Option<RmaOperation>,
     /// Whether a benchmark checks every byte.
     pub verify: bool,
     /// Whether a bandwidth test receives large messages into a window of owned buffers.
-    pub owned_buffers: bool,
+    pub(crate) owned_buffers: bool,
     /// Whether a ping-pong makes a second pass, which times each round trip.
-    pub percentiles: bool,
+    pub(crate) percentiles: bool,
     /// Whether a benchmark is being measured, and not merely checked with a few transfers.
-    pub measure: bool,
+    pub(crate) measure: bool,
 }
 
 impl Default for Options {
@@ -62,8 +62,7 @@ impl Default for Options {
 /// What `rma_bw` does to the server's window.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum RmaOperation {
+pub(crate) enum RmaOperation {
     /// Writes it.
     Write,
     /// Reads it.

@@ -17,7 +17,7 @@ pub fn user_events(side: &Side) -> Outcome {
     }
     for id in 0..COUNT {
         let event = if id % 2 == 0 { events.read() } else { Some(side.event(&events)?) };
-        let Some(Event::User { context, data }) = event else {
+        let Some(Event::User { context, data, .. }) = event else {
             return Err(Failure::new(format!("event {id} is {event:?}")));
         };
         ensure_eq!(context, id);

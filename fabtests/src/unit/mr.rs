@@ -54,7 +54,7 @@ pub fn keys(side: &Side) -> Outcome {
     for key in [0, 42, u64::MAX] {
         let config = WindowConfig::new(Access::READ).key(key);
         let first = open(&config)?;
-        ensure_eq!((first.descriptor().key, first.descriptor().one_sided), (key, None));
+        ensure_eq!((first.descriptor().key, first.descriptor().device_access()), (key, None));
         ensure_eq!(ensure_err!(open(&config), ErrorKind::InUse).memory.as_slice(), Some(&[7][..]));
 
         first.close()?;
@@ -69,8 +69,8 @@ pub fn keys(side: &Side) -> Outcome {
     let config = WindowConfig::new(Access::READ).key(1);
     let _both = (open(&config)?, side.fabric.domain()?.window(vec![7].into(), &config)?);
     let plain = WindowConfig::new(Access::READ);
-    ensure_eq!(open(&plain)?.descriptor().one_sided.is_some(), side.claims(Capabilities::ONE_SIDED));
-    ensure_eq!(open(&plain.engine_served())?.descriptor().one_sided, None);
+    ensure_eq!(open(&plain)?.descriptor().is_one_sided(), side.claims(Capabilities::ONE_SIDED));
+    ensure_eq!(open(&plain.engine_served())?.descriptor().device_access(), None);
     Ok(())
 }
 

@@ -92,7 +92,7 @@ impl Echo {
 
     #[track_caller]
     pub fn assert_named_by(&self, fault: Fault) {
-        assert_eq!(fault.peer(), self.address.socket(), "the peer in: {fault}");
+        assert_eq!(fault.peer().as_ref(), Some(&self.address), "the peer in: {fault}");
     }
 }
 

@@ -34,7 +34,8 @@ pub(crate) struct Tap<'a, S> {
     pub(crate) heard: bool,
 }
 
-impl<S: Sink> Sink for Tap<'_, S> {
+// SAFETY: its destinations are those of the sink within, which it calls only when it is called itself.
+unsafe impl<S: Sink> Sink for Tap<'_, S> {
     fn incoming(&mut self, listener: ListenerId, from: Address) -> LinkId {
         let link = self.sink.incoming(listener, from);
         self.routes.set(link, self.network);

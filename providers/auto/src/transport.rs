@@ -5,7 +5,8 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use ferrofab_core::{Access, Address, Error, ErrorKind, Fault, Registration, Result, Statistics};
 use ferrofab_engine::{LinkId, ListenerId, OneSided, Path, Posted, Sink, Transport};
-use ferrofab_os::{Interest, Pace, Poller};
+use ferrofab_os::internal::Pace;
+use ferrofab_os::{Interest, Poller};
 use ferrofab_shm::ShmTransport;
 
 use crate::routes::{Routes, Tap};

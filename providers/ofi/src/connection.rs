@@ -179,22 +179,20 @@ impl Port {
         let (fault, event) = match (connection.phase, news) {
             (Phase::Connecting, News::Connected(data)) => {
                 connection.phase = Phase::Up;
-                return connection.events.push(Event::Connected { endpoint, data });
+                return connection.events.push(Event::connected(endpoint, data));
             }
             (Phase::Connecting, News::Failed(code, data)) => {
                 // libfabric reports a listener's refusal, and the lack of a listener, alike.
                 let refused =
                     Fault::new(ErrorKind::Rejected, &"the connection was refused, or nobody listens");
                 let fault = named(if code == Errno(libc::ECONNREFUSED) { refused } else { code.into() });
-                (fault, Event::Failed { endpoint, fault, data })
+                (fault, Event::failed(endpoint, fault, data))
             }
-            (Phase::Connecting, News::Shutdown) => {
-                (closed, Event::Failed { endpoint, fault: closed, data: Vec::new() })
-            }
-            (Phase::Closing, News::Shutdown) => (SHUT_DOWN, Event::Shutdown { endpoint, fault: None }),
-            (_, News::Shutdown) => (closed, Event::Shutdown { endpoint, fault: None }),
+            (Phase::Connecting, News::Shutdown) => (closed, Event::failed(endpoint, closed, Vec::new())),
+            (Phase::Closing, News::Shutdown) => (SHUT_DOWN, Event::shutdown(endpoint, None)),
+            (_, News::Shutdown) => (closed, Event::shutdown(endpoint, None)),
             (_, News::Failed(code, _)) => {
-                (named(code.into()), Event::Shutdown { endpoint, fault: Some(named(code.into())) })
+                (named(code.into()), Event::shutdown(endpoint, Some(named(code.into()))))
             }
             _ => return,
         };

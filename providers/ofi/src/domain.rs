@@ -10,7 +10,8 @@ use ferrofab_core::{
     EndpointConfig, Error, Info, Memory, Refused, Registration, Result, SharedReceiveContext,
     SharedTransmitContext, Statistics, Window, WindowConfig,
 };
-use ferrofab_os::{Bell, Poller, Source, Sources};
+use ferrofab_os::internal::{Source, Sources};
+use ferrofab_os::{Bell, Poller};
 use slab::Slab;
 
 use crate::fabric::Network;

@@ -169,7 +169,8 @@ impl Endpoint for EndpointHandle {
     }
 
     fn accept(&self, request: ConnectionRequest, data: &[u8]) -> Result<()> {
-        let (peer, request) = (request.peer, Request::of(&self.owner.shared.network, request.pending)?);
+        let (peer, request) =
+            (request.peer_address.clone(), Request::of(&self.owner.shared.network, request.into_pending())?);
         self.with(|port, shared| port.accept(shared, request, peer, data))
     }
 
@@ -190,7 +191,7 @@ impl Endpoint for EndpointHandle {
     fn close(&self) -> Result<()> {
         let (shared, start) = (&self.owner.shared, Instant::now());
         let busy = || {
-            ferrofab_os::Source::progress(&**shared);
+            ferrofab_os::internal::Source::progress(&**shared);
             self.with(|port, _| Ok::<_, Fault>(port.has_injects())) == Ok(true)
         };
         while busy() && start.elapsed() < CLOSE_TIMEOUT {

@@ -74,7 +74,7 @@ impl Network {
     }
 
     pub(crate) fn new_id(&self) -> EndpointId {
-        EndpointId(self.last_id.fetch_add(1, Relaxed) % u32::MAX + 1)
+        EndpointId::from_raw(self.last_id.fetch_add(1, Relaxed) % u32::MAX + 1)
     }
 
     pub(crate) fn has_mode(&self, mode: c_int) -> bool {

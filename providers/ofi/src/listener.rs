@@ -10,7 +10,8 @@ use ferrofab_core::{
     PendingConnection, Result,
 };
 use ferrofab_ofi_sys::*;
-use ferrofab_os::{Bell, Interest, Poller, Source};
+use ferrofab_os::internal::Source;
+use ferrofab_os::{Bell, Interest, Poller};
 use slab::Slab;
 
 use crate::connection::check_private_data;

@@ -9,7 +9,7 @@ use std::time::Duration;
 use ferrofab_core::{
     Completion, CompletionQueue, Counter, Error, ErrorKind, Event, EventQueue, Result, Waitable,
 };
-use ferrofab_os::{Source, Sources, Waiters};
+use ferrofab_os::internal::{Source, Sources, Waiters};
 
 use crate::domain::{Owner, Shared};
 use crate::fabric::Network;
@@ -225,7 +225,7 @@ impl EventQueue for EventHandle {
     }
 
     fn write(&self, context: u64, data: &[u8]) {
-        self.1.push(Event::User { context, data: data.to_vec() });
+        self.1.push(Event::user(context, data.to_vec()));
     }
 }
 

@@ -100,7 +100,7 @@ impl Port {
         mut pending: Pending,
         flags: u64,
     ) -> Result<(), Refused> {
-        let place = claim.0 as u32 as usize;
+        let place = claim.to_raw() as u32 as usize;
         let fits = |peek: &&mut Pending| matches!(peek.fate, Fate::Claimed) && name(place, peek) == claim;
         let Some(peek) = self.operations.pending.get_mut(place).filter(fits) else {
             return Err(Refused::new(invalid(&"the claim names no message"), pending.completion.memory));
@@ -198,5 +198,5 @@ impl Port {
 }
 
 fn name(place: usize, peek: &Pending) -> Claim {
-    Claim(peek.number << 32 | place as u64)
+    Claim::from_raw(peek.number << 32 | place as u64)
 }

@@ -1,17 +1,15 @@
 //! Registering memory, under each of libfabric's modes.
 
 use std::ffi::c_void;
-use std::ops::Range;
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
 
 use ferrofab_core::{Buffer, Pool, Registration, Result, Segment};
 use ferrofab_ofi_sys::*;
-use slab::Slab;
 
 use crate::fabric::Network;
-use crate::object::{Errno, Object, locked};
+use crate::object::{Errno, Object};
 use crate::transmit::COPIED;
 
 pub(crate) type Region = Object<fid_mr>;
@@ -28,16 +26,12 @@ impl Region {
     }
 }
 
-/// By local key, the addresses and the region of each [`Registration`].
-type Issued = Slab<(Range<usize>, Region)>;
-
 /// libfabric's domain, and the memory that it knows.
 pub(crate) struct Registrar {
     pub(crate) domain: Arc<Object<fid_domain>>,
     network: Arc<Network>,
     /// Names this domain in a [`Registration`].
     issuer: u64,
-    issued: Arc<Mutex<Issued>>,
     made: AtomicU64,
     copies: OnceLock<Result<Pool>>,
 }
@@ -50,14 +44,7 @@ impl Registrar {
         // The top bit keeps these apart from the numbers of the native providers.
         static ISSUERS: AtomicU64 = AtomicU64::new(1 << 63);
         let (domain, issuer) = (network.open_domain()?, ISSUERS.fetch_add(1, Relaxed));
-        Ok(Self {
-            domain,
-            network: Arc::clone(network),
-            issuer,
-            issued: Arc::default(),
-            made: 0.into(),
-            copies: OnceLock::new(),
-        })
+        Ok(Self { domain, network: Arc::clone(network), issuer, made: 0.into(), copies: OnceLock::new() })
     }
 
     pub(crate) fn count(&self) -> u64 {
@@ -118,21 +105,9 @@ impl Registrar {
         // SAFETY: the caller's promise.
         let region = unsafe { self.region((ptr, len), READS | WRITES, None, None) };
         let region = region.map_err(|code| code.error("registering memory").advise("see `ulimit -l` too"))?;
-        let issued = Arc::clone(&self.issued);
-        let key = locked(&issued).insert((ptr.addr()..ptr.addr() + len, region));
-        Ok(Registration::new(self.issuer, key as u64, 0, move || {
-            let (_, region) = locked(&issued).remove(key);
-            region.close()
-        }))
-    }
-
-    /// libfabric follows a descriptor, and safe code can make up a registration. So that is only a hint of
-    /// which region covers `segment`.
-    fn known_descriptor(&self, segment: Segment<'_>) -> Option<*mut c_void> {
-        let key = segment.registration.filter(|known| known.issuer() == self.issuer)?.local_key();
-        let (issued, start) = (locked(&self.issued), segment.ptr.addr());
-        let (covered, region) = issued.get(key as usize)?;
-        (covered.start <= start && start + segment.len <= covered.end).then(|| region.local_descriptor())
+        let descriptor = region.local_descriptor().expose_provenance() as u64;
+        // SAFETY: the issuer is ours, and the descriptor holds for as long as the closure owns the region.
+        Ok(unsafe { Registration::new(self.issuer, descriptor, 0, move || region.close()) })
     }
 
     /// What libfabric needs to use `segment` in a transfer. A region that had to be made for it joins `regions`.
@@ -150,8 +125,8 @@ impl Registrar {
         if !self.network.has_mode(FI_MR_LOCAL) {
             return Ok(null_mut());
         }
-        if let Some(descriptor) = self.known_descriptor(segment) {
-            return Ok(descriptor);
+        if let Some(known) = segment.registration.filter(|known| known.issuer() == self.issuer) {
+            return Ok(std::ptr::with_exposed_provenance_mut(known.local_key() as usize));
         }
         // SAFETY: the caller's promise.
         let region = unsafe { self.region((segment.ptr, segment.len), access, None, Some(endpoint)) }?;
@@ -163,7 +138,7 @@ impl Registrar {
     /// A copy of `parts`, which are [`COPIED`] bytes at most, in registered memory if there is some.
     pub(crate) fn copy(&self, parts: &[&[u8]]) -> Buffer {
         // SAFETY: a pool frees its memory only after the registration is released.
-        let open = || Pool::new(COPIED, 256, |ptr, len| unsafe { self.register(ptr, len) });
+        let open = || unsafe { Pool::new(COPIED, 256, |ptr, len| self.register(ptr, len)) };
         // Transfers to a peer that stalls may hold the whole pool.
         let pooled = self.copies.get_or_init(open).as_ref().ok().and_then(Pool::take);
         let mut buffer =

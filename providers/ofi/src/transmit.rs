@@ -356,7 +356,7 @@ impl<'a> Payload<'a> {
 /// The address and the key of `len` bytes of a window.
 fn locate(shared: &Shared, options: &RmaOptions, right: Access, len: usize) -> Result<(u64, u64), Fault> {
     options.window.permits(right, options.offset, len as u64)?;
-    let (base, key) = match options.window.one_sided {
+    let (base, key) = match options.window.device_access() {
         None if shared.network.has_mode(FI_MR_VIRT_ADDR) => {
             return Err(invalid(&"the descriptor has no address"));
         }

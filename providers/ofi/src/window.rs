@@ -117,7 +117,8 @@ fn expose(
 
     let mut descriptor =
         WindowDescriptor::new(config.key.unwrap_or(region.key()), memory.len() as u64, access);
-    descriptor.one_sided = network.has_mode(FI_MR_VIRT_ADDR).then(|| (range.0.addr() as u64, region.key()));
+    descriptor
+        .set_device_access(network.has_mode(FI_MR_VIRT_ADDR).then(|| (range.0.addr() as u64, region.key())));
     let region = Arc::new(Mutex::new(Some(region)));
     if let Some(port) = port {
         port.windows.retain(|each| each.strong_count() > 0);

@@ -1,12 +1,11 @@
-//! What safe code must not get libfabric to do. These need the system's libfabric, and a C compiler.
+//! What safe code must not get libfabric to do. These need the system's libfabric.
 
-use std::process::Command;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ferrofab_core::{
     Access, AddressVector, Capabilities, CompletionQueue, Domain, Endpoint, EndpointConfig, EndpointType,
-    ErrorKind, Hints, Info, Memory, Pool, RecvOptions, Registration, RmaOptions, WindowConfig,
+    ErrorKind, Hints, Info, Memory, RecvOptions, RmaOptions, WindowConfig,
 };
 use ferrofab_ofi::Ofi;
 
@@ -46,23 +45,6 @@ fn editing_an_offer_does_not_lift_its_limits() {
 
     edited.address = "[::1]:0".parse::<std::net::SocketAddr>().unwrap().into();
     assert_eq!(edited.open().err().map(|error| error.kind()), Some(ErrorKind::InvalidArgument));
-}
-
-#[test]
-fn a_made_up_registration_never_reaches_libfabric() {
-    // It aborts on a descriptor that it did not give.
-    let strict = concat!(env!("CARGO_TARGET_TMPDIR"), "/libstrict.so");
-    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/strict.c");
-    let built =
-        Command::new("cc").args(["-shared", "-fPIC", "-Wl,-Bsymbolic", source, "-o", strict]).status();
-    assert!(built.expect("a C compiler").success());
-
-    let side = Side::open(&offer(on_loopback().set("ofi_library", strict)));
-    // One of these is the domain's.
-    for issuer in (1 << 63..).take(16) {
-        let pool = Pool::new(8, 1, |_, _| Ok(Registration::new(issuer, 8, 0, || true))).unwrap();
-        side.endpoint.recv(pool.take().unwrap().into(), &RecvOptions::new()).unwrap();
-    }
 }
 
 #[test]

@@ -10,6 +10,8 @@ use ferrofab_core::settings::Setting;
 use ferrofab_core::{Address, Error, ErrorKind, Hints, Info, Provider, Result};
 use ferrofab_engine::Profile;
 use ferrofab_os::interfaces::{self, Interface};
+// This and the profile are for auto, and are no public API.
+#[doc(hidden)]
 pub use transport::ShmTransport;
 
 /// The shm provider.
@@ -18,10 +20,11 @@ pub struct Shm;
 
 impl Shm {
     /// What the engine needs to know.
+    #[doc(hidden)]
     pub fn profile() -> Profile {
         let mut profile = Profile::default();
         profile.eager_limit = transport::EAGER_LIMIT;
-        profile.thresholds = vec![ring::INLINE - ferrofab_engine::PARTING_OVERHEAD, ring::PIECE, ring::ARENA];
+        profile.thresholds = vec![ring::INLINE - ferrofab_engine::FRAME_HEADER, ring::PIECE, ring::ARENA];
         profile
     }
 }

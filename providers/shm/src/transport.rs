@@ -8,7 +8,8 @@ use std::time::Duration;
 use ferrofab_core::{Address, Error, ErrorKind, Fault, Result, Statistics};
 use ferrofab_engine::{LinkId, ListenerId, Path, Sink, Transport};
 use ferrofab_os::interfaces::{self, Interface};
-use ferrofab_os::{Acceptors, Interest, Pace, Poller, Ready, Table, clock};
+use ferrofab_os::internal::Pace;
+use ferrofab_os::{Acceptors, Interest, Poller, Ready, Table, clock};
 use socket2::{SockAddr, Socket};
 
 use crate::link::{Link, SCRIBBLED, no_memory};
@@ -131,11 +132,12 @@ impl ShmTransport {
 
     fn accept_all(&mut self, listener: ListenerId, sink: &mut impl Sink) {
         for _ in 0..Acceptors::BATCH {
-            match self.acceptors.accept(&self.poller, listener.0) {
+            match self.acceptors.accept::<Socket>(&self.poller, listener.0) {
                 Ok(Some((socket, _))) if !socket::is_same_user(&socket) => {
                     tracing::warn!("refused a connection from another user")
                 }
-                Ok(Some((socket, from))) => {
+                Ok(Some((socket, _))) => {
+                    let Ok(from) = socket.peer_addr() else { continue };
                     let link = sink.incoming(listener, self.address_of(&from));
                     match self.adopt(link, Link::new(socket, false, None)) {
                         Ok(()) => self.read_socket(link.0, sink),

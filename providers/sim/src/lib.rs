@@ -55,11 +55,24 @@ pub struct Conditions {
     pub hold_back: usize,
     /// Whether a link now and then takes less than it has room for. By default it does not.
     pub stumbles: bool,
-    /// Whether hosts have devices that read and write each other's memory. By default they have none.
-    pub one_sided: bool,
+    one_sided: bool,
     /// Whether the clock follows real time, which a program with several threads needs. Such a run cannot be
     /// replayed. By default it does not.
     pub real_time: bool,
+}
+
+impl Conditions {
+    /// Gives hosts devices that read and write each other's memory. By default they have none.
+    ///
+    /// # Safety
+    ///
+    /// A device copies on whichever thread moves the network, and takes no lock of the memory's owner. So either one
+    /// thread drives the network, or no thread touches the bytes of a one-sided window while a peer does. And peers
+    /// reach memory only by the descriptors of windows.
+    #[must_use]
+    pub unsafe fn with_devices(self) -> Self {
+        Self { one_sided: true, ..self }
+    }
 }
 
 impl Default for Conditions {

@@ -293,7 +293,8 @@ unsafe impl Transport for SimTransport {
             world.enter(|world| world.regions.remove(&key));
             true
         };
-        Ok(Registration::new(self.issuer, key, key, release))
+        // SAFETY: the issuer is ours, and the device knows the key until `release`.
+        Ok(unsafe { Registration::new(self.issuer, key, key, release) })
     }
 
     unsafe fn post(&mut self, link: LinkId, operation: &OneSided<'_>) -> Posted {

@@ -12,12 +12,18 @@ fn host(change: impl FnOnce(&mut Conditions)) -> Host {
 }
 
 mod streams {
-    fabtest::conformance!(super::host(|_| ()));
+    use super::*;
+
+    fabtest::conformance!(host(|_| ()));
 }
 
 mod one_sided {
-    fabtest::conformance!(super::host(|conditions| {
-        (conditions.one_sided, conditions.hold_back) = (true, 0);
-        conditions.max_delay = super::Duration::ZERO;
+    use super::*;
+
+    fabtest::conformance!(host(|conditions| {
+        // SAFETY: a case touches a window's bytes only between its peer's operations, and forges no device key.
+        *conditions = unsafe { conditions.clone().with_devices() };
+        conditions.hold_back = 0;
+        conditions.max_delay = Duration::ZERO;
     }));
 }

@@ -8,6 +8,7 @@ use ferrofab_core::settings::Setting;
 use ferrofab_core::{Capabilities, Error, ErrorKind, Hints, Info, Provider, Result};
 use ferrofab_engine::{Profile, Timeouts};
 use ferrofab_os::interfaces::{self, Interface};
+#[doc(hidden)]
 pub use transport::TcpTransport;
 
 static INTERFACE: Setting = Setting::new("tcp_interface", "", "The network interface to use, such as eth0.");
@@ -24,7 +25,8 @@ static TYPE_OF_SERVICE: Setting =
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Tcp;
 
-/// An address of an interface, with the settings to use it by. Other providers build on this.
+/// An address of an interface, with the settings to use it by. auto builds on this, which is no public API.
+#[doc(hidden)]
 #[derive(Clone, Debug)]
 pub struct Device {
     interface: Interface,
@@ -37,6 +39,7 @@ pub struct Device {
 
 impl Tcp {
     /// The devices for the source, destination and settings in `hints`, best first.
+    #[doc(hidden)]
     pub fn devices(hints: &Hints) -> Result<Vec<Device>> {
         let socket_buffer = hints.settings.get_optional_within(&SOCKET_BUFFER, 1, i32::MAX as usize)?;
         let type_of_service = hints.settings.get(&TYPE_OF_SERVICE)?;

@@ -222,7 +222,7 @@ impl TcpTransport {
         for _ in 0..Acceptors::BATCH {
             match self.acceptors.accept(&self.poller, listener.0) {
                 Ok(Some((socket, from))) => {
-                    let Some(from) = from.as_socket() else { continue };
+                    let Some(from) = from else { continue };
                     let link = sink.incoming(listener, from.into());
                     match self.adopt(link, socket) {
                         Ok(_) => _ = self.read(link, sink),

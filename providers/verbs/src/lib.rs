@@ -18,7 +18,10 @@ mod transport;
 use ferrofab_core::settings::Setting;
 use ferrofab_core::{Hints, Info, Provider, Result};
 
+// These and `devices` are for auto, and are no public API.
+#[doc(hidden)]
 pub use device::Device;
+#[doc(hidden)]
 pub use transport::VerbsTransport;
 
 const NAME: &str = "verbs";
@@ -31,6 +34,7 @@ impl Verbs {
     /// The devices that fit the source, destination and settings of `hints`, best first.
     ///
     /// There is at least one. With none, the error says why and what to do.
+    #[doc(hidden)]
     pub fn devices(hints: &Hints) -> Result<Vec<Device>> {
         device::find(hints)
     }

@@ -364,7 +364,8 @@ unsafe impl Transport for VerbsTransport {
         self.usable()?;
         if len == 0 {
             // Devices refuse an empty region, and no operation touches one.
-            return Ok(Registration::new(self.issuer, 0, 0, || true));
+            // SAFETY: the issuer is ours, and an empty range needs no key.
+            return Ok(unsafe { Registration::new(self.issuer, 0, 0, || true) });
         }
         // SAFETY: the caller keeps the range until the registration, which owns the region, is released.
         let region =
@@ -379,7 +380,8 @@ unsafe impl Transport for VerbsTransport {
             }
         })?;
         let (local, remote) = (region.local_key().into(), region.remote_key().into());
-        Ok(Registration::new(self.issuer, local, remote, move || region.release()))
+        // SAFETY: the issuer is ours, and the keys hold for as long as the closure owns the region.
+        Ok(unsafe { Registration::new(self.issuer, local, remote, move || region.release()) })
     }
 
     unsafe fn post(&mut self, link: LinkId, operation: &OneSided<'_>) -> Posted {

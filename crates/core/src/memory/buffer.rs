@@ -100,6 +100,13 @@ impl DerefMut for Buffer {
     }
 }
 
+impl AsRef<[u8]> for Buffer {
+    #[inline]
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
 impl From<Vec<u8>> for Buffer {
     #[inline]
     fn from(vec: Vec<u8>) -> Self {
@@ -153,6 +160,13 @@ impl Deref for SharedBuffer {
     fn deref(&self) -> &[u8] {
         // SAFETY: the block keeps `len` initialised bytes alive, and nobody writes them.
         unsafe { slice::from_raw_parts(self.0.as_ptr(), self.0.len) }
+    }
+}
+
+impl AsRef<[u8]> for SharedBuffer {
+    #[inline]
+    fn as_ref(&self) -> &[u8] {
+        self
     }
 }
 

@@ -49,7 +49,7 @@ const KIND_BITS: usize = 7;
 // SAFETY: each kind owns its bytes or shares them immutably, blocks count references atomically, and the
 // caller of `raw` vouches for the rest.
 unsafe impl Send for Memory {}
-// SAFETY: nothing is written through `&Memory`.
+// SAFETY: no safe call writes through `&Memory`. Whoever writes through its pointer answers for that.
 unsafe impl Sync for Memory {}
 
 /// For providers: one contiguous range of a [`Memory`].
@@ -103,12 +103,20 @@ impl Memory {
     ///
     /// # Safety
     ///
-    /// From each post of the result until that operation completes, or its endpoint or window is closed:
-    /// - the range, and `registration` if given, stay alive and in place, and the one covers the other;
+    /// From each post of the result until that operation completes, or what holds it is closed:
+    /// - the range stays alive and in place;
     /// - if the operation reads the range, it is initialised and nothing else writes it;
     /// - if the operation writes the range, it is writable and nothing but other operations touches it.
     ///
-    /// On the provider `ofi`, a window's range also outlives the transfers that peers have begun on it.
+    /// What holds it is its window or its endpoint. But a receive on a shared context is held by the context, even
+    /// if it was posted through an endpoint, until the context and all its endpoints are dropped. The caller trusts
+    /// whatever implements those traits to let go by then.
+    ///
+    /// `registration` covers the range. It stays alive and in place for as long as the range must, and for any
+    /// call of [`source`](Self::source) or [`destination`](Self::destination) on the result or its pieces.
+    ///
+    /// On the provider `ofi`, a window's range also outlives the transfers that peers have begun on it, and the
+    /// range of a read that `close` cancels is never freed, since libfabric may let the peer fill it later.
     #[inline]
     pub unsafe fn raw(ptr: *mut u8, len: usize, registration: Option<&Registration>) -> Self {
         let registration = registration.map_or(ptr::null(), ptr::from_ref);
@@ -364,6 +372,15 @@ mod tests {
         let parts = list.into_parts();
         let contents: Vec<_> = parts.iter().map(|part| part.as_slice().unwrap()).collect();
         assert_eq!(contents, [&[9, 9, 9, 9][..], &[], &[2]]);
+    }
+
+    #[test]
+    fn a_shared_buffer_comes_back_as_one_and_never_as_writable() {
+        let shared = SharedBuffer::from(vec![1, 2]);
+        assert_eq!(Memory::from(shared.clone()).into_shared().as_deref(), Some(&[1, 2][..]));
+        assert!(
+            Memory::from(shared).into_buffer().is_none() && Memory::from(vec![1]).into_shared().is_none()
+        );
     }
 
     #[test]

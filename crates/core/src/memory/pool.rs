@@ -37,7 +37,11 @@ unsafe impl Sync for Slab {}
 impl Pool {
     /// For providers: allocates `count` zeroed buffers, and has `register` register all of them as one range.
     /// Programs call [`Domain::pool`](crate::Domain::pool).
-    pub fn new(
+    ///
+    /// # Safety
+    ///
+    /// `register` returns a registration of the range that it is given, or the default one.
+    pub unsafe fn new(
         buffer_size: usize,
         count: usize,
         register: impl FnOnce(*mut u8, usize) -> Result<Registration>,
@@ -129,9 +133,14 @@ mod tests {
 
     use super::*;
 
+    fn plain(size: usize, count: usize) -> Result<Pool> {
+        // SAFETY: the registration is the default one.
+        unsafe { Pool::new(size, count, |_, _| Ok(Registration::default())) }
+    }
+
     #[test]
     fn a_buffer_returns_after_its_last_piece() {
-        let pool = Pool::new(100, 1, |_, _| Ok(Registration::default())).unwrap();
+        let pool = plain(100, 1).unwrap();
         let mut back = pool.take().unwrap();
         let front = back.split_to(10).freeze();
         let copy = front.clone();
@@ -145,7 +154,8 @@ mod tests {
     fn the_registration_lasts_as_long_as_any_buffer() {
         static RELEASED: AtomicBool = AtomicBool::new(false);
         let release = || !RELEASED.swap(true, Ordering::Relaxed);
-        let pool = Pool::new(8, 2, |_, _| Ok(Registration::new(1, 2, 3, release))).unwrap();
+        // SAFETY: no provider ever sees it.
+        let pool = unsafe { Pool::new(8, 2, |_, _| Ok(Registration::new(1, 2, 3, release))) }.unwrap();
         let buffer = Memory::from(pool.take().unwrap());
         drop(pool);
         assert_eq!(buffer.destination(0).registration.unwrap().local_key(), 2);
@@ -156,7 +166,7 @@ mod tests {
 
     #[test]
     fn impossible_shapes_are_errors() {
-        let kind = |size, count| Pool::new(size, count, |_, _| unreachable!()).unwrap_err().kind();
+        let kind = |size, count| plain(size, count).unwrap_err().kind();
         assert_eq!(kind(0, 1), ErrorKind::InvalidArgument);
         assert_eq!(kind(usize::MAX / 2, 4), ErrorKind::TooLarge);
     }

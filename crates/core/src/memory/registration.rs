@@ -19,7 +19,11 @@ pub struct Registration {
 impl Registration {
     /// For providers. `issuer` is not zero, and tells apart every protection domain of the process.
     /// `release` deregisters, and returns whether the device has let go. It must not call into a domain.
-    pub fn new(
+    ///
+    /// # Safety
+    ///
+    /// The caller is the provider that `issuer` stands for, and the keys hold until `release` is called.
+    pub unsafe fn new(
         issuer: u64,
         local_key: u64,
         remote_key: u64,

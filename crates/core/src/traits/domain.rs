@@ -37,15 +37,17 @@ pub trait Domain: Any + Send + Sync {
 
     /// Allocates and registers `count` buffers, which an RDMA device then uses without a copy.
     fn pool(&self, buffer_size: usize, count: usize) -> Result<Pool> {
-        // SAFETY: a pool frees its memory only after the registration is released.
-        Pool::new(buffer_size, count, |ptr, len| unsafe { self.register(ptr, len) })
+        // SAFETY: a pool frees its memory only after the registration is released. `register` gives one
+        // for that range, since no other with an issuer can be had without `unsafe`.
+        unsafe { Pool::new(buffer_size, count, |ptr, len| self.register(ptr, len)) }
     }
 
     /// Registers the caller's own memory for [`Memory::raw`]. This only saves time; nothing requires it.
     ///
     /// # Safety
     ///
-    /// The `len` bytes at `ptr` stay mapped and writable until the registration is dropped.
+    /// The `len` bytes at `ptr` stay mapped and writable until the registration is dropped, and it is used for no
+    /// other range.
     unsafe fn register(&self, ptr: *mut u8, len: usize) -> Result<Registration>;
 
     /// Opens the [`len`](Memory::len) bytes of `memory`, which is not a list, to the peers of every

@@ -12,3 +12,19 @@ pub use domain::{AddressVector, Domain, Statistics, Window};
 pub use endpoint::{Endpoint, SharedReceiveContext, SharedTransmitContext};
 pub use fabric::{Fabric, PassiveEndpoint};
 pub use queue::{CompletionQueue, Counter, EventQueue, Waitable};
+
+/// Lets a program derive `Debug` on what holds a handle. None of these takes a lock or progresses.
+macro_rules! debug {
+    ($($name:ident $(($detail:ident))?),*) => {$(
+        impl std::fmt::Debug for dyn $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.debug_tuple(stringify!($name))$(.field(&self.$detail()))?.finish()
+            }
+        }
+    )*};
+}
+debug!(Fabric(info), Domain(info), Endpoint(id), PassiveEndpoint(id));
+debug!(
+    AddressVector,
+    CompletionQueue, Counter, EventQueue, SharedReceiveContext, SharedTransmitContext, Window
+);

@@ -240,15 +240,14 @@ impl<T: Transport> Endpoint for EndpointHandle<T> {
         self.enter(|state, transport| state.connect(transport, self.endpoint, address, data))
     }
 
-    fn accept(&self, mut request: ConnectionRequest, data: &[u8]) -> Result<()> {
-        let pending = (&mut *request.pending as &mut dyn Any).downcast_mut::<Pending<T>>();
+    fn accept(&self, request: ConnectionRequest, data: &[u8]) -> Result<()> {
+        let (from, mut pending) = (request.peer_address.clone(), request.into_pending());
+        let pending = (&mut *pending as &mut dyn Any).downcast_mut::<Pending<T>>();
         let pending = pending.filter(|pending| pending.came_through(&self.receiver.shared.network));
         let pending = pending.ok_or_else(|| invalid("the request belongs to another fabric"))?;
         self.enter(|state, _| state.check_connectable(self.endpoint, data))?;
         let connection = pending.take();
-        self.enter(|state, transport| {
-            state.accept(transport, self.endpoint, (connection, &request.peer), data)
-        })
+        self.enter(|state, transport| state.accept(transport, self.endpoint, (connection, &from), data))
     }
 
     fn shutdown(&self) -> Result<()> {

@@ -117,7 +117,7 @@ impl EventQueue for EventHandle {
     }
 
     fn write(&self, context: u64, data: &[u8]) {
-        self.0.push(Event::User { context, data: data.to_vec() });
+        self.0.push(Event::user(context, data.to_vec()));
     }
 }
 

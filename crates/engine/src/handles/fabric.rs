@@ -27,7 +27,7 @@ pub(super) struct Network<T> {
 impl<T> Network<T> {
     pub(super) fn new_endpoint_id(&self) -> EndpointId {
         loop {
-            let id = EndpointId(self.last_endpoint.fetch_add(1, Ordering::Relaxed));
+            let id = EndpointId::from_raw(self.last_endpoint.fetch_add(1, Ordering::Relaxed));
             if id != EndpointId::NONE {
                 return id;
             }

@@ -6,7 +6,8 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use ferrofab_core::{Error, Result};
-use ferrofab_os::{Bell, BiasedLock};
+use ferrofab_os::Bell;
+use ferrofab_os::internal::BiasedLock;
 
 use super::fabric::Network;
 use super::waiting::{Source, Wake};

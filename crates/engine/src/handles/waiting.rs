@@ -1,11 +1,11 @@
 //! What the engine's sleepers wait for.
 
-pub(super) use ferrofab_os::{Source, Waiters};
+pub(super) use ferrofab_os::internal::{Source, Waiters};
 
 use crate::protocol::{Count, Queue, State};
 use crate::slab::Id;
 
-pub(super) type Sources = ferrofab_os::Sources<Wake>;
+pub(super) type Sources = ferrofab_os::internal::Sources<Wake>;
 
 /// What a sleeper waits for in a domain.
 #[derive(Clone, Copy)]

@@ -213,8 +213,8 @@ impl State {
             let endpoint = &self.endpoints[owner];
             let name = endpoint.bindings().id;
             endpoint.tell(match handshake {
-                Some(handshake) => Event::Failed { endpoint: name, fault, data: handshake.refusal_data },
-                None => Event::Shutdown { endpoint: name, fault: (!orderly).then_some(fault) },
+                Some(handshake) => Event::failed(name, fault, handshake.refusal_data),
+                None => Event::shutdown(name, (!orderly).then_some(fault)),
             });
             return self.fail_receives_of(owner, fault);
         }

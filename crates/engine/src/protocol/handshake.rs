@@ -351,7 +351,7 @@ impl State {
         (link.stage, link.handshake) = (Stage::Established, None);
         tracing::debug!(peer = %link.address, "link established");
         let endpoint = &self.endpoints[link.endpoint];
-        endpoint.tell(Event::Connected { endpoint: link.bindings().id, data: data.to_vec() });
+        endpoint.tell(Event::connected(link.bindings().id, data.to_vec()));
         let remote = &mut self.remotes[link.remote()];
         if remote.link == Some(id) {
             (remote.incarnation, remote.inject_waits, remote.dial_fault) = (incarnation, false, None);

@@ -235,7 +235,9 @@ impl State {
     }
 }
 
-impl Sink for State {
+// SAFETY: a destination is part of memory that an operation, a window or a staging buffer owns, and only a call
+// under the domain's lock, which the poll holds, can take it away.
+unsafe impl Sink for State {
     fn incoming(&mut self, listener: ListenerId, from: Address) -> LinkId {
         let endpoint = Id::new(listener.0).expect("a listener that the engine named");
         let id = self.new_link(endpoint, from, Stage::Stranger);

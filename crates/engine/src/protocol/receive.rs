@@ -112,7 +112,7 @@ pub(super) fn pattern(options: &RecvOptions, source: Source) -> (usize, Pattern)
 pub(super) unsafe fn fill(memory: &Memory, from: *const u8, len: usize) {
     if memory.is_contiguous() {
         // SAFETY: the caller's promise.
-        return unsafe { ferrofab_os::copy(from, memory.as_ptr(), len) };
+        return unsafe { ferrofab_os::internal::copy(from, memory.as_ptr(), len) };
     }
     let mut done = 0;
     while done < len {
@@ -242,7 +242,7 @@ impl State {
         match action {
             Peek::Claim => {
                 let claimed = self.claimed.insert(context.unexpected[class].remove(id));
-                envelope.claim = Some(Claim(self.claimed.downgrade(claimed).to_bits()));
+                envelope.claim = Some(Claim::from_raw(self.claimed.downgrade(claimed).to_bits()));
             }
             Peek::Discard => {
                 let message = context.unexpected[class].remove(id);
@@ -262,7 +262,8 @@ impl State {
             let remote = &self.remotes[self.claimed[*id].arrival.origin.remote];
             self.endpoints[remote.endpoint].bindings().receive == context
         };
-        let id = Weak::from_bits(claim.0).and_then(|weak| self.claimed.upgrade(weak)).filter(kept_here);
+        let id =
+            Weak::from_bits(claim.to_raw()).and_then(|weak| self.claimed.upgrade(weak)).filter(kept_here);
         let stale = invalid(&"the claim was used already, or belongs to another endpoint or to a closed one");
         id.map(|id| self.claimed.remove(id)).ok_or(stale)
     }

@@ -70,7 +70,7 @@ impl State {
         (op.context, op.data, op.fence) = (options.context, options.data.unwrap_or(0), options.fence);
         (op.inject, op.silent) = (inject, inject || options.silent);
         op.one_sided =
-            options.window.one_sided.map(|(address, key)| (address.wrapping_add(options.offset), key));
+            options.window.device_access().map(|(address, key)| (address.wrapping_add(options.offset), key));
         Ok(op)
     }
 
@@ -147,7 +147,7 @@ impl State {
         options: &RmaOptions,
     ) -> Result<(), Refused> {
         let len = atomic.operands.len();
-        let checked = atomic.check().and_then(|()| match (&result, options.window.one_sided) {
+        let checked = atomic.check().and_then(|()| match (&result, options.window.device_access()) {
             _ if len > MAX_ATOMIC => {
                 Err(Fault::new(ErrorKind::TooLarge, &"the operands are longer than max_atomic"))
             }
@@ -161,7 +161,8 @@ impl State {
             (None, _) => Ok(()),
         });
         // A device has no atomic read.
-        let right = atomic.right(options.window.one_sided.map_or(options.window.access, |_| Access::empty()));
+        let right =
+            atomic.right(options.window.device_access().map_or(options.window.access, |_| Access::empty()));
         let request = Request { endpoint, kind: Kind::Atomic, right, len, inject: false, options };
         let op = checked.and_then(|()| self.prepare(transport, request)).map(|mut op| {
             op.header.flags = if result.is_some() { flag::FETCH } else { 0 };

@@ -104,8 +104,10 @@ impl State {
                     return Err(Refused::new(Fault::new(error.kind(), reason), memory));
                 }
             }
-            descriptor.one_sided =
-                Some((memory.as_ptr().expose_provenance() as u64, registration.remote_key()));
+            descriptor.set_device_access(Some((
+                memory.as_ptr().expose_provenance() as u64,
+                registration.remote_key(),
+            )));
         }
         let id = self.windows.insert(Window { registration, memory, descriptor, counter });
         self.window_keys.insert(key, id);
@@ -229,7 +231,7 @@ impl State {
         let request = Atomic::from_bytes(op, datatype, operands, compare);
         request.check().map_err(|_| malformed)?;
 
-        let by_engine = |window: &Id<Window>| self.windows[*window].descriptor.one_sided.is_none();
+        let by_engine = |window: &Id<Window>| self.windows[*window].descriptor.device_access().is_none();
         let given =
             self.window_keys.get(&header.a).map_or(Access::empty(), |id| self.windows[*id].descriptor.access);
         let window = self.authorise(header, request.right(given), operands.len() as u64);

@@ -36,7 +36,7 @@ impl Driver {
     #[cfg(feature = "tokio")]
     pub fn on_tokio(fabric: &Arc<dyn Fabric>) -> Result<Self> {
         let hub = Hub::open(fabric)?;
-        let watch = super::Watch::new(hub.waitables.descriptors()?)
+        let watch = ferrofab_os::internal::Watch::new(hub.waitables.descriptors()?)
             .map_err(|error| Error::os("giving tokio the driver's descriptors", error))?;
         let (weak, held) =
             (Arc::downgrade(&hub), (stopper(Arc::downgrade(&hub)), Arc::clone(&hub.waitables)));

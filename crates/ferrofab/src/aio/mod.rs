@@ -28,6 +28,4 @@ mod pending;
 
 pub use driver::Driver;
 pub use endpoint::{ConnectError, Endpoint, Listener};
-#[cfg(feature = "tokio")]
-pub use ferrofab_os::Watch;
 pub use pending::Pending;

@@ -32,7 +32,7 @@ impl Launcher {
             return Err(Error::new(ErrorKind::WrongState, "a process can join its launcher's job only once"));
         }
         let pmi = if let Some(descriptor) = descriptor {
-            let socket = ferrofab_os::inherited_socket(descriptor).map_err(|error| {
+            let socket = ferrofab_os::internal::inherited_socket(descriptor).map_err(|error| {
                 Error::os(format_args!("PMI_FD names descriptor {descriptor}"), error)
                     .advise("whatever stands between the launcher and this program must leave it open")
             })?;

@@ -43,8 +43,10 @@ impl Options {
     /// The fabric, the hints that opened it, and `key` if it is in force.
     pub(super) fn open(&self, key: String) -> Result<(Arc<dyn Fabric>, Hints, Option<String>)> {
         let best = |hints: &Hints| {
-            let mut needs = hints.clone().endpoint_type(EndpointType::Rdm);
-            needs.capabilities |= Capabilities::MSG | Capabilities::DIRECTED_RECV;
+            let needs = hints
+                .clone()
+                .endpoint_type(EndpointType::Rdm)
+                .capabilities(Capabilities::MSG | Capabilities::DIRECTED_RECV);
             let offers =
                 self.provider.as_ref().map_or_else(|| ferrofab::discover(&needs), |it| needs.ask(&**it));
             offers.map(|mut offers| offers.swap_remove(0))

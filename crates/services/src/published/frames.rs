@@ -121,7 +121,7 @@ pub struct FrameReader {
     subscriber: Subscriber,
     layout: Layout,
     seen: u64,
-    timeout: Duration,
+    timeout: Option<Duration>,
     /// Room for the header and for a slot. Each is empty after a failed read, and then made again.
     rooms: [Vec<u8>; 2],
 }
@@ -142,26 +142,28 @@ impl FrameReader {
             );
             return Err(Error::new(ErrorKind::TooLarge, message));
         }
-        let mut reader =
-            Self { subscriber, layout, seen: 0, timeout: Duration::ZERO, rooms: Default::default() };
-        reader.set_timeout(Duration::from_secs(30));
-        reader.seen = reader.count(FINISHED, Instant::now())?.saturating_sub(1);
-        Ok(reader)
+        Ok(Self {
+            subscriber,
+            layout,
+            seen: 0,
+            timeout: Some(Duration::from_secs(30)),
+            rooms: Default::default(),
+        })
     }
 
     /// How long [`latest`](Self::latest) may try while the writer keeps overtaking it. The default is 30 s.
-    pub fn set_timeout(&mut self, timeout: Duration) {
+    pub fn set_timeout(&mut self, timeout: Option<Duration>) {
         self.timeout = timeout;
     }
 
     fn pull(&mut self, which: usize, (offset, len): (usize, usize), start: Instant) -> Result<&[u8]> {
-        let left = time_left(start, Some(self.timeout), "getting a whole frame");
+        let left = time_left(start, self.timeout, "getting a whole frame");
         self.subscriber.set_timeout(left.map_err(|error| error.advise("give the ring more slots"))?);
         let kept = std::mem::take(&mut self.rooms[which]);
         let into = if kept.capacity() >= len { kept } else { room(len)? };
         self.rooms[which] = self
             .subscriber
-            .read_into(offset as u64, len, into)?
+            .read_into(into, len, offset as u64)?
             .into_buffer()
             .map(Buffer::into_vec)
             .unwrap_or_default();

@@ -85,19 +85,19 @@ impl Subscriber {
     }
 
     /// Pulls `len` bytes at `offset` into `memory`, and gives that back.
-    pub fn read_into(&mut self, offset: u64, len: usize, memory: impl Into<Memory>) -> Result<Memory> {
+    pub fn read_into(&mut self, memory: impl Into<Memory>, len: usize, offset: u64) -> Result<Memory> {
         self.access(offset, |endpoint, options| endpoint.read(memory.into(), len, options))
     }
 
     /// Pulls `len` bytes at `offset`.
     pub fn read(&mut self, offset: u64, len: usize) -> Result<Vec<u8>> {
         self.window.permits(Access::READ, offset, len as u64)?;
-        let memory = self.read_into(offset, len, super::room(len)?)?;
+        let memory = self.read_into(super::room(len)?, len, offset)?;
         Ok(memory.into_buffer().map(ferrofab::Buffer::into_vec).unwrap_or_default())
     }
 
     /// Writes the contents of `memory` at `offset`, and gives it back once they are there.
-    pub fn write(&mut self, offset: u64, memory: impl Into<Memory>) -> Result<Memory> {
+    pub fn write(&mut self, memory: impl Into<Memory>, offset: u64) -> Result<Memory> {
         self.access(offset, |endpoint, options| endpoint.write(memory.into(), options))
     }
 }

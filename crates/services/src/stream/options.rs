@@ -48,8 +48,8 @@ impl Options {
 
     /// The registered buffers that a stream has in each direction. The default is 4 of 128 KiB, or on tcp 2 of 512 KiB.
     #[must_use]
-    pub fn buffers(self, count: usize, size: u32) -> Self {
-        Self { buffers: Some((count, size)), ..self }
+    pub fn buffers(self, size: usize, count: usize) -> Self {
+        Self { buffers: Some((count, size.try_into().unwrap_or(u32::MAX))), ..self }
     }
 
     /// Each message costs a socket a system call, so they are longer where the provider sends that much eagerly.

@@ -6,7 +6,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use ferrofab::Address;
-use ferrofab::aio::Watch;
+use ferrofab_os::internal::Watch;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::listener::GRACE;

@@ -21,7 +21,7 @@ fn subscribers_pull_all_or_part_until_the_publisher_closes() {
             assert!(subscriber.read(3, 1_000_000).unwrap() == bytes[3..]);
             assert_eq!(subscriber.read(0, 3).unwrap(), b"new");
             assert_eq!(subscriber.read(1, usize::MAX).unwrap_err().kind(), ErrorKind::OutOfRange);
-            assert_eq!(subscriber.write(0, vec![1]).unwrap_err().kind(), ErrorKind::AccessDenied);
+            assert_eq!(subscriber.write(vec![1], 0).unwrap_err().kind(), ErrorKind::AccessDenied);
             let domain = subscriber.domain();
             let by_device = domain.info().capabilities.contains(Capabilities::ONE_SIDED);
             assert_eq!(domain.statistics().get("one_sided_operations"), Some(if by_device { 2 } else { 0 }));
@@ -37,7 +37,7 @@ fn writing_must_be_asked_for() {
     for (hints, host) in providers() {
         let publisher = Publisher::writable(&host, &hints, vec![0; 4]).unwrap();
         let address = publisher.address().to_string();
-        Subscriber::connect(&address, &hints).unwrap().write(1, vec![7, 8]).unwrap();
+        Subscriber::connect(&address, &hints).unwrap().write(vec![7, 8], 1).unwrap();
         assert!(
             FrameReader::connect(&address, &hints, 9)
                 .err()

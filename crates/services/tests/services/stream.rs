@@ -33,7 +33,7 @@ fn pairs(adjust: impl Fn(Hints) -> Hints) -> impl Iterator<Item = (Stream, Strea
 #[test]
 fn bytes_cross_both_ways_at_once_in_pieces_of_any_size() {
     for (hints, host) in providers() {
-        let mut listener = Listener::bind(&host, &Options::from(hints.clone()).buffers(2, 5000)).unwrap();
+        let mut listener = Listener::bind(&host, &Options::from(hints.clone()).buffers(5000, 2)).unwrap();
         let (client, server) = join(&mut listener, &hints.into());
         let bytes = &pattern(700_001);
         thread::scope(|scope| {

@@ -137,8 +137,8 @@ impl Place {
 unsafe fn copy_both(head: &[u8], body: &[u8], to: *mut u8) {
     // SAFETY: the caller's promise.
     unsafe {
-        ferrofab_os::copy(head.as_ptr(), to, head.len());
-        ferrofab_os::copy(body.as_ptr(), to.add(head.len()), body.len());
+        ferrofab_os::internal::copy(head.as_ptr(), to, head.len());
+        ferrofab_os::internal::copy(body.as_ptr(), to.add(head.len()), body.len());
     }
 }
 
@@ -276,7 +276,7 @@ impl Writer {
                 if len < stores::LONG {
                     copy_both(head, &rest[..len], to);
                 } else {
-                    ferrofab_os::copy(head.as_ptr(), to, head.len());
+                    ferrofab_os::internal::copy(head.as_ptr(), to, head.len());
                     self.stores.copy(&rest[..len], to.add(head.len()));
                 }
             }

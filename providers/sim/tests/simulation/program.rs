@@ -170,7 +170,7 @@ impl Run {
                 }
                 Event::Connected { endpoint, .. } => (endpoint, true, None),
                 Event::Failed { endpoint, fault, .. } => (endpoint, false, Some(fault)),
-                Event::Shutdown { endpoint, fault } => (endpoint, false, fault),
+                Event::Shutdown { endpoint, fault, .. } => (endpoint, false, fault),
                 _ => panic!("an event that nobody wrote: {event:?}"),
             };
             let index = self.program(host).lives[&endpoint];
@@ -210,7 +210,7 @@ impl Run {
             if let Kind::Write { window, .. } | Kind::Read { window, .. } | Kind::Add { window } = op.kind
                 && window == index
                 && op.outcome.is_none()
-                && self.windows[index].descriptor.one_sided.is_some()
+                && self.windows[index].descriptor.is_one_sided()
             {
                 let (one, other) = (self.ledger.lives[op.life].place.host(), op.to.unwrap().host());
                 self.ledger.severed.insert([one.min(other), one.max(other)]);

@@ -64,7 +64,11 @@ impl Run {
         conditions.max_delay = Duration::from_micros(pick(&[1, 50, 2000]) as u64);
         (conditions.queue, conditions.hold_back) =
             (pick(&[64, 300, 4096, 1 << 16]), pick(&[0, 100, 1 << 14]));
-        (conditions.one_sided, conditions.stumbles) = (pick(&[0, 1]) == 1, pick(&[0, 1]) == 1);
+        if pick(&[0, 1]) == 1 {
+            // SAFETY: one thread drives the network, and only windows' descriptors are used.
+            conditions = unsafe { conditions.with_devices() };
+        }
+        conditions.stumbles = pick(&[0, 1]) == 1;
         let longest = LONGEST.min(conditions.queue * 12);
         let limits = Limits {
             longest,

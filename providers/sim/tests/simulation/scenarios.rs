@@ -72,7 +72,7 @@ fn a_kill_is_seen_at_once_and_a_crash_after_the_timeout() {
         let (network, [_, b], [node, _dead]) = linked();
         strike(&b);
         let fault = node.queue.next(None).unwrap().unwrap().status.unwrap_err();
-        assert_eq!((fault.kind(), fault.peer()), (ErrorKind::PeerLost, b.address(PORT).socket()));
+        assert_eq!((fault.kind(), fault.peer()), (ErrorKind::PeerLost, Some(b.address(PORT))));
         assert_eq!(network.now().as_secs(), seconds);
     }
 }

@@ -173,7 +173,7 @@ impl Tcp {
                 return report.sink.crowded();
             };
             let Some((socket, from)) = accepted else { return };
-            let Some(from) = from.as_socket() else { continue };
+            let Some(from) = from else { continue };
             let link = report.sink.incoming(id, from.into());
             let outcome = self.keep_alive(&socket).and_then(|()| {
                 self.insert(

@@ -54,7 +54,8 @@ pub struct Record {
     strangers: u32,
 }
 
-impl Sink for Record {
+// SAFETY: it gives no destination.
+unsafe impl Sink for Record {
     fn incoming(&mut self, _: ListenerId, _: Address) -> LinkId {
         self.strangers += 1;
         self.incoming.push(LinkId(STRANGERS + self.strangers));

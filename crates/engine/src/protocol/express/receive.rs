@@ -1,7 +1,7 @@
 //! The lanes of a receive: its post, and its message's arrival.
 
 use ferrofab_core::{Completion, EndpointId, Memory, Operation, Peer, RecvOptions};
-use ferrofab_os::SHORT;
+use ferrofab_os::internal::SHORT;
 
 use super::relocate;
 use crate::matching::{ANY, Posted};
@@ -40,7 +40,7 @@ unsafe fn complete_short<'a>(
 ) -> &'a mut Completion {
     // SAFETY: the caller's promise. The memory of a receive is writable.
     unsafe {
-        ferrofab_os::copy(payload, receive.memory.as_ptr(), size);
+        ferrofab_os::internal::copy(payload, receive.memory.as_ptr(), size);
         let completion = queue.push_in_room(Operation::Recv, receive.context, endpoint, &mut receive.memory);
         completion.memory.set_filled(size);
         completion.len = size;
@@ -218,7 +218,7 @@ impl State {
             let to = receive.memory.as_ptr();
             let completion = queue.push_new(Operation::Recv, receive.context, endpoint, &mut receive.memory);
             // SAFETY: the payload is there, and fits the receive, whose memory is writable.
-            unsafe { ferrofab_os::copy(ptr.add(taken + HEADER), to, size) };
+            unsafe { ferrofab_os::internal::copy(ptr.add(taken + HEADER), to, size) };
             // SAFETY: that many bytes were just copied in.
             unsafe { completion.memory.set_filled(size) };
             (completion.len, completion.tagged, completion.tag, completion.peer) = (size, tagged, tag, peer);

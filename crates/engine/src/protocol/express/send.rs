@@ -1,7 +1,7 @@
 //! The lanes of a send: alone, or in a burst.
 
 use ferrofab_core::{CompletionLevel, EndpointId, Memory, Operation, Peer, SendOptions};
-use ferrofab_os::SHORT;
+use ferrofab_os::internal::SHORT;
 use zerocopy::IntoBytes;
 
 use crate::Transport;

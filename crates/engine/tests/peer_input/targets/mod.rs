@@ -60,7 +60,7 @@ const POSTS: u8 = 12;
 
 fn post(side: &mut Side, kind: u8) {
     let mut window = WindowDescriptor::from_key(9);
-    window.one_sided = (kind == 11).then_some((4096, 9));
+    window.set_device_access((kind == 11).then_some((4096, 9)));
     let room = |len| Memory::from(Vec::with_capacity(len));
     let peer = side.peer;
     if kind == 7 {
