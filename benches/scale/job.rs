@@ -64,7 +64,7 @@ pub fn rank() -> Result {
             } else {
                 recv()?
             }
-            job.queue().next(None)?.ok_or("a signal")?.success()?;
+            job.queue().next_success()?;
         }
     }
     let linking = start.elapsed().as_secs_f64();

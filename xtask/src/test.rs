@@ -32,7 +32,7 @@ const PACKAGES: &[&str] = &["iproute2", "libfabric-bin", "libfabric-dev", "mpich
 const ON_ANY_PROVIDER: [&str; 4] = ["faults", "aio", "services", "copying"];
 
 /// The parts that can be asked for by name.
-pub const PARTS: [&str; 6] = ["workspace", "suite", "loom", "plugin", "ofi", "verbs"];
+pub const PARTS: [&str; 7] = ["workspace", "suite", "loom", "plugin", "jobs", "ofi", "verbs"];
 
 pub fn run(parts: &[&str]) -> Result<()> {
     // A build may replace this program's file, and from then on the kernel calls it deleted.
@@ -56,6 +56,9 @@ pub fn run(parts: &[&str]) -> Result<()> {
     }
     if parts.contains(&"plugin") {
         plugin::test(&mut list, || build()?.binary("fabtest"));
+    }
+    if parts.contains(&"jobs") {
+        list.step("examples under mpiexec", || examples(&build()?));
         list.step("jobs under MPICH 5", || {
             let Some(prefix) = plugin::conda_prefix()? else { return Ok(()) };
             let mut jobs = command!(build()?.test("faults")?, "auto::job_");
@@ -72,11 +75,25 @@ pub fn run(parts: &[&str]) -> Result<()> {
 }
 
 fn build() -> Result<Built> {
-    Built::by(&format!("{BUILD} --bins --tests"))
+    Built::by(&format!("{BUILD} --bins --tests --examples"))
 }
 
 fn suite(fabtest: &Path, provider: &str) -> Result<()> {
     tally::all_ran(&command!(fabtest, "run", "-p", provider).bounded(LIMIT).tee()?)
+}
+
+/// Each checks its own results.
+fn examples(built: &Built) -> Result<()> {
+    for (provider, ranks) in [("tcp", "3"), ("shm", "2"), ("auto", "7")] {
+        for example in ["job", "allreduce", "kv"] {
+            let mut job = command!("mpiexec.hydra", "-launcher", "fork", "-hosts", "127.0.0.1", "-n", ranks);
+            job.arg(built.binary(example)?)
+                .envs([("FERROFAB_PROVIDER", provider), ("FERROFAB_TCP_INTERFACE", "lo")]);
+            let said = job.bounded(LIMIT).tee()?;
+            ensure!(said.contains(&format!(" of {ranks}")), "{example} did not run as a job of {ranks}");
+        }
+    }
+    Ok(())
 }
 
 fn loom(workspace: &Workspace) -> Result<()> {

@@ -115,16 +115,23 @@ impl AtomicOp {
     }
 }
 
-/// A Rust type that is a [`Datatype`].
+/// A Rust type that is a [`Datatype`]. Slices of it can be sent as bytes, and read back with
+/// [`Completion::values`](crate::Completion::values).
 pub trait Element: Copy + sealed::Sealed {
     /// Which.
     const DATATYPE: Datatype;
+
+    /// The bytes of `elements`, without a copy.
+    fn bytes_of(elements: &[Self]) -> &[u8];
+
+    /// The bytes of `elements`, to fill.
+    fn bytes_of_mut(elements: &mut [Self]) -> &mut [u8];
 }
 
 mod sealed {
-    /// It also keeps zerocopy's traits out of the public bounds.
-    pub trait Sealed: Sized {
-        fn bytes(elements: &[Self]) -> &[u8];
+    pub trait Sealed {
+        /// `bytes` are exactly one element's.
+        fn read(bytes: &[u8]) -> Self;
     }
 }
 
@@ -132,12 +139,23 @@ macro_rules! elements {
     ($($ty:ty => $datatype:ident),*) => {$(
         impl sealed::Sealed for $ty {
             #[inline]
-            fn bytes(elements: &[Self]) -> &[u8] {
-                zerocopy::IntoBytes::as_bytes(elements)
+            fn read(bytes: &[u8]) -> Self {
+                Self::from_ne_bytes(bytes.try_into().expect("one element"))
             }
         }
+
         impl Element for $ty {
             const DATATYPE: Datatype = Datatype::$datatype;
+
+            #[inline]
+            fn bytes_of(elements: &[Self]) -> &[u8] {
+                zerocopy::IntoBytes::as_bytes(elements)
+            }
+
+            #[inline]
+            fn bytes_of_mut(elements: &mut [Self]) -> &mut [u8] {
+                zerocopy::IntoBytes::as_mut_bytes(elements)
+            }
         }
     )*};
 }
@@ -166,9 +184,14 @@ impl<'a> Atomic<'a> {
         Self::comparing(op, operands, &[])
     }
 
-    /// An operation that compares.
+    /// Stores `new` where the target is `expected`, in the order of `std`'s `compare_exchange`.
+    pub fn compare_swap<T: Element>(expected: &'a [T], new: &'a [T]) -> Self {
+        Self::comparing(AtomicOp::CompareSwap, new, expected)
+    }
+
+    /// Any operation that compares.
     pub fn comparing<T: Element>(op: AtomicOp, operands: &'a [T], compare: &'a [T]) -> Self {
-        Self::from_bytes(op, T::DATATYPE, T::bytes(operands), T::bytes(compare))
+        Self::from_bytes(op, T::DATATYPE, T::bytes_of(operands), T::bytes_of(compare))
     }
 
     /// An operation whose type is known only at run time.

@@ -1,6 +1,6 @@
 //! What an operation reports when it ends.
 
-use crate::{Buffer, Fault, Memory, Peer};
+use crate::{Buffer, Element, Error, Fault, Memory, Peer};
 
 /// Tells endpoints apart in completions and events. No two endpoints of a fabric share one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -73,10 +73,27 @@ impl Completion {
         Self { context, operation, status, len, lost, tagged, tag, data, peer, endpoint, memory }
     }
 
-    /// Itself if the operation succeeded, and otherwise why not: `queue.next(None)?.unwrap().success()?`.
+    /// Itself if the operation succeeded. Otherwise the memory is dropped, and the error says which operation
+    /// failed and why.
     #[inline]
-    pub fn success(self) -> Result<Self, Fault> {
-        self.status.map(|()| self)
+    pub fn success(self) -> Result<Self, Error> {
+        match self.status {
+            Ok(()) => Ok(self),
+            Err(fault) => Err(self.explain(fault.into())),
+        }
+    }
+
+    #[cold]
+    fn explain(&self, error: Error) -> Error {
+        let mut what = format!("{:?} with context {}", self.operation, self.context);
+        what.extend(self.peer.map(|peer| format!(" and peer {}", peer.index())));
+        what.extend((self.lost > 0).then(|| format!(" took {} bytes and lost {}", self.len, self.lost)));
+        Error::new(error.kind(), format!("{what}: {}", error.message()))
+    }
+
+    /// The contents of the buffer as numbers, such as those that an atomic operation fetched.
+    pub fn values<T: Element>(&self) -> impl ExactSizeIterator<Item = T> {
+        self.bytes().chunks_exact(size_of::<T>()).map(T::read)
     }
 
     /// The contents of the buffer. They are empty for raw memory and for lists.
@@ -128,3 +145,31 @@ impl Claim {
 
 #[cfg(target_pointer_width = "64")]
 const _: () = assert!(size_of::<Completion>() <= 128, "a completion is copied on every message");
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ErrorKind;
+
+    #[test]
+    fn numbers_travel_as_bytes_at_any_alignment() {
+        let mut buffer = Buffer::from([&[0], f64::bytes_of(&[1.5, -2.0]), &[7]].concat());
+        drop(buffer.split_to(1));
+        let done = Completion::new(Operation::Recv, 0, EndpointId::NONE, buffer.into());
+        assert!(done.values::<f64>().eq([1.5, -2.0]));
+        let mut words = [0_u16; 2];
+        u16::bytes_of_mut(&mut words).copy_from_slice(&[1, 0, 0, 1]);
+        assert_eq!(words, [1, 256]);
+    }
+
+    #[test]
+    fn a_failure_names_its_operation_its_peer_and_what_was_lost() {
+        let mut done = Completion::new(Operation::Recv, 7, EndpointId::NONE, Memory::empty());
+        (done.peer, done.len, done.lost) = (Some(Peer::from_index(3)), 4, 46);
+        done.status = Err(Fault::new(ErrorKind::Truncated, &"why"));
+        assert_eq!(
+            done.success().unwrap_err().to_string(),
+            "message truncated: Recv with context 7 and peer 3 took 4 bytes and lost 46: why"
+        );
+    }
+}

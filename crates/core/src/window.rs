@@ -5,7 +5,7 @@ use std::sync::Arc;
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::{Counter, Error, ErrorKind, Fault, Result, setters};
+use crate::{Counter, Error, ErrorKind, Fault, Memory, Result, setters};
 
 bitflags::bitflags! {
     /// What peers may do to a window.
@@ -53,6 +53,20 @@ impl WindowConfig {
         counter(counter: &Arc<dyn Counter>) => counter = Some(Arc::clone(counter));
         /// Makes the window engine-served.
         engine_served() => engine_served = true;
+    }
+
+    /// For providers: whether `memory` can be such a window.
+    pub fn check(&self, memory: &Memory) -> Result<(), Fault> {
+        let reason = if !memory.is_contiguous() {
+            &"a window is one range, not a list"
+        } else if !Access::READ.contains(self.access) && !memory.is_writable() {
+            &"a shared buffer cannot be written"
+        } else if memory.is_empty() && memory.capacity() > 0 {
+            &"a window opens the memory's length, not its capacity, so give it one, as `vec![0; len]` does"
+        } else {
+            return Ok(());
+        };
+        Err(Fault::new(ErrorKind::InvalidArgument, reason))
     }
 }
 
@@ -136,7 +150,16 @@ impl WindowDescriptor {
     #[inline]
     pub fn permits(&self, access: Access, offset: u64, len: u64) -> Result<(), Fault> {
         if !self.access.contains(access) {
-            return Err(Fault::new(ErrorKind::AccessDenied, &"the window does not give that right"));
+            let reason = match access {
+                Access::READ => &"the window lacks the right READ",
+                Access::WRITE => &"the window lacks the right WRITE",
+                Access::WORD_ATOMIC => &"the window lacks the right WORD_ATOMIC",
+                Access::ATOMIC => {
+                    &"the window lacks the right ATOMIC; WORD_ATOMIC is for a sum or compare-swap of one u64 or i64"
+                }
+                _ => &"the window lacks one of those rights",
+            };
+            return Err(Fault::new(ErrorKind::AccessDenied, reason));
         }
         if offset.checked_add(len).is_none_or(|end| end > self.len) {
             return Err(Fault::new(ErrorKind::OutOfRange, &"the range ends past the window"));

@@ -13,8 +13,7 @@ fn main() -> Result<()> {
     sender.send(b"hello".to_vec().into(), &SendOptions::to(peer).tag(7))?;
 
     for _ in 0..2 {
-        let done = queue.next(None)?.expect("no timeout and no signal");
-        done.status?;
+        let done = queue.next_success()?;
         assert_eq!(done.bytes(), b"hello");
         println!("{:?} of {} bytes with tag {}", done.operation, done.len, done.tag);
     }

@@ -11,7 +11,7 @@ fn main() -> Result<()> {
     job.endpoint().recv(Vec::with_capacity(64).into(), &RecvOptions::new().peer(last))?;
     job.endpoint().send(format!("rank {rank}").into_bytes().into(), &SendOptions::to(next))?;
     for _ in 0..2 {
-        let done = job.queue().next(None)?.expect("no timeout and no signal").success()?;
+        let done = job.queue().next_success()?;
         if done.operation == Operation::Recv {
             println!("rank {rank} of {size} heard from {}", done.bytes().escape_ascii());
         }

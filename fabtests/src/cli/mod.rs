@@ -54,8 +54,8 @@ impl From<io::Error> for Stop {
 }
 
 fn note(text: &str) {
-    // There is nowhere else to say that this failed.
-    let _ = writeln!(io::stderr(), "fabtest: {}", printable(text));
+    // One write keeps the lines of a job's ranks apart. There is nowhere else to say that it failed.
+    let _ = io::stderr().write_all(format!("fabtest: {}\n", printable(text)).as_bytes());
 }
 
 /// Runs the command line of this process on `providers`, which are listed best first.

@@ -136,7 +136,7 @@ pub fn words(side: &Side) -> Outcome {
         link.queue.ended(Operation::Atomic, 0)?;
         ensure_eq!(fetch(Atomic::new(AtomicOp::Sum, &[-7_i64]))?, 5);
         ensure_eq!(fetch(Atomic::comparing(AtomicOp::CompareSwap, &[1_i64], &[2]))?, -2_i64 as u64);
-        ensure_eq!(fetch(Atomic::comparing(AtomicOp::CompareSwap, &[big], &[-2_i64 as u64]))?, -2_i64 as u64);
+        ensure_eq!(fetch(Atomic::compare_swap(&[-2_i64 as u64], &[big]))?, -2_i64 as u64);
         ensure_eq!(fetch(Atomic::new(AtomicOp::Sum, &[1_u64 << 63]))?, big);
 
         // The right covers these two operations on one word, and no more.
@@ -152,6 +152,10 @@ pub fn words(side: &Side) -> Outcome {
                 link.atomic(&atomic, &by_key)?;
                 link.queue.failure(ErrorKind::AccessDenied)?;
             }
+        }
+        if side.claims(ferrofab_core::Capabilities::ACCESS_CHECKS) {
+            let unaligned = link.endpoint.atomic(&Atomic::new(AtomicOp::Sum, &[1_u64]), &link.at(&theirs, 4));
+            ensure_err!(unaligned, ErrorKind::InvalidArgument);
         }
         side.barrier()?;
         let found = [0, 8, 16].map(|offset| window.word(offset, WordOp::Load));

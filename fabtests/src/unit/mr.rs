@@ -88,6 +88,8 @@ pub fn unfit_memory(side: &Side) -> Outcome {
     ensure_err!(window.word(0, WordOp::Add(1)), ErrorKind::InvalidArgument);
     side.pattern(1).check(&shared, 64)?;
 
+    ensure_err!(open(Vec::with_capacity(64).into(), Access::READ), ErrorKind::InvalidArgument);
+
     let list = [vec![1], vec![2]].into_iter().collect();
     ensure_eq!(ensure_err!(open(list, Access::READ), ErrorKind::InvalidArgument).memory.parts().len(), 2);
     Ok(())

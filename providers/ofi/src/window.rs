@@ -11,7 +11,7 @@ use ferrofab_ofi_sys::*;
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
 
 use crate::domain::{Owner, State};
-use crate::object::{invalid, locked, unclaimed};
+use crate::object::{locked, unclaimed};
 use crate::region::Region;
 
 /// Pages that stand in for the owned memory of a window.
@@ -88,11 +88,8 @@ fn expose(
     }
     if config.counter.is_some() {
         return Err(unclaimed(&"ofi does not count peers' operations"));
-    } else if !memory.is_contiguous() {
-        return Err(invalid(&"a window is one range, not a list"));
-    } else if !Access::READ.contains(access) && !memory.is_writable() {
-        return Err(invalid(&"a shared buffer cannot be written"));
     }
+    config.check(memory)?;
     let mut ports = state.ports.iter_mut().map(|(_, port)| port).filter(|port| port.link.is_some());
     let port = match (ports.next(), ports.next()) {
         _ if !network.has_mode(FI_MR_ENDPOINT) => None,

@@ -4,7 +4,7 @@ use std::any::Any;
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
-use crate::{Completion, Event, Result};
+use crate::{Completion, Error, ErrorKind, Event, Result};
 
 /// A queue that a thread or an event loop can sleep on.
 pub trait Waitable: Any + Send + Sync {
@@ -36,6 +36,12 @@ pub trait CompletionQueue: Waitable {
         let mut one = Vec::with_capacity(1);
         self.wait(&mut one, 1, timeout)?;
         Ok(one.pop())
+    }
+
+    /// Waits for one completion, which must be a [`success`](Completion::success). A signal fails it as
+    /// [`Cancelled`](ErrorKind::Cancelled).
+    fn next_success(&self) -> Result<Completion> {
+        self.next(None)?.ok_or_else(|| Error::new(ErrorKind::Cancelled, "a signal ended the wait"))?.success()
     }
 }
 

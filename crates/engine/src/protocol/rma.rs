@@ -147,14 +147,17 @@ impl State {
         options: &RmaOptions,
     ) -> Result<(), Refused> {
         let len = atomic.operands.len();
-        let checked = atomic.check().and_then(|()| match (&result, options.window.device_access()) {
+        // What could be a device's on one provider keeps to a device's rule on all.
+        let for_device = atomic.is_word() && !options.window.access.contains(Access::ATOMIC);
+        let start = options.window.device_access().map(|(address, _)| address).or(for_device.then_some(0));
+        let checked = atomic.check().and_then(|()| match (&result, start) {
             _ if len > MAX_ATOMIC => {
                 Err(Fault::new(ErrorKind::TooLarge, &"the operands are longer than max_atomic"))
             }
-            (_, Some((address, _)))
+            (_, Some(address))
                 if atomic.is_word() && !address.wrapping_add(options.offset).is_multiple_of(8) =>
             {
-                Err(invalid(&"a device's atomic operation needs an aligned word"))
+                Err(invalid(&"WORD_ATOMIC needs an aligned word"))
             }
             (Some(result), _) => check_destination(result, len, options),
             (None, _) if atomic.op == AtomicOp::Read => Err(invalid(&"an atomic read must fetch")),

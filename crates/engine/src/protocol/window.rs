@@ -7,8 +7,7 @@ use ferrofab_core::{
 
 use super::input::Target;
 use super::output::{Stream, StreamSource};
-use super::receive::READ_ONLY;
-use super::{Count, Link, State, atomic, invalid, violation};
+use super::{Count, Link, State, atomic, violation};
 use crate::Transport;
 use crate::slab::{Id, Slab, Weak};
 use crate::wire::{Head, Header, Kind, Verdict, flag};
@@ -69,16 +68,9 @@ impl State {
         counter: Option<Id<Count>>,
     ) -> Result<(Weak<Window>, WindowDescriptor), Refused> {
         let (access, profile) = (config.access, &self.config.profile);
-        let changes = !Access::READ.contains(access);
-        let fault = match config.key {
-            _ if !memory.is_contiguous() => Some(invalid(&"a window is one range, not a list")),
-            _ if changes && !memory.is_writable() => Some(READ_ONLY),
-            Some(key) if self.window_keys.contains_key(&key) => {
-                Some(Fault::new(ErrorKind::InUse, &"another window has that key"))
-            }
-            _ => None,
-        };
-        if let Some(fault) = fault {
+        let taken = config.key.is_some_and(|key| self.window_keys.contains_key(&key));
+        let clash = taken.then_some(Fault::new(ErrorKind::InUse, &"another window has that key"));
+        if let Some(fault) = config.check(&memory).err().or(clash) {
             return Err(Refused::new(fault, memory));
         }
         let one_sided = profile.capabilities.contains(Capabilities::ONE_SIDED)

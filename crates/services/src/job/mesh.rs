@@ -11,12 +11,21 @@ use std::sync::Arc;
 
 use ferrofab::{
     Address, AddressVector, CompletionLevel, CompletionQueue, Domain, Endpoint, EndpointConfig, Error,
-    ErrorKind, Operation, Peer, RecvOptions, Result, SendOptions,
+    ErrorKind, Fault, Memory, Operation, Peer, RecvOptions, Result, SendOptions,
 };
 
 const STEP: u8 = 0;
 const ALARM: u8 = 1;
 const ALARM_LEN: usize = 9;
+
+/// The tag of every message.
+const TAG: u64 = 0;
+/// The tag of none. A receive for it ends only with its link.
+const NEVER: u64 = 1;
+
+/// A receive's context is its round plus one of these, and a send's is its round.
+const HEARING: u64 = 1 << 8;
+const WATCHING: u64 = 2 << 8;
 
 const LONGEST_SHARE: usize = 64 << 10;
 /// Before each share in a gathering.
@@ -40,6 +49,9 @@ pub struct Mesh {
     listeners: Vec<Peer>,
     /// Whom each round hears from.
     speakers: Vec<Peer>,
+    /// Why each speaker's link ended, if it has. A receive that was posted later would dial again, and wait out
+    /// `connect_timeout` for a peer that might only be starting.
+    lost: Vec<Option<Fault>>,
     /// The sends that have not completed.
     sending: usize,
     failure: Option<(usize, Error)>,
@@ -84,6 +96,7 @@ impl Mesh {
             peers,
             listeners,
             speakers,
+            lost: Vec::new(),
             sending: 0,
             failure: None,
         })
@@ -117,6 +130,8 @@ impl Mesh {
                 let peer = address_of(rank).and_then(|address| self.peers.insert(&address));
                 peer.map_err(|error| failure = Some((rank, error))).ok()
             });
+            let watch = RecvOptions::new().peer(speaker).tag(NEVER).context(WATCHING + round as u64);
+            self.lost.push(self.endpoint.recv(Memory::empty(), &watch).err().map(|refused| refused.fault));
             self.listeners.extend(listener);
             self.speakers.extend(speaker);
         }
@@ -179,9 +194,10 @@ impl Mesh {
         // All are posted at once, so that any speaker's loss or alarm is seen in whichever round it comes.
         for round in 0..self.rounds() {
             let room = Vec::with_capacity(ALARM_LEN.max(1 + len(round)));
-            let from = RecvOptions::new().peer(self.speakers[round]).context(round as u64);
+            let from = RecvOptions::new().peer(self.speakers[round]).tag(TAG).context(HEARING + round as u64);
             let posted = self.endpoint.recv(room.into(), &from);
             posted.map_err(|refused| self.fail(self.speaker(round), refused.into()))?;
+            self.give_up_if_lost(round);
         }
         let mut heard = vec![None; self.rounds()];
         for round in 0..self.rounds() {
@@ -211,7 +227,7 @@ impl Mesh {
     fn send(&mut self, message: Vec<u8>, options: SendOptions) -> Result<()> {
         let mut memory = message.into();
         loop {
-            match self.endpoint.send(memory, &options) {
+            match self.endpoint.send(memory, &options.tag(TAG)) {
                 Ok(()) => break,
                 // Only a provider that dials before it accepts a post, or a tiny transmit depth, leads here.
                 Err(refused) if refused.fault.would_block() && self.failure.is_none() => {
@@ -226,17 +242,29 @@ impl Mesh {
         Ok(())
     }
 
+    /// A speaker may have left in good order after its last message, so only a receive that is unmatched fails.
+    fn give_up_if_lost(&self, round: usize) {
+        if self.lost[round].is_some() {
+            self.endpoint.cancel(HEARING + round as u64);
+        }
+    }
+
     /// Takes one completion.
     fn wait(&mut self, heard: &mut [Option<Vec<u8>>]) -> Result<()> {
         let done = self.queue.next(None).map_err(|error| self.fail(self.rank, error))?;
         let Some(done) = done else { return Ok(()) };
-        let round = done.context as usize;
+        let round = (done.context % HEARING) as usize;
+        if done.context >= WATCHING {
+            self.lost[round] = done.status.err();
+            self.give_up_if_lost(round);
+            return Ok(());
+        }
         if done.operation == Operation::Send {
             self.sending -= 1;
             return done.status.map_err(|fault| self.fail(self.listener(round), fault.into()));
         }
         let error = match (done.status, done.bytes()) {
-            (Err(fault), _) => fault.into(),
+            (Err(fault), _) => self.lost[round].unwrap_or(fault).into(),
             (_, [STEP, payload @ ..]) => {
                 heard[round] = Some(payload.to_vec());
                 return Ok(());

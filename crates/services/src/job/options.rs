@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ferrofab::settings::Setting;
-use ferrofab::{Capabilities, DomainConfig, EndpointType, Fabric, Hints, Provider, Result};
+use ferrofab::{Capabilities, DomainConfig, EndpointType, Error, Fabric, Hints, Provider, Result};
 
 /// How to join a job: `Options::from(hints).timeout(limit)`.
 #[derive(Clone)]
@@ -46,9 +46,16 @@ impl Options {
             let needs = hints
                 .clone()
                 .endpoint_type(EndpointType::Rdm)
-                .capabilities(Capabilities::MSG | Capabilities::DIRECTED_RECV);
-            let offers =
-                self.provider.as_ref().map_or_else(|| ferrofab::discover(&needs), |it| needs.ask(&**it));
+                .capabilities(Capabilities::TAGGED | Capabilities::DIRECTED_RECV);
+            let offers = self.provider.as_ref().map_or_else(
+                || ferrofab::discover(&needs),
+                |provider| {
+                    let named = |error: Error| {
+                        Error::new(error.kind(), format!("{}: {}", provider.name(), error.message()))
+                    };
+                    needs.ask(&**provider).map_err(named)
+                },
+            );
             offers.map(|mut offers| offers.swap_remove(0))
         };
         let is_set = |name| !self.hints.settings.text(&Setting::new(name, "", "")).is_empty();

@@ -55,6 +55,9 @@ pub fn run(args: &Args, providers: &[Arc<dyn Provider>]) -> Result<Status, Stop>
     }
     let rma = tests.iter().any(|(_, means)| *means != Means::Message);
     let job = Job::join_with(&joining(args, providers, rma)?)?;
+    if job.size() == 1 {
+        super::note("this job has one rank; start more with `mpiexec -n N` or `srun --mpi=pmi2`");
+    }
     let outcome = Run::new(&job, args.json, &options, &tests).and_then(|run| run.all(&tests, rma));
     // No rank ends until all have reported, or the launcher would stop them first.
     let finished = job.finish();
@@ -82,7 +85,8 @@ fn joining(args: &Args, providers: &[Arc<dyn Provider>], rma: bool) -> Result<jo
     let chosen = plan::choose(providers, &hints)?;
     let usable = chosen.iter().find(|provider| hints.ask(&***provider).is_ok()).or(chosen.first());
     let provider = usable.ok_or_else(|| Stop::usage("this program has no provider"))?;
-    Ok(job::Options::from(hints).provider(Arc::clone(provider)))
+    let options = job::Options::from(hints).provider(Arc::clone(provider));
+    Ok(args.timeout.into_iter().fold(options, job::Options::timeout))
 }
 
 struct Run<'a> {

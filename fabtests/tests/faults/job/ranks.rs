@@ -122,9 +122,21 @@ const VICTIM: usize = 2;
 
 pub fn loses_a_rank() {
     let (Some(mut job), size) = (mpiexec(), scaled(21, 11, 4)) else { return };
-    job.arg("-disable-auto-cleanup").args(ranks(size, "survivor")).env("FERROFAB_CONNECT_TIMEOUT", "3s");
+    job.arg("-disable-auto-cleanup").args(ranks(size, "survivor"));
+    // No rank may need this deadline to find a rank gone that it had a link to.
+    job.env("FERROFAB_CONNECT_TIMEOUT", "1h");
     let (_, lines) = output(&mut job);
     assert_eq!(lines.iter().filter(|line| *line == "survived").count(), size - 1, "{lines:?}");
+}
+
+/// Returns once the victim is gone, so that its links have ended before the next collective call begins.
+fn outlive(job: &Job) -> ferrofab::Result<()> {
+    loop {
+        job.endpoint().send(Vec::new().into(), &SendOptions::to(job.peer(VICTIM)))?;
+        if next(job.queue()).status.is_err() {
+            return job.queue().next(Some(Duration::from_millis(100))).map(drop);
+        }
+    }
 }
 
 pub fn survivor() {
@@ -136,7 +148,7 @@ pub fn survivor() {
         std::process::exit(0);
     }
     // Its last acknowledgement may die with it, and so fail the first barrier already.
-    let error = first.and_then(|()| job.barrier()).unwrap_err();
+    let error = first.and_then(|()| outlive(&job).and_then(|()| job.barrier())).unwrap_err();
     assert!(error.message().starts_with(&format!("rank {VICTIM} has failed")), "{error}");
     assert_eq!((job.failed_rank(), job.all_gather(&[])), (Some(VICTIM), Err(error.clone())));
 
