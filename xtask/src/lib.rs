@@ -5,5 +5,6 @@
 pub mod apt;
 pub mod conda;
 pub mod process;
+pub mod published;
 pub mod vm;
 pub mod workspace;

@@ -1,17 +1,22 @@
-//! `cargo xtask lint`: the checks that run no test.
+//! `cargo xtask lint`: the checks that run none of the library's tests.
 
 use anyhow::{Result, ensure};
-use xtask::apt;
+use serde_json::Value;
 use xtask::process::Run;
-use xtask::workspace::cargo;
+use xtask::workspace::{self, cargo};
+use xtask::{apt, command};
 
 use crate::checklist::Checklist;
+use crate::tool;
 
 /// What a user builds who has only Rust.
 const DEFAULT_BUILD: &str = "--package ferrofab --package fabtest";
 
 /// Any of these in the default build would make it need verbs, libclang or cmake.
 const VERBS_ONLY: [&str; 5] = ["ferrofab-verbs", "rdma-mummy-sys", "bindgen", "clang-sys", "cmake"];
+
+/// Where the workspace's packages are. `fuzz` is a workspace of its own, whose source is the engine's.
+const MEMBERS: [&str; 6] = ["benches", "crates", "examples", "fabtests", "providers", "xtask"];
 
 pub fn run() -> Result<()> {
     apt::install(apt::VERBS)?;
@@ -27,7 +32,39 @@ pub fn run() -> Result<()> {
         ensure!(found.is_empty(), "it depends on {}", found.join(", "));
         cargo(&format!("clippy {DEFAULT_BUILD} -- -D warnings")).run()
     });
+    list.step("licences and sources", || {
+        let mut deny =
+            command!(tool::get("cargo-deny", "0.19.0")?, "--locked", "check", "licenses", "sources");
+        deny.current_dir(workspace::root()).run()
+    });
+    list.step("unused dependencies", || {
+        // Without the metadata it overlooks dev-dependencies.
+        let mut machete = command!(tool::get("cargo-machete", "0.9.1")?, "--with-metadata");
+        machete.args(MEMBERS).current_dir(workspace::root()).run()
+    });
+    list.step("no dependency needs a newer Rust", || {
+        let metadata = serde_json::from_str(&cargo("metadata --all-features --format-version 1").read()?)?;
+        let found = newer_than(env!("CARGO_PKG_RUST_VERSION"), &metadata);
+        ensure!(found.is_empty(), "these do: {}", found.join(", "));
+        Ok(())
+    });
+    list.step("snapshot", || {
+        cargo("test --quiet --package xtask-snapshot -- --ignored").run()?;
+        cargo("run --quiet --package xtask-snapshot -- --check").run()
+    });
     list.finish()
+}
+
+/// The packages whose `rust-version` is after `ours`.
+fn newer_than<'a>(ours: &str, metadata: &'a Value) -> Vec<&'a str> {
+    let numbers = |version: &str| {
+        let mut parts = version.split('.').map(|part| part.parse().unwrap_or(u32::MAX));
+        [(); 3].map(|()| parts.next().unwrap_or(0))
+    };
+    let newer =
+        |package: &&Value| package["rust_version"].as_str().is_some_and(|it| numbers(it) > numbers(ours));
+    let packages = metadata["packages"].as_array().into_iter().flatten();
+    packages.filter(newer).filter_map(|package| package["name"].as_str()).collect()
 }
 
 fn verbs_crates(tree: &str) -> Vec<&'static str> {
@@ -38,6 +75,14 @@ fn verbs_crates(tree: &str) -> Vec<&'static str> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn rust_versions_compare_as_numbers() {
+        let needs = [("a", "1.9"), ("b", "1.89.0"), ("c", "1.89.1"), ("d", "1.100")];
+        let packages =
+            needs.map(|(name, version)| serde_json::json!({"name": name, "rust_version": version}));
+        assert_eq!(newer_than("1.89", &serde_json::json!({"packages": packages})), ["c", "d"]);
+    }
 
     #[test]
     fn verbs_is_found_in_a_dependency_tree() {

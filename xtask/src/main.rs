@@ -2,14 +2,19 @@
 
 #![forbid(unsafe_code)]
 
+mod bare;
 mod checklist;
+mod install;
 mod lint;
 mod ofi;
+mod package;
 mod plugin;
 mod sim;
 mod soak;
 mod tally;
 mod test;
+mod tool;
+mod trial;
 
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
@@ -29,7 +34,14 @@ Usage: cargo xtask CHORE
   test [PART...]              Install missing packages and run every test.
       PART                    Only this: workspace, suite, loom, plugin, ofi or verbs
 
-  lint                        Run rustfmt, clippy and rustdoc, and check the default build.
+  lint                        Run rustfmt, clippy and rustdoc, and check the default build, the
+                              dependencies and the snapshot.
+
+  package                     Package every published crate, then install and run the programs.
+
+  snapshot [OPTION]           Rewrite snapshot/, the record of the API, the flags and the settings.
+      --check                 Only compare
+      --allow-breaks          Rewrite it even if that records a break
 
   plugin                      Build target/plugin/libferrofab-fi.so, which libfabric loads.
 
@@ -50,7 +62,7 @@ Usage: cargo xtask CHORE
       --memory SIZE           Its memory [2G]
       --log FILE              Keep its kernel's console
 
-docs/development.md has the details.";
+docs/development.md and docs/releasing.md have the details.";
 
 const FAILED: u8 = 1;
 const BAD_USAGE: u8 = 2;
@@ -61,10 +73,13 @@ enum Chore {
     Test(Vec<&'static str>),
     TestOnDevice(Vec<PathBuf>),
     Lint,
+    Package,
+    Trial(PathBuf),
     Plugin,
     Soak(Vec<&'static str>, u64),
     Sim(sim::Seeds),
-    Bench(Vec<OsString>),
+    /// A chore with dependencies of its own, in a package of its own.
+    Elsewhere(&'static str, Vec<OsString>),
     Vm(Guest, Vec<OsString>),
 }
 
@@ -90,12 +105,14 @@ fn run(chore: Chore) -> Result<u8> {
         Chore::Test(parts) => test::run(&parts)?,
         Chore::TestOnDevice(programs) => test::on_device(&programs)?,
         Chore::Lint => lint::run()?,
+        Chore::Package => package::run()?,
+        Chore::Trial(root) => trial::run(&root)?,
         Chore::Plugin => drop(plugin::build()?),
         Chore::Soak(providers, cap) => soak::run(&providers, cap)?,
         Chore::Sim(seeds) => sim::run(&seeds)?,
-        Chore::Bench(arguments) => {
-            let mut bench = cargo("run --quiet --package xtask-bench --");
-            return Err(bench.args(arguments).current_dir(std::env::current_dir()?).exec().into());
+        Chore::Elsewhere(package, arguments) => {
+            let mut chore = cargo(&format!("run --quiet --package {package} --"));
+            return Err(chore.args(arguments).current_dir(std::env::current_dir()?).exec().into());
         }
         Chore::Vm(guest, command) => return guest.run(&command),
     }
@@ -110,10 +127,15 @@ fn parse(mut arguments: Parser) -> Result<Chore, Error> {
     };
     let mut chore = match &*name {
         "help" => return Ok(Chore::Help),
-        "bench" => return Ok(Chore::Bench(arguments.raw_args()?.collect())),
+        "bench" => return Ok(Chore::Elsewhere("xtask-bench", arguments.raw_args()?.collect())),
+        "snapshot" => {
+            return Ok(Chore::Elsewhere("xtask-snapshot", arguments.raw_args()?.collect()));
+        }
+        trial::CHORE => return Ok(Chore::Trial(arguments.value()?.into())),
         test::ON_DEVICE => return Ok(Chore::TestOnDevice(arguments.raw_args()?.map(Into::into).collect())),
         "test" => Chore::Test(Vec::new()),
         "lint" => Chore::Lint,
+        "package" => Chore::Package,
         "plugin" => Chore::Plugin,
         "soak" => Chore::Soak(Vec::new(), soak::MEMORY_CAP),
         "sim" => Chore::Sim(sim::Seeds::default()),

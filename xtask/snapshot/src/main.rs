@@ -1,0 +1,44 @@
+//! `cargo xtask snapshot`: the record of what users may rely on, and how the tree differs from it.
+
+#![forbid(unsafe_code)]
+
+mod api;
+mod diff;
+mod flags;
+mod listing;
+mod paths;
+mod record;
+mod rustdoc;
+mod settings;
+
+use anyhow::Result;
+use clap::Parser;
+// What fabtest's command line, which `flags` includes, expects at the root of its crate.
+use fabtest::*;
+use xtask::workspace;
+
+use record::Mode;
+
+/// Rewrites snapshot/, the record of the public API, the flags and the setting names
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask snapshot")]
+struct Line {
+    /// Write nothing, and fail if the tree differs from the record
+    #[arg(long)]
+    check: bool,
+    /// Rewrite it even if that records a break
+    #[arg(long, conflicts_with = "check")]
+    allow_breaks: bool,
+}
+
+fn main() -> Result<()> {
+    let mode = match Line::parse() {
+        Line { check: true, .. } => Mode::Check,
+        Line { allow_breaks: true, .. } => Mode::AllowBreaks,
+        Line { .. } => Mode::Rewrite,
+    };
+    let mut tree = rustdoc::libraries()?;
+    tree.insert("flags.txt".into(), flags::list());
+    tree.insert("settings.txt".into(), settings::list()?);
+    record::reconcile(&workspace::root().join("snapshot"), &tree, mode)
+}

@@ -1,0 +1,75 @@
+//! A first use of the installed programs, in a root folder that holds little else.
+
+use std::fs;
+use std::io::{BufRead, BufReader};
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use xtask::command;
+use xtask::process::Run;
+
+use crate::bare::inside;
+
+/// The hidden chore that runs [`run`] in the namespace of [`crate::bare::enter`].
+pub const CHORE: &str = "try-installed";
+
+/// A file that says that the programs were built with the feature `verbs`.
+pub const HAS_VERBS: &str = "has-verbs";
+
+const RDMA_LIBRARIES: [&str; 3] = ["libibverbs.so.1", "librdmacm.so.1", "libfabric.so.1"];
+
+pub fn run(root: &Path) -> Result<()> {
+    for library in RDMA_LIBRARIES {
+        // The first shows that the probe can tell.
+        let outside = loads(command!(root.join("bin/fabtest"), "--version"), library)?;
+        ensure!(outside, "this host lacks {library}, so hiding it proves nothing");
+        ensure!(!loads(inside(root, "fabtest --version"), library)?, "{library} is not hidden");
+    }
+    let info = inside(root, "fabtest info").read()?;
+    let verbs = if root.join(HAS_VERBS).exists() { "libibverbs" } else { "this build lacks" };
+    for (provider, why) in [("verbs", verbs), ("ofi", "libfabric")] {
+        let line = info.lines().find(|line| line.starts_with(&format!("{provider}: unusable: ")));
+        let line = line.filter(|line| line.contains(why));
+        println!(
+            "{}",
+            line.with_context(|| format!("`fabtest info` should say {why:?} of {provider}:\n{info}"))?
+        );
+    }
+    inside(root, "fabtest shared_ctx --ep-count 8").run()?;
+    copy(root)
+}
+
+/// Whether the dynamic loader finds `library` for this command.
+fn loads(mut command: Command, library: &str) -> Result<bool> {
+    let output = command.env("LD_PRELOAD", library).output()?;
+    let complaints = String::from_utf8_lossy(&output.stderr);
+    ensure!(output.status.success(), "`{}` failed: {complaints}", command.line());
+    Ok(!complaints.contains(library))
+}
+
+struct Server(Child);
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        // It may have ended already.
+        _ = self.0.kill().and_then(|()| self.0.wait());
+    }
+}
+
+fn copy(root: &Path) -> Result<()> {
+    let bytes: Vec<_> = (0..300_000_u32).flat_map(u32::to_le_bytes).collect();
+    fs::write(root.join("sent"), &bytes)?;
+    fs::create_dir(root.join("served"))?;
+    let mut serve = inside(root, "fabcp serve --root /served --bind 127.0.0.1 --port 0");
+    let mut server = Server(serve.stdout(Stdio::piped()).spawn()?);
+    let mut banner = String::new();
+    BufReader::new(server.0.stdout.as_mut().expect("piped")).read_line(&mut banner)?;
+    let port = banner
+        .split_once("127.0.0.1:")
+        .and_then(|(_, rest)| rest.split(|it: char| !it.is_ascii_digit()).next());
+    let port = port.with_context(|| format!("the server named no port: {banner:?}"))?;
+    inside(root, &format!("fabcp --port {port} /sent 127.0.0.1:copy")).run()?;
+    ensure!(fs::read(root.join("served/copy"))? == bytes, "fabcp's copy differs");
+    Ok(())
+}
