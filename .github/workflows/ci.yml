@@ -1,0 +1,48 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: ${{ github.workflow }}-${{ github.ref }}
+  cancel-in-progress: true
+
+jobs:
+  ci:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 120
+    container:
+      # Debian, whose kernel the guest boots, and the Rust whose rustdoc the snapshot reads.
+      image: rust:1.95.0-bookworm
+      # The tests make network and mount namespaces.
+      options: --privileged --shm-size 2g
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          # cargo cannot install from a shallow repository.
+          fetch-depth: 0
+          persist-credentials: false
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          micromamba-binary-path: /usr/local/bin/micromamba
+          init-shell: none
+      # The checkout belongs to the runner's user, and the container runs as root.
+      - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
+      - run: bash .ci/run
+
+  oldest-rust:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 30
+    # The `rust-version` of Cargo.toml.
+    container: rust:1.89.0-bookworm
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - run: apt-get update && apt-get install -y --no-install-recommends cmake libclang-dev
+      - run: cargo check --locked --workspace --all-features --all-targets
