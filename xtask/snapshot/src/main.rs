@@ -11,6 +11,8 @@ mod record;
 mod rustdoc;
 mod settings;
 
+use std::process::ExitCode;
+
 use anyhow::Result;
 use clap::Parser;
 // What fabtest's command line, which `flags` includes, expects at the root of its crate.
@@ -31,12 +33,19 @@ struct Line {
     allow_breaks: bool,
 }
 
-fn main() -> Result<()> {
+fn main() -> ExitCode {
     let mode = match Line::parse() {
         Line { check: true, .. } => Mode::Check,
         Line { allow_breaks: true, .. } => Mode::AllowBreaks,
         Line { .. } => Mode::Rewrite,
     };
+    // Returning the error would bury the report under a backtrace in CI.
+    run(mode)
+        .inspect_err(|error| eprintln!("error: {error:#}"))
+        .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}
+
+fn run(mode: Mode) -> Result<()> {
     let mut tree = rustdoc::libraries()?;
     tree.insert("flags.txt".into(), flags::list());
     tree.insert("settings.txt".into(), settings::list()?);
