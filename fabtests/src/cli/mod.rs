@@ -71,9 +71,15 @@ pub fn main(providers: &[Arc<dyn Provider>]) -> ExitCode {
     ExitCode::from(status as u8)
 }
 
+/// The flags, for the project's own check that none of them breaks.
+#[doc(hidden)]
+pub fn definition() -> clap::Command {
+    <Args as clap::CommandFactory>::command()
+}
+
 fn dispatch(args: &Args, providers: &[Arc<dyn Provider>]) -> Result<Status, Stop> {
     match (crate::harness::canonical(&args.test).as_str(), &args.operands[..]) {
-        ("help", _) => Ok(<Args as clap::CommandFactory>::command().print_help().map(|()| Status::Passed)?),
+        ("help", _) => Ok(definition().print_help().map(|()| Status::Passed)?),
         ("list", [] | [_]) => list(args),
         ("info", []) => info::show(args, providers),
         ("multinode", [] | [_]) => multinode::run(args, providers),

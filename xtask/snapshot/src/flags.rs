@@ -1,31 +1,18 @@
 //! The flags, operands and subcommands of fabtest and fabcp, as clap sees them.
 
-use clap::{Arg, Command};
+use clap::{Arg, Command, CommandFactory};
 
 use crate::listing::{Listing, REQUIRED};
 
-#[allow(dead_code, unused_imports, reason = "only the definition is used")]
-mod of_fabtest {
-    include!(concat!(env!("OUT_DIR"), "/fabtest.rs"));
-
-    pub fn definition() -> clap::Command {
-        <Args as clap::CommandFactory>::command()
-    }
-}
-
+/// fabcp has no library, and `--help` omits the aliases, so only compiling its definition shows every flag.
 #[allow(dead_code, reason = "only the definition is used")]
-mod of_fabcp {
-    include!(concat!(env!("OUT_DIR"), "/fabcp.rs"));
-
-    pub fn definition() -> clap::Command {
-        <Line as clap::CommandFactory>::command()
-    }
-}
+#[path = "../../../crates/fabcp/src/args.rs"]
+mod fabcp;
 
 pub fn list() -> Listing {
     let mut listing = Listing::default();
-    add(&mut listing, "fabtest", of_fabtest::definition());
-    add(&mut listing, "fabcp", of_fabcp::definition());
+    add(&mut listing, "fabtest", fabtest::cli::definition());
+    add(&mut listing, "fabcp", fabcp::Line::command());
     listing
 }
 

@@ -15,8 +15,6 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
-// What fabtest's command line, which `flags` includes, expects at the root of its crate.
-use fabtest::*;
 use xtask::workspace;
 
 use record::Mode;
