@@ -18,7 +18,7 @@ use ferrofab_services::stream::Options;
     subcommand_negates_reqs = true,
     disable_help_subcommand = true
 )]
-struct Line {
+pub struct Line {
     #[command(subcommand)]
     command: Option<Command>,
     /// The sources, and then the destination. PATH is relative to the server's root

@@ -1,7 +1,7 @@
 //! Starting, signalling and measuring processes.
 
 use std::io::{BufRead, BufReader};
-use std::process::{Child, ChildStdout, Command, Stdio};
+use std::process::{Child, ChildStdout, Command, ExitStatus, Stdio};
 use std::time::Duration;
 use std::{env, fs};
 
@@ -72,6 +72,10 @@ impl Process {
     pub fn stop(&self) {
         self.signal(Signal::STOP);
         process::waitid(WaitId::Pid(Pid::from_child(&self.child)), WaitIdOptions::STOPPED).unwrap();
+    }
+
+    pub fn wait(&mut self) -> ExitStatus {
+        self.child.wait().unwrap()
     }
 
     /// Whether it has ended, which it must have done well.

@@ -86,12 +86,12 @@ impl Launcher {
 
 /// Under another launcher, each process would otherwise run as a job of one, and seem to succeed.
 fn check_alone() -> Result<()> {
-    let set = |name: &&str| env::var(name).is_ok_and(|value| !value.trim().is_empty());
-    let foreign = match FOREIGN_SIZES.into_iter().find(set) {
-        Some(name) => (variable::<u32>(name)? > Some(1)).then_some(name),
-        None => Some("PMIX_RANK").filter(set),
+    let sizes = [variable::<u32>(FOREIGN_SIZES[0])?, variable(FOREIGN_SIZES[1])?];
+    let name = match sizes.iter().position(|size| *size > Some(1)) {
+        Some(index) => FOREIGN_SIZES[index],
+        None if sizes == [None; 2] && variable::<u32>("PMIX_RANK")?.is_some() => "PMIX_RANK",
+        None => return Ok(()),
     };
-    let Some(name) = foreign else { return Ok(()) };
     let why = format!("{name} says that this is one rank of a job, but its launcher offers no PMI_FD");
     Err(Error::new(ErrorKind::Unsupported, why).advise("use `srun --mpi=pmi2`, or MPICH's mpiexec"))
 }

@@ -31,10 +31,13 @@ const LONGEST_SHARE: usize = 64 << 10;
 /// Before each share in a gathering.
 const LENGTH: usize = size_of::<u32>();
 
+/// Which collective call a rank is in. Ranks compare these.
 #[derive(Clone, Copy)]
-enum Call {
+pub enum Call {
     Barrier = 0,
     Gather = 1,
+    Addresses = 2,
+    Finish = 3,
 }
 
 pub struct Mesh {
@@ -138,12 +141,12 @@ impl Mesh {
         failure.map_or(Ok(()), |(rank, error)| Err(self.fail(rank, error)))
     }
 
-    pub fn barrier(&mut self) -> Result<()> {
-        self.agree(Call::Barrier, 0).map(drop)
+    pub fn barrier(&mut self, call: Call) -> Result<()> {
+        self.agree(call, 0).map(drop)
     }
 
-    pub fn all_gather(&mut self, share: &[u8]) -> Result<Gathered> {
-        let longest = self.agree(Call::Gather, share.len().min(u32::MAX as usize))?;
+    pub fn all_gather(&mut self, call: Call, share: &[u8]) -> Result<Gathered> {
+        let longest = self.agree(call, share.len().min(u32::MAX as usize))?;
         // Every rank comes to the same answer, so they stay in step.
         if longest > LONGEST_SHARE {
             let why = format!("a rank gave all_gather {longest} bytes; the limit is {LONGEST_SHARE}");
@@ -286,10 +289,13 @@ impl Mesh {
 
     fn raise(&mut self, failed: usize, witness: usize, error: Error) -> Error {
         self.failure = Some((failed, error.clone()));
+        let alarm = [&[ALARM][..], &word(failed), &word(witness)].concat();
         for listener in self.listeners.clone() {
-            // A listener that cannot be told has lost its link to this rank, and finds that out.
-            let _ =
-                self.send([&[ALARM][..], &word(failed), &word(witness)].concat(), SendOptions::to(listener));
+            // An inject needs no room in the transmit context, and a send no link. A listener that neither
+            // reaches has no link to this rank, and finds that out.
+            if self.endpoint.inject(&alarm, &SendOptions::to(listener).tag(TAG)).is_err() {
+                let _ = self.send(alarm.clone(), SendOptions::to(listener));
+            }
         }
         self.endpoint.flush();
         error

@@ -17,7 +17,7 @@ use ferrofab::{
     Hints, Peer, Result,
 };
 use launcher::Launcher;
-use mesh::Mesh;
+use mesh::{Call, Mesh};
 pub use options::Options;
 
 /// This process's place in a parallel job, and an RDM endpoint that reaches every rank.
@@ -135,12 +135,13 @@ impl Job {
 
     /// Returns once every rank has called it. It is collective. It completes none of the program's operations.
     pub fn barrier(&self) -> Result<()> {
-        self.mesh().barrier()
+        self.mesh().barrier(Call::Barrier)
     }
 
-    /// Gives every rank the `bytes` of each, in rank order. It is collective. Lengths may differ, up to 64 KiB.
+    /// Gives every rank the `bytes` of each, in rank order. It is collective. Lengths may differ, up to 64 KiB,
+    /// but each rank's costs as much as the longest.
     pub fn all_gather(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
-        Ok(self.mesh().all_gather(bytes)?.shares().map(<[u8]>::to_vec).collect())
+        Ok(self.mesh().all_gather(Call::Gather, bytes)?.shares().map(<[u8]>::to_vec).collect())
     }
 
     /// Fills the empty `peers` with a further `endpoint` of every rank, so that [`peer`](Self::peer) holds
@@ -148,7 +149,9 @@ impl Job {
     pub fn exchange_addresses(&self, endpoint: &dyn Endpoint, peers: &dyn AddressVector) -> Result<()> {
         // A rank without an address takes part all the same, and fails every rank.
         let own = endpoint.address();
-        let all = self.mesh().all_gather(&own.as_ref().map(Address::to_bytes).unwrap_or_default())?;
+        let all = self
+            .mesh()
+            .all_gather(Call::Addresses, &own.as_ref().map(Address::to_bytes).unwrap_or_default())?;
         own?;
         for (rank, bytes) in all.shares().enumerate() {
             let named = |error: Error| Error::new(error.kind(), format!("rank {rank}: {}", error.message()));
@@ -164,7 +167,8 @@ impl Job {
         Ok(())
     }
 
-    /// The rank that a collective call has failed on, if one has.
+    /// After a collective call has failed, the first rank that was found gone. Ranks may differ on that once some
+    /// have left because of the failure.
     pub fn failed_rank(&self) -> Option<usize> {
         self.mesh().failed_rank()
     }
@@ -172,8 +176,8 @@ impl Job {
     /// Waits for every rank, closes the endpoint, and tells the launcher that this rank has ended in good
     /// order. It is collective, but does the rest even if a rank is lost.
     pub fn finish(mut self) -> Result<()> {
-        let (met, closed) = (self.barrier(), self.endpoint.close());
-        met.and(closed).and(self.launcher.finish())
+        let met = self.mesh().barrier(Call::Finish);
+        met.and(self.endpoint.close()).and(self.launcher.finish())
     }
 }
 

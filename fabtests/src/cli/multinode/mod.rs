@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Write};
 use std::sync::Arc;
 use std::time::Instant;
+use std::{process, thread};
 
 use ferrofab::{Capabilities, EndpointType, Error, ErrorKind, Hints, Provider};
 use ferrofab_services::job::{self, Job};
@@ -60,6 +61,13 @@ pub fn run(args: &Args, providers: &[Arc<dyn Provider>]) -> Result<Status, Stop>
     }
     let outcome = Run::new(&job, args.json, &options, &tests).and_then(|run| run.all(&tests, rma));
     // No rank ends until all have reported, or the launcher would stop them first.
+    if !matches!(outcome, Ok(Status::Passed)) {
+        // A rank that is stopped is no failure to the library, which would wait for it.
+        thread::spawn(move || {
+            thread::sleep(options.timeout);
+            process::exit(Status::Failed as i32);
+        });
+    }
     let finished = job.finish();
     outcome
         .and_then(|status| if status == Status::Passed { Ok(finished.map(|()| status)?) } else { Ok(status) })
@@ -85,8 +93,9 @@ fn joining(args: &Args, providers: &[Arc<dyn Provider>], rma: bool) -> Result<jo
     let chosen = plan::choose(providers, &hints)?;
     let usable = chosen.iter().find(|provider| hints.ask(&***provider).is_ok()).or(chosen.first());
     let provider = usable.ok_or_else(|| Stop::usage("this program has no provider"))?;
-    let options = job::Options::from(hints).provider(Arc::clone(provider));
-    Ok(args.timeout.into_iter().fold(options, job::Options::timeout))
+    // The ranks of a large job start far apart, so a short timeout is no reason to give up on them.
+    let patience = args.options(false).timeout.max(Options::default().timeout);
+    Ok(job::Options::from(hints).provider(Arc::clone(provider)).timeout(patience))
 }
 
 struct Run<'a> {
@@ -136,9 +145,8 @@ impl<'a> Run<'a> {
             }
             return Ok(Status::Passed);
         };
-        if trouble.witness == self.job.rank() {
-            rank.raise(&trouble);
-        }
+        // Every rank passes it on, so that on each link the cause comes before this rank's goodbye.
+        rank.raise(&trouble);
         self.complain(&test, &trouble)?;
         Ok(Status::Failed)
     }

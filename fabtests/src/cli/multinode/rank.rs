@@ -135,7 +135,7 @@ impl<'a> Rank<'a> {
         self.settle().map(drop)
     }
 
-    /// Tells every rank of this one's trouble. One that it cannot tell has lost its link, and sees that.
+    /// Tells every rank of the trouble. One that it cannot tell has lost its link, and sees that.
     pub fn raise(&self, trouble: &Trouble) {
         let reason = &trouble.reason.as_bytes()[..trouble.reason.len().min(LONGEST_REASON)];
         let alarm = SendOptions::new().tag(ALARM).data((trouble.witness as u64) << 32 | trouble.other as u64);

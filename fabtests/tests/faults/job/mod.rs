@@ -23,6 +23,7 @@ pub const SCENARIOS: &[Role] = &[
     ("job_out_of_step", ranks::out_of_step),
     ("job_multinode", multinode::passes),
     ("tcp_multinode_names_the_pair", multinode::names_the_pair),
+    ("tcp_multinode_outlasts_a_stopped_rank", multinode::outlasts_a_stopped_rank),
     ("auto_cluster_is_cut", cluster::is_cut),
 ];
 

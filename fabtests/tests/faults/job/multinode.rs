@@ -6,10 +6,12 @@ mod wrapper;
 
 use std::sync::Arc;
 
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 use wrapper::{Defect, Wrapped};
 
 use super::{FABTEST, mpiexec, output, ranks, source};
+use crate::process::Process;
 use crate::scaled;
 
 fn arguments(more: &str) -> Vec<&str> {
@@ -61,4 +63,18 @@ pub fn names_the_pair() {
             assert!(failure["reason"].as_str().unwrap().starts_with("byte 4096 of 5000 is"), "{failure}");
         }
     }
+}
+
+pub fn outlasts_a_stopped_rank() {
+    let Some(mut job) = mpiexec() else { return };
+    let endless = arguments("ring_msg -S 8 -I 1G --timeout 10");
+    job.args(["-n", "1", "sh", "-c", "echo $$; exec \"$@\"", "sh", FABTEST]).args(&endless);
+    let mut job = Process::start(job.args([":", "-n", "2", FABTEST]).args(&endless));
+    let (rank, started) = (Pid::from_raw(job.line().parse().unwrap()).unwrap(), job.line());
+    assert!(started.contains("\"links\""), "{started}");
+    kill_process(rank, Signal::STOP).unwrap();
+    let report = job.line();
+    assert!(report.contains("nothing came for 10s"), "{report}");
+    // The launcher ends only when the other ranks have given up, and it has killed this one.
+    assert!(!job.wait().success());
 }

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use fabtest::Pattern;
 use ferrofab::{
-    Access, Atomic, AtomicOp, EndpointConfig, ErrorKind, RecvOptions, RmaOptions, SendOptions, WindowConfig,
-    WindowDescriptor, WordOp,
+    Access, Atomic, AtomicOp, EndpointConfig, ErrorKind, Operation, RecvOptions, RmaOptions, SendOptions,
+    WindowConfig, WindowDescriptor, WordOp,
 };
 use ferrofab_services::job::{Job, Options};
 
@@ -37,7 +37,10 @@ pub fn foreign_launcher() {
         ("PMI_FD", "900", "PMI_FD names descriptor 900"),
         ("SLURM_STEP_NUM_TASKS", " 1\r\n", "joined"),
     ] {
-        let (_, lines) = output(peers::command(&[], "joiner", &[]).env(name, value));
+        // As in a shell that `srun` started.
+        let mut joiner = peers::command(&[], "joiner", &[]);
+        joiner.envs((name == "OMPI_COMM_WORLD_SIZE").then_some(("SLURM_STEP_NUM_TASKS", "1")));
+        let (_, lines) = output(joiner.env(name, value));
         assert!(lines[0].contains(said), "{name}={value}: {lines:?}");
     }
 }
@@ -121,10 +124,14 @@ fn take_part(job: &Job) {
 const VICTIM: usize = 2;
 
 pub fn loses_a_rank() {
+    ["1k", "1"].into_iter().for_each(lose_a_rank);
+}
+
+fn lose_a_rank(transmit_depth: &str) {
     let (Some(mut job), size) = (mpiexec(), scaled(21, 11, 4)) else { return };
     job.arg("-disable-auto-cleanup").args(ranks(size, "survivor"));
     // No rank may need this deadline to find a rank gone that it had a link to.
-    job.env("FERROFAB_CONNECT_TIMEOUT", "1h");
+    job.env("FERROFAB_CONNECT_TIMEOUT", "1h").env("FERROFAB_TRANSMIT_DEPTH", transmit_depth);
     let (_, lines) = output(&mut job);
     assert_eq!(lines.iter().filter(|line| *line == "survived").count(), size - 1, "{lines:?}");
 }
@@ -154,11 +161,15 @@ pub fn survivor() {
 
     // The rest still reach each other. None ends until all have seen the failure, or it might be blamed.
     let others = || (0..job.size()).filter(|rank| *rank != VICTIM).map(|rank| job.peer(rank));
+    others().for_each(|peer| job.endpoint().recv(Vec::new().into(), &RecvOptions::new().peer(peer)).unwrap());
+    let mut heard = 0;
     for peer in others() {
-        job.endpoint().recv(Vec::new().into(), &RecvOptions::new().peer(peer)).unwrap();
         job.endpoint().send(Vec::new().into(), &SendOptions::to(peer)).unwrap();
+        while success(job.queue()).operation == Operation::Recv {
+            heard += 1;
+        }
     }
-    others().for_each(|_| assert_eq!([next(job.queue()).status, next(job.queue()).status], [Ok(()); 2]));
+    others().skip(heard).for_each(|_| drop(success(job.queue())));
     println!("survived");
     assert_eq!(job.finish(), Err(error));
 }
@@ -200,15 +211,23 @@ pub fn never_joins() {
 }
 
 pub fn out_of_step() {
-    let Some(mut job) = mpiexec() else { return };
-    let (passed, lines) = output(job.args(ranks(2, "stepper")));
-    assert!(passed && lines.len() == 2, "{lines:?}");
-    assert!(lines.iter().any(|line| line.contains("in another collective call")), "{lines:?}");
+    for calls in [["barrier", "all_gather"], ["barrier", "finish"], ["all_gather", "exchange_addresses"]] {
+        let Some(mut job) = mpiexec() else { return };
+        let (passed, lines) = output(job.args(ranks(2, "stepper")).args(calls));
+        assert!(passed && lines.len() == 2, "{lines:?}");
+        assert!(lines.iter().any(|line| line.contains("in another collective call")), "{lines:?}");
+    }
 }
 
+/// Its arguments are the call that each rank makes.
 pub fn stepper() {
     let job = Job::join(&hints()).unwrap();
-    let called = if job.rank() == 0 { job.barrier() } else { job.all_gather(&[]).map(drop) };
+    let called = match &*peers::argument(job.rank()) {
+        "barrier" => job.barrier(),
+        "all_gather" => job.all_gather(&[]).map(drop),
+        "exchange_addresses" => job.exchange_addresses(&**job.endpoint(), &**job.peers()),
+        _ => return println!("{}", job.finish().unwrap_err()),
+    };
     println!("{}", called.unwrap_err());
     job.finish().unwrap_err();
 }
