@@ -10,12 +10,15 @@ pub struct Checklist {
 }
 
 impl Checklist {
-    pub fn step(&mut self, name: impl Into<String>, step: impl FnOnce() -> Result<()>) {
+    /// Returns what the step made, unless it failed.
+    pub fn step<T>(&mut self, name: impl Into<String>, step: impl FnOnce() -> Result<T>) -> Option<T> {
         let name = name.into();
         eprintln!("\n=== {name}");
         let start = Instant::now();
-        let outcome = step();
+        let mut made = None;
+        let outcome = step().map(|it| made = Some(it));
         self.done.push((name, start.elapsed(), outcome));
+        made
     }
 
     pub fn finish(self) -> Result<()> {
@@ -40,8 +43,8 @@ mod tests {
     #[test]
     fn a_failure_counts_and_later_steps_still_run() {
         let mut list = Checklist::default();
-        list.step("first", || anyhow::bail!("no"));
-        list.step("second", || Ok(()));
+        assert_eq!(list.step("first", || anyhow::bail!("no")), None::<u8>);
+        assert_eq!(list.step("second", || Ok(2)), Some(2));
         assert_eq!(list.finish().unwrap_err().to_string(), "1 of 2 steps failed");
     }
 }

@@ -4,6 +4,7 @@
 
 mod bare;
 mod checklist;
+mod device;
 mod install;
 mod lint;
 mod ofi;
@@ -32,7 +33,7 @@ const HELP: &str = "\
 Usage: cargo xtask CHORE
 
   test [PART...]              Install missing packages and run every test.
-      PART                    Only this: workspace, suite, loom, plugin, ofi or verbs
+      PART                    Only this: workspace, suite, loom, plugin, jobs, ofi or verbs
 
   lint                        Run rustfmt, clippy and rustdoc, and check the default build, the
                               dependencies and the snapshot.
@@ -71,7 +72,7 @@ const GUEST_FAILED: u8 = 125;
 enum Chore {
     Help,
     Test(Vec<&'static str>),
-    TestOnDevice(Vec<PathBuf>),
+    TestOnDevice(String, Vec<PathBuf>),
     Lint,
     Package,
     Trial(PathBuf),
@@ -103,7 +104,7 @@ fn run(chore: Chore) -> Result<u8> {
     match chore {
         Chore::Help => println!("{HELP}"),
         Chore::Test(parts) => test::run(&parts)?,
-        Chore::TestOnDevice(programs) => test::on_device(&programs)?,
+        Chore::TestOnDevice(half, programs) => device::run(&half, &programs)?,
         Chore::Lint => lint::run()?,
         Chore::Package => package::run()?,
         Chore::Trial(root) => trial::run(&root)?,
@@ -132,7 +133,10 @@ fn parse(mut arguments: Parser) -> Result<Chore, Error> {
             return Ok(Chore::Elsewhere("xtask-snapshot", arguments.raw_args()?.collect()));
         }
         trial::CHORE => return Ok(Chore::Trial(arguments.value()?.into())),
-        test::ON_DEVICE => return Ok(Chore::TestOnDevice(arguments.raw_args()?.map(Into::into).collect())),
+        device::ON_DEVICE => {
+            let half = arguments.value()?.string()?;
+            return Ok(Chore::TestOnDevice(half, arguments.raw_args()?.map(Into::into).collect()));
+        }
         "test" => Chore::Test(Vec::new()),
         "lint" => Chore::Lint,
         "package" => Chore::Package,
@@ -197,7 +201,7 @@ mod tests {
         assert!(matches!(parsed("Test VERBS"), Ok(Chore::Test(parts)) if parts == ["verbs"]));
         assert_eq!(
             parsed("test verb").err().unwrap(),
-            "\"verb\" is none of workspace, suite, loom, plugin, ofi, verbs"
+            "\"verb\" is none of workspace, suite, loom, plugin, jobs, ofi, verbs"
         );
     }
 }

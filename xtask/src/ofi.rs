@@ -32,18 +32,18 @@ fn passes(run: &mut Command, least: u64) -> Result<()> {
     Ok(())
 }
 
-pub fn on_host(list: &mut Checklist, fabtest: impl Fn() -> Result<std::path::PathBuf>) {
+pub fn on_host(list: &mut Checklist, fabtest: &Path) {
     list.step("suite on ofi:tcp", || {
         // What is excused under libfabric 2 must pass under 1.17.
         let old = command!("fi_info", "--version").read()?.contains("libfabric: 1.17.");
-        passes(&mut run(&fabtest()?, "ofi:tcp"), if old { 140 } else { 134 })
+        passes(&mut run(fabtest, "ofi:tcp"), if old { 140 } else { 134 })
     });
     list.step("ofi under strict modes", || {
         let source = workspace::provider("ofi").join("tests/strict.c");
         let library = Workspace::read()?.target.join("libstrict.so");
         command!("cc", "-shared", "-fPIC", "-Wl,-Bsymbolic", "-Wall", "-Werror", source, "-o", &library)
             .run()?;
-        let mut run = run(&fabtest()?, "ofi:tcp");
+        let mut run = run(fabtest, "ofi:tcp");
         run.args(["--exact", UNDER_STRICT_MODES, "-e", "rdm"]).env("FERROFAB_OFI_LIBRARY", library);
         tally::all_ran(&run.bounded(LIMIT).tee()?)
     });
@@ -51,7 +51,7 @@ pub fn on_host(list: &mut Checklist, fabtest: impl Fn() -> Result<std::path::Pat
         let Some(prefix) = plugin::conda_prefix()? else { return Ok(()) };
         // Some of its known failures are waits that never end.
         passes(
-            run(&fabtest()?, "ofi:tcp").args(["--timeout", "10s"]).env("LD_LIBRARY_PATH", prefix.join("lib")),
+            run(fabtest, "ofi:tcp").args(["--timeout", "10s"]).env("LD_LIBRARY_PATH", prefix.join("lib")),
             134,
         )
     });

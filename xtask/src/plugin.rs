@@ -145,13 +145,8 @@ fn mpich() -> Result<Option<(PathBuf, PathBuf)>> {
     Ok(Some((prefix, program)))
 }
 
-pub fn test(list: &mut Checklist, fabtest: impl Fn() -> Result<PathBuf>) {
-    let mut prepared = None;
-    list.step("building the plug-in and its tests", || {
-        prepared = Some((Plugin::prepare()?, mpich()?));
-        Ok(())
-    });
-    let Some((plugin, mpich)) = prepared else { return };
+pub fn test(list: &mut Checklist, plugin: &Plugin, fabtest: &Path) {
+    let mpich = list.step("building the MPI program", mpich).flatten();
     list.step("ofi never selects the plug-in", || {
         let ask =
             |program: &mut Command| program.env("FI_PROVIDER_PATH", &plugin.folder).bounded(LIMIT).output();
@@ -159,7 +154,7 @@ pub fn test(list: &mut Checklist, fabtest: impl Fn() -> Result<PathBuf>) {
             ask(&mut command!("fi_info", "-p", "ferrofab"))?.status.success(),
             "libfabric lacks the plug-in"
         );
-        let said = ask(&mut command!(fabtest()?, "info", "-p", "ofi:ferrofab"))?.stdout;
+        let said = ask(&mut command!(fabtest, "info", "-p", "ofi:ferrofab"))?.stdout;
         ensure!(said.starts_with(b"ofi: unusable: libfabric has no usable"), "{}", said.escape_ascii());
         Ok(())
     });

@@ -28,6 +28,12 @@ pub fn inside() -> bool {
     env::var_os(MARK).is_some()
 }
 
+/// Installs what a guest needs, and returns the folder of its kernel. Call it before starting several at once.
+pub fn prepare() -> Result<PathBuf> {
+    apt::install(PACKAGES)?;
+    image::prepare()
+}
+
 /// The shape of a guest.
 pub struct Guest {
     /// How long it may live, boot included.
@@ -51,8 +57,7 @@ impl Guest {
     /// Runs a program and its arguments as root, in the current folder, where alone its writes are kept.
     /// Returns its exit status, or [`TIMED_OUT`]. An error means that the guest itself failed.
     pub fn run(&self, command: &[OsString]) -> Result<u8> {
-        apt::install(PACKAGES)?;
-        let image = image::prepare()?;
+        let image = prepare()?;
         let folder = env::current_dir()?;
         let job = tempfile::Builder::new().prefix("ferrofab-guest-").tempdir()?;
         let job = job.path();

@@ -65,6 +65,14 @@ fn ranks(count: usize, role: &str) -> Vec<String> {
     ["-n", &count.to_string(), "-env", ROLE, role, &program].map(String::from).into()
 }
 
+/// As [`ranks`], with a shell `script` run before each.
+fn ranks_after(script: &str, count: usize, role: &str) -> Vec<String> {
+    let mut words = ranks(count, role);
+    let program = words.pop().unwrap();
+    words.extend(["sh".into(), "-c".into(), format!("{script}; exec \"$@\""), "sh".into(), program]);
+    words
+}
+
 /// Whether the job succeeded, and the lines that it printed.
 fn output(job: &mut Command) -> (bool, Vec<String>) {
     let output = job.stderr(Stdio::inherit()).output().unwrap();

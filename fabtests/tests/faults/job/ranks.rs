@@ -11,7 +11,7 @@ use ferrofab::{
 };
 use ferrofab_services::job::{Job, Options};
 
-use super::{hints, mpiexec, output, ranks};
+use super::{hints, mpiexec, output, ranks, ranks_after};
 use crate::host::{next, success};
 use crate::{peers, scaled};
 
@@ -51,7 +51,9 @@ pub fn collectives() {
     let runs = [(1, "", "1k"), (2, "-pmi-port", "1k"), (3, "", "1"), (scaled(37, 13, 4), "", "1k")];
     for (size, flag, depth) in runs {
         let Some(mut job) = mpiexec() else { return };
-        job.args(flag.split_whitespace()).args(ranks(size, "member")).env("FERROFAB_TRANSMIT_DEPTH", depth);
+        // `mpiexec` names its port by the host's name, which may not resolve, or not to loopback.
+        let members = ranks_after("PMI_PORT=${PMI_PORT:+127.0.0.1:${PMI_PORT##*:}}", size, "member");
+        job.args(flag.split_whitespace()).args(members).env("FERROFAB_TRANSMIT_DEPTH", depth);
         let (passed, lines) = output(&mut job);
         let (mut numbers, key): (Vec<usize>, BTreeSet<_>) = lines
             .iter()
@@ -191,9 +193,7 @@ pub fn joiner() {
 pub fn cannot_open() {
     let (Some(mut job), others) = (mpiexec(), scaled(8, 8, 3)) else { return };
     // Each rank is left to find out for itself.
-    let deaf = ["sh", "-c", "trap '' USR1; exec \"$@\"", "sh"].map(String::from);
-    let mut ranks = [ranks(1, "joiner"), ranks(others, "joiner")];
-    ranks.iter_mut().for_each(|words| drop(words.splice(5..5, deaf.clone())));
+    let ranks = [1, others].map(|count| ranks_after("trap '' USR1", count, "joiner"));
     job.args(["-disable-auto-cleanup", "-env", "FERROFAB_EAGER_LIMIT", "lots"])
         .args(&ranks[0])
         .arg(":")

@@ -1,0 +1,152 @@
+//! The tests that need an RDMA device: on this machine's, or else in guests.
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output};
+use std::thread::{Scope, ScopedJoinHandle};
+use std::{env, fs, io};
+
+use anyhow::{Context, Result, ensure};
+use xtask::process::Run;
+use xtask::workspace::{self, Built};
+use xtask::{command, vm};
+
+use crate::checklist::Checklist;
+use crate::plugin::Plugin;
+use crate::test::{LIMIT, suite};
+use crate::{ofi, tally};
+
+/// The hidden chore that runs [`run`] in a guest.
+pub const ON_DEVICE: &str = "test-on-device";
+
+/// A guest has one processor, so two share the work. These take about as long as each other.
+const HALVES: [&str; 2] = ["provider", "users"];
+
+/// The test programs that take their provider from `FERROFAB_PROVIDER`.
+const ON_ANY_PROVIDER: [&str; 4] = ["faults", "aio", "services", "copying"];
+
+pub enum Started<'scope> {
+    /// Nothing runs yet, because a real device's tests should have the machine to themselves.
+    Here(Vec<PathBuf>),
+    InGuests([ScopedJoinHandle<'scope, io::Result<Output>>; 2]),
+}
+
+pub fn start<'scope>(
+    scope: &'scope Scope<'scope, '_>,
+    built: &Built,
+    plugin: &Plugin,
+) -> Result<Started<'scope>> {
+    let mut programs = vec![built.binary("fabtest")?, plugin.folder.clone(), plugin.calls.clone()];
+    for name in ON_ANY_PROVIDER {
+        programs.push(built.test(name)?);
+    }
+    programs.extend(built.tests(&workspace::provider("verbs")));
+    if has_active_port(Path::new(DEVICES)) {
+        return Ok(Started::Here(programs));
+    }
+    eprintln!(
+        "No RDMA port is active here, so these tests run in guests meanwhile. Their output comes last."
+    );
+    vm::prepare()?;
+    let (xtask, life) = (env::current_exe()?, 2 * LIMIT);
+    Ok(Started::InGuests(HALVES.map(|half| {
+        let mut guest =
+            command!(&xtask, "vm", "--timeout", life.as_secs().to_string(), &xtask, ON_DEVICE, half);
+        let mut guest = guest.args(&programs).bounded(life + LIMIT);
+        scope.spawn(move || guest.output())
+    })))
+}
+
+impl Started<'_> {
+    pub fn finish(self, list: &mut Checklist) {
+        match self {
+            Self::Here(programs) => {
+                HALVES
+                    .iter()
+                    .for_each(|half| _ = list.step(format!("verbs: {half}"), || run(half, &programs)));
+            }
+            Self::InGuests(guests) => {
+                for (half, guest) in HALVES.iter().zip(guests) {
+                    list.step(format!("verbs: waiting for the guest with the {half}"), || {
+                        let output = guest.join().ok().context("its thread panicked")??;
+                        print!("{}", String::from_utf8_lossy(&output.stdout));
+                        eprint!("{}", String::from_utf8_lossy(&output.stderr));
+                        ensure!(output.status.success(), "it ended with {}", output.status);
+                        Ok(())
+                    });
+                }
+            }
+        }
+    }
+}
+
+/// Runs one of the [`HALVES`]. `programs` is fabtest, the plug-in and its test, the tests
+/// [on any provider](ON_ANY_PROVIDER), and the provider's own.
+pub fn run(half: &str, programs: &[PathBuf]) -> Result<()> {
+    ensure!(has_active_port(Path::new(DEVICES)), "no RDMA device has an active port");
+    let ([fabtest, folder, calls], rest) =
+        programs.split_first_chunk().context("too few programs were named")?;
+    let (general, tests) =
+        rest.split_at_checked(ON_ANY_PROVIDER.len()).context("too few tests were named")?;
+    let mut list = Checklist::default();
+    let on_verbs = |list: &mut Checklist, index: usize| {
+        list.step(format!("{} on verbs", ON_ANY_PROVIDER[index]), || {
+            tally::all_ran(
+                &Command::new(&general[index]).env("FERROFAB_PROVIDER", "verbs").bounded(LIMIT).tee()?,
+            )
+        });
+    };
+    if half == HALVES[0] {
+        list.step("ferrofab-verbs tests", || {
+            // They share one device, and some take it away, so no two run at once.
+            let alone = |test| {
+                let mut test = Command::new(test);
+                test.arg("--test-threads=1").current_dir(workspace::provider("verbs")).bounded(LIMIT).tee()
+            };
+            let outputs: Vec<_> = tests.iter().map(alone).collect();
+            tally::all_ran(&outputs.into_iter().collect::<Result<String>>()?)
+        });
+        list.step("suite on verbs", || suite(fabtest, "verbs"));
+        on_verbs(&mut list, 0);
+        return list.finish();
+    }
+    list.step("suite on verbs without rdma_cm", || {
+        let mut run = command!(fabtest, "run", "-p", "verbs");
+        tally::all_ran(&run.env("FERROFAB_VERBS_CONNECT", "tcp").bounded(LIMIT).tee()?)
+    });
+    (1..general.len()).for_each(|index| on_verbs(&mut list, index));
+    let plugin = Plugin { folder: folder.clone(), calls: calls.clone() };
+    list.step("the plug-in on verbs", || plugin.try_calls("verbs", None));
+    ofi::on_device(&mut list, fabtest);
+    list.step("shared_ctx on verbs", || {
+        command!(fabtest, "shared_ctx", "--ep-count", "8", "-p", "verbs").bounded(LIMIT).run()
+    });
+    list.finish()
+}
+
+const DEVICES: &str = "/sys/class/infiniband";
+
+fn has_active_port(devices: &Path) -> bool {
+    let within = |folder: PathBuf| fs::read_dir(folder).into_iter().flatten().flatten().map(|e| e.path());
+    let mut ports = within(devices.into()).flat_map(|device| within(device.join("ports")));
+    ports.any(|port| fs::read_to_string(port.join("state")).is_ok_and(|state| state.trim() == "4: ACTIVE"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_an_active_port_counts_as_a_device() {
+        let devices = tempfile::tempdir().unwrap();
+        let add = |port: &str, state: &str| {
+            let port = devices.path().join(port);
+            fs::create_dir_all(&port).unwrap();
+            fs::write(port.join("state"), state).unwrap();
+        };
+        assert!(!has_active_port(&devices.path().join("missing")));
+        add("mlx5_0/ports/1", "1: DOWN\n");
+        assert!(!has_active_port(devices.path()));
+        add("mlx5_1/ports/2", "4: ACTIVE\n");
+        assert!(has_active_port(devices.path()));
+    }
+}
