@@ -38,10 +38,13 @@ fn heap() -> f64 {
 fn addresses() -> Result {
     println!("| addresses | bytes each | the most since the last row |\n|--:|--:|--:|");
     let domain = ferrofab::open(&Hints::new().provider("tcp").source("127.0.0.1"))?.domain()?;
-    let peers = domain.address_vector()?;
+    let address = |number: u32| SocketAddr::from((Ipv4Addr::from(0x7f00_0000 + number), 7000)).into();
+    // The allocator counts the small blocks that it caches as in use. This leaves it those that a vector outgrows.
+    let (first, peers) = (domain.address_vector()?, domain.address_vector()?);
+    (1..=1000).try_for_each(|number| first.insert(&address(number)).map(drop))?;
     let (before, mut most) = (heap(), 0.0_f64);
     for count in 1..=100_000_u32 {
-        peers.insert(&SocketAddr::from((Ipv4Addr::from(0x7f00_0000 + count), 7000)).into())?;
+        peers.insert(&address(count))?;
         let each = (heap() - before) / f64::from(count);
         most = if count < 100 { 0.0 } else { most.max(each) };
         if [100, 1000, 10_000, 100_000].contains(&count) {

@@ -24,7 +24,7 @@ impl Shm {
     pub fn profile() -> Profile {
         let mut profile = Profile::default();
         profile.eager_limit = transport::EAGER_LIMIT;
-        profile.thresholds = vec![ring::INLINE - ferrofab_engine::FRAME_HEADER, ring::PIECE, ring::ARENA];
+        profile.thresholds = vec![ring::INLINE - ferrofab_engine::FRAME_HEADER, ring::PIECE, ring::USUAL];
         profile
     }
 }

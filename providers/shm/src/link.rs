@@ -73,6 +73,7 @@ impl Link {
                 unsafe { sink.received_shared(id, ptr, len) }
             },
         );
+        rings.writer.hear(&mut rings.reader);
         match outcome {
             Ok(false) => {}
             Ok(true) => self.ring_doorbell(),

@@ -2,13 +2,24 @@
 //!
 //! The arena is mapped in full, but its pages exist only up to a limit that grows with the traffic, so a link
 //! that carries short messages costs little.
+//!
+//! Taking a line back from the reader's own cache is slow, and from the cache that the two share it is quick. So
+//! a steady stream goes round an arena larger than the reader's cache, which has let each line go by the next lap.
 
 use std::collections::VecDeque;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::LINE;
 
 /// The bytes that are mapped.
-pub(crate) const ARENA: usize = 512 << 10;
+pub(crate) const ARENA: usize = 2 << 20;
+/// The bytes that any arena may grow to.
+pub(crate) const USUAL: usize = 512 << 10;
+/// The arenas of a process that may be larger. More streams than that outgrow a cache between them.
+const MOST_LARGE: usize = 4;
+/// An arena doubles once it has carried this many times its size in long records.
+const LAPS: usize = 8;
+const LONG: usize = 2 << 10;
 /// The bytes that exist from the start.
 pub(crate) const SMALLEST: usize = 8 << 10;
 /// A payload is cut into pieces of this size, so that the reader copies one while the writer copies the next.
@@ -16,6 +27,23 @@ pub(crate) const PIECE: usize = 16 << 10;
 
 /// Makes the pages of a range of the arena exist, or says that memory has run out.
 pub(crate) type Populate = Box<dyn FnMut(std::ops::Range<usize>) -> bool + Send>;
+
+static LARGE: AtomicUsize = AtomicUsize::new(0);
+
+/// Leave to grow past [`USUAL`].
+struct Large(());
+
+impl Large {
+    fn take() -> Option<Self> {
+        LARGE.fetch_update(Relaxed, Relaxed, |count| (count < MOST_LARGE).then_some(count + 1)).ok().map(|_| Self(()))
+    }
+}
+
+impl Drop for Large {
+    fn drop(&mut self) {
+        LARGE.fetch_sub(1, Relaxed);
+    }
+}
 
 pub(crate) struct Arena {
     limit: usize,
@@ -25,6 +53,9 @@ pub(crate) struct Arena {
     unread: VecDeque<(u32, usize)>,
     /// `None` once the arena can grow no more.
     populate: Option<Populate>,
+    /// The bytes of long records since it last thought of growing.
+    carried: usize,
+    large: Option<Large>,
 }
 
 impl Arena {
@@ -32,7 +63,7 @@ impl Arena {
 
     /// An arena whose first [`INITIAL`](Self::INITIAL) bytes exist.
     pub(crate) fn new(populate: Populate) -> Self {
-        Self { limit: SMALLEST, head: 0, unread: VecDeque::new(), populate: Some(populate) }
+        Self { limit: SMALLEST, head: 0, unread: VecDeque::new(), populate: Some(populate), carried: 0, large: None }
     }
 
     /// Finds room for record `count`: `head` bytes and the start of `body` bytes, which begin a cache line.
@@ -41,7 +72,10 @@ impl Arena {
     pub(super) fn reserve(&mut self, count: u32, head: usize, body: usize) -> Option<(usize, usize)> {
         // Any arena has room for a line and a quarter of itself.
         assert!(head <= LINE, "a head of {head} bytes is over MAX_HEAD");
-        while self.limit < body.saturating_mul(8) && self.grow() {}
+        while self.limit < body.saturating_mul(8).min(USUAL) && self.grow() {}
+        if self.carried >= LAPS * self.limit {
+            self.grow_for_a_stream();
+        }
         let (lead, len) = (head.next_multiple_of(LINE), body.min(PIECE).min(self.limit / 4));
         let size = lead + len.next_multiple_of(LINE);
         let tail = self.unread.front().map(|(_, start)| *start);
@@ -52,6 +86,7 @@ impl Arena {
             _ => return None,
         };
         self.head = start + size;
+        self.carried += if len >= LONG { len } else { 0 };
         self.unread.push_back((count, start));
         Some((start + lead - head, len))
     }
@@ -67,9 +102,25 @@ impl Arena {
         self.unread.drain(..read);
     }
 
+    /// Starts again at the front. No record is unread.
+    pub(super) fn rewind(&mut self) {
+        (self.head, self.carried) = (0, 0);
+    }
+
+    #[cold]
+    fn grow_for_a_stream(&mut self) {
+        self.carried = 0;
+        if self.limit == USUAL && self.populate.is_some() {
+            self.large = Large::take();
+        }
+        if self.limit < USUAL || self.large.is_some() {
+            self.grow();
+        }
+    }
+
     /// Grows if that makes room now, which it does not while the records have wrapped round.
     pub(super) fn grow_when_full(&mut self) -> bool {
-        self.unread.front().is_some_and(|(_, tail)| self.head > *tail) && self.grow()
+        self.limit < USUAL && self.unread.front().is_some_and(|(_, tail)| self.head > *tail) && self.grow()
     }
 
     #[inline]

@@ -6,6 +6,9 @@
 //! The short writes of a burst are packed into one record, a *batch*. The reader does not poll those lines while
 //! they fill, and fetches them all at once.
 //!
+//! The cell of a record in the arena carries a *receipt*: how much of the other ring its writer has read. So in an
+//! exchange of requests and answers each side knows, at no cost, that it can use the same lines again, which is quickest.
+//!
 //! # Sleeping
 //!
 //! A side that stops looking sets its flag, fences, and looks once more. The other side stores, fences, and
@@ -22,7 +25,7 @@ mod tests;
 
 use std::ptr::NonNull;
 
-pub(crate) use arena::{ARENA, Arena, PIECE};
+pub(crate) use arena::{ARENA, Arena, PIECE, USUAL};
 use stores::Stores;
 use sync::{AtomicU32, AtomicU64, Fence, Ordering, UnsafeCell, fence};
 
@@ -34,8 +37,10 @@ const LINE: usize = 64;
 const BATCH: usize = 1792;
 /// Up to this length, the reader asks for all of a record's lines at once. Beyond it, the hardware keeps up.
 const PREFETCH: usize = 4096 + LINE;
-/// The most of an expected answer whose lines are claimed ahead.
+/// Up to this length, a record that a reader has been spinning for is probably alone.
 const EXPECTED: usize = 1024 + LINE;
+/// Up to this length, an exchange uses the same lines each time.
+const REUSED: usize = 4096 + LINE;
 /// A writer without room has at least this much unread, so a reader checks on it once in this much.
 const CHECK_EVERY: usize = arena::SMALLEST / 4;
 
@@ -163,6 +168,8 @@ pub(crate) struct Writer {
     consumed: u32,
     /// The count at the last check for a sleeping reader.
     announced: u32,
+    /// What this side's reader had consumed when it last read a receipt.
+    receipt: u32,
     /// The length of the last record, which is the best guess at the next.
     last_len: usize,
     batch: Batch,
@@ -180,6 +187,7 @@ impl Writer {
             produced: 0,
             consumed: 0,
             announced: 0,
+            receipt: 0,
             last_len: 0,
             batch: Batch::default(),
             arena,
@@ -303,8 +311,13 @@ impl Writer {
 
     #[inline(always)]
     fn publish(&mut self, len: usize, offset: Option<usize>) {
+        let cell = self.place.cell(self.produced);
+        if offset.is_some() {
+            // SAFETY: the reader has finished with the cell, whose bytes are aligned.
+            cell.bytes.with_mut(|to| unsafe { to.cast::<u32>().write(self.receipt) });
+        }
         // Pairs with the acquire in `Reader::read`.
-        self.place.cell(self.produced).stamp.store(Stamp::new(self.produced, len, offset).0, sync::release());
+        cell.stamp.store(Stamp::new(self.produced, len, offset).0, sync::release());
         self.produced = self.produced.wrapping_add(1);
         (self.blocked, self.last_len) = (false, len);
     }
@@ -324,6 +337,18 @@ impl Writer {
         !self.blocked
     }
 
+    /// Takes a receipt that `reader`, of the other ring, has found.
+    #[inline(always)]
+    pub(crate) fn hear(&mut self, reader: &mut Reader) {
+        let Some(receipt) = reader.receipt.take() else { return };
+        self.receipt = reader.consumed;
+        if receipt == self.produced && self.batch.left == 0 && self.last_len <= REUSED {
+            self.arena.reclaim(self.consumed, receipt.wrapping_sub(self.consumed));
+            self.arena.rewind();
+            (self.consumed, self.blocked) = (receipt, false);
+        }
+    }
+
     /// Publishes all that was written. Returns whether the reader must be woken for it.
     #[inline(always)]
     pub(crate) fn flush(&mut self) -> bool {
@@ -339,13 +364,8 @@ impl Writer {
     #[inline(always)]
     pub(crate) fn expect_write(&self) {
         let cell = std::ptr::from_ref(self.place.cell(self.produced)).cast();
-        if self.last_len <= INLINE {
-            return prefetch::for_writing(cell, size_of::<AtomicU64>() + self.last_len);
-        }
-        prefetch::for_writing(cell, 1);
-        if self.last_len <= EXPECTED {
-            self.claim_arena(self.last_len + LINE);
-        }
+        let inline = if self.last_len <= INLINE { self.last_len } else { 0 };
+        prefetch::for_writing(cell, size_of::<AtomicU64>() + inline);
     }
 
     /// Asks a reader to ring when it makes room. Returns `false` if it already has made some.
@@ -363,11 +383,13 @@ pub(crate) struct Reader {
     unchecked: usize,
     /// The last record reached its cell's second line, so the next one probably will.
     fills_cells: bool,
+    /// The last receipt, until this side's writer takes it.
+    receipt: Option<u32>,
 }
 
 impl Reader {
     pub(crate) fn new(place: Place) -> Self {
-        Self { place, consumed: 0, unchecked: 0, fills_cells: false }
+        Self { place, consumed: 0, unchecked: 0, fills_cells: false, receipt: None }
     }
 
     /// Whether [`read`](Self::read) has something to report.
@@ -407,6 +429,8 @@ impl Reader {
                 Some(offset) if offset + len <= ARENA => {
                     prefetch::for_reading(self.place.arena.as_ptr().wrapping_add(offset), len.min(PREFETCH));
                     self.unchecked += len.max(BATCH);
+                    // SAFETY: the cell's bytes are mapped and aligned, and any value will do.
+                    cell.bytes.with(|bytes| self.receipt = Some(unsafe { bytes.cast::<u32>().read_volatile() }));
                 }
                 _ => return Err(Corrupt),
             }
