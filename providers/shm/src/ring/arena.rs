@@ -35,7 +35,10 @@ struct Large(());
 
 impl Large {
     fn take() -> Option<Self> {
-        LARGE.fetch_update(Relaxed, Relaxed, |count| (count < MOST_LARGE).then_some(count + 1)).ok().map(|_| Self(()))
+        LARGE
+            .fetch_update(Relaxed, Relaxed, |count| (count < MOST_LARGE).then_some(count + 1))
+            .ok()
+            .map(|_| Self(()))
     }
 }
 
@@ -63,7 +66,14 @@ impl Arena {
 
     /// An arena whose first [`INITIAL`](Self::INITIAL) bytes exist.
     pub(crate) fn new(populate: Populate) -> Self {
-        Self { limit: SMALLEST, head: 0, unread: VecDeque::new(), populate: Some(populate), carried: 0, large: None }
+        Self {
+            limit: SMALLEST,
+            head: 0,
+            unread: VecDeque::new(),
+            populate: Some(populate),
+            carried: 0,
+            large: None,
+        }
     }
 
     /// Finds room for record `count`: `head` bytes and the start of `body` bytes, which begin a cache line.

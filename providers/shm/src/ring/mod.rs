@@ -342,7 +342,9 @@ impl Writer {
     pub(crate) fn hear(&mut self, reader: &mut Reader) {
         let Some(receipt) = reader.receipt.take() else { return };
         self.receipt = reader.consumed;
-        if receipt == self.produced && self.batch.left == 0 && self.last_len <= REUSED {
+        // Streaming is slower onto lines that the reader has only just read.
+        let reuses = self.last_len <= REUSED && !self.stores.is_streaming();
+        if reuses && receipt == self.produced && self.batch.left == 0 {
             self.arena.reclaim(self.consumed, receipt.wrapping_sub(self.consumed));
             self.arena.rewind();
             (self.consumed, self.blocked) = (receipt, false);
@@ -430,7 +432,8 @@ impl Reader {
                     prefetch::for_reading(self.place.arena.as_ptr().wrapping_add(offset), len.min(PREFETCH));
                     self.unchecked += len.max(BATCH);
                     // SAFETY: the cell's bytes are mapped and aligned, and any value will do.
-                    cell.bytes.with(|bytes| self.receipt = Some(unsafe { bytes.cast::<u32>().read_volatile() }));
+                    cell.bytes
+                        .with(|bytes| self.receipt = Some(unsafe { bytes.cast::<u32>().read_volatile() }));
                 }
                 _ => return Err(Corrupt),
             }

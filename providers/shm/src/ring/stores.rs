@@ -1,29 +1,49 @@
 //! How a long piece is stored into the arena: through the writer's cache, or past it.
 //!
 //! A cached store must first take its line back from the reader. That is quick if the two cores share a cache,
-//! and otherwise takes over twice as long as writing to memory. A virtual machine hides which is so, and the scheduler
-//! changes it, so the writer times both ways now and then.
+//! and otherwise takes many times as long as writing to memory. A virtual machine hides which is so, and the
+//! scheduler changes it, so the writer times both ways now and then.
+//!
+//! It can do that only while it uses the cache. On a line that was streamed, a cached store costs about the same
+//! wherever the reader is. So it streams for a spell, and then goes back to look.
+
+use std::ops::RangeInclusive;
 
 /// The shortest piece that may go past the cache.
 pub(super) const LONG: usize = 4 << 10;
-/// The most pieces between two trials. The wait doubles up to this while the way in use keeps winning.
-const LONGEST_WAIT: u8 = 128;
-/// The trials that the other way must win in a row, since an interrupt can decide any one of them.
+/// The pieces between two trials, which grow by one while the cache keeps winning. The fewest let the lines that
+/// the last trial streamed come back.
+const WAITS: RangeInclusive<u16> = 2..=128;
+/// How many times quicker streaming must be, since the reader pays for it too.
+const MARGIN: u64 = 4;
+/// The trials that streaming must win in a row, since an interrupt can decide any one of them.
 const WINS: u8 = 3;
+/// The pieces of a spell of streaming, which double while one spell soon follows another. The first is short, because
+/// an arena that has yet to grow makes the cache look slow.
+const SPELLS: RangeInclusive<u16> = 128..=1 << 14;
+/// By the time that the wait is this long, the cache has won for several laps of any arena.
+const SETTLED: u16 = 40;
 
 #[derive(Default)]
 pub(super) struct Stores {
     streaming: bool,
-    /// The pieces from one trial to the next, and how many of them are still to come.
-    wait: u8,
-    left: u8,
-    /// The trials in a row that the way in use has lost.
-    losses: u8,
-    /// What the way in use cost in the first half of a trial.
-    first: Option<u64>,
+    /// The pieces from one trial to the next.
+    wait: u16,
+    /// The pieces until the next trial, or the end of the spell.
+    left: u16,
+    /// The length of the last spell.
+    spell: u16,
+    wins: u8,
+    /// What the cached half of a trial cost.
+    cached: Option<u64>,
 }
 
 impl Stores {
+    #[inline]
+    pub(super) fn is_streaming(&self) -> bool {
+        self.streaming
+    }
+
     /// # Safety
     ///
     /// `to` starts a cache line, and is writable for the length of `piece`, which is not empty.
@@ -48,26 +68,26 @@ impl Stores {
             self.left -= 1;
             return store(self.streaming);
         }
+        self.streaming = false;
         let start = ticks();
-        store(self.streaming != self.first.is_some());
+        store(self.cached.is_some());
         let cost = ticks().saturating_sub(start).saturating_mul(LONG as u64) / len as u64;
-        match self.first.take() {
-            None => self.first = Some(cost),
-            Some(first) if self.streaming => self.judge(cost, first),
-            Some(first) => self.judge(first, cost),
+        match self.cached.take() {
+            None => self.cached = Some(cost),
+            Some(cached) => self.judge(cached, cost),
         }
     }
 
     fn judge(&mut self, cached: u64, streamed: u64) {
-        // The reader pays for streamed lines too, so they must be much cheaper to write.
-        let stream = cached / 2 > streamed;
-        if stream == self.streaming {
-            (self.losses, self.wait) = (0, self.wait.saturating_mul(2).clamp(1, LONGEST_WAIT));
+        if cached / MARGIN <= streamed {
+            (self.wins, self.wait) = (0, (self.wait + 1).clamp(*WAITS.start(), *WAITS.end()));
             self.left = self.wait;
-        } else if self.losses + 1 == WINS {
-            *self = Self { streaming: stream, ..Self::default() };
+        } else if self.wins + 1 == WINS {
+            let spell =
+                if self.wait < SETTLED { 2 * self.spell } else { 0 }.clamp(*SPELLS.start(), *SPELLS.end());
+            *self = Self { streaming: true, left: spell, spell, ..Self::default() };
         } else {
-            self.losses += 1;
+            (self.wins, self.left) = (self.wins + 1, *WAITS.start());
         }
     }
 }
@@ -126,10 +146,10 @@ mod tests {
 
     use super::*;
 
-    /// How many of 10,000 pieces are streamed, on a clock that `cost` moves.
+    /// How many of 100,000 pieces are streamed, on a clock that `cost` moves.
     fn streamed(stores: &mut Stores, mut cost: impl FnMut(usize, bool) -> u64) -> usize {
         let (clock, mut count) = (Cell::new(0), 0);
-        for index in 0..10_000 {
+        for index in 0..100_000 {
             let store = |streaming| {
                 clock.set(clock.get() + cost(index, streaming));
                 count += usize::from(streaming);
@@ -140,19 +160,30 @@ mod tests {
     }
 
     #[test]
-    fn the_writer_follows_the_cheaper_way_as_it_changes() {
+    fn the_writer_follows_its_reader_away_and_back() {
         let mut stores = Stores::default();
-        for (cached, expected) in [(200, 1..100), (1000, 9700..10_000), (700, 1..300), (1000, 9700..10_000)] {
-            let count = streamed(&mut stores, |_, streaming| if streaming { 400 } else { cached });
-            assert!(expected.contains(&count), "{count} were streamed when a cached piece cost {cached}");
+        for (far, expected) in
+            [(false, 1..1000), (true, 99_000..100_000), (false, 1..18_000), (false, 1..1000)]
+        {
+            // As measured: after a streamed piece, a cached one costs the same either way.
+            let mut after_streaming = false;
+            let count = streamed(&mut stores, |_, streaming| {
+                match std::mem::replace(&mut after_streaming, streaming) {
+                    _ if streaming => 200,
+                    true => 900,
+                    false if far => 4000,
+                    false => 250,
+                }
+            });
+            assert!(expected.contains(&count), "{count} were streamed; the reader was far: {far}");
         }
     }
 
     #[test]
     fn interrupts_do_not_turn_the_writer() {
-        let cost = |index, streaming| if index % 5 == 0 { 100_000 } else { 200 << u8::from(streaming) };
+        let cost = |index, streaming| if index % 7 == 0 { 100_000 } else { 200 << u8::from(streaming) };
         let mut stores = Stores::default();
-        assert!(streamed(&mut stores, cost) < 200 && !stores.streaming);
+        assert!(streamed(&mut stores, cost) < 2000 && !stores.streaming);
     }
 
     #[test]
