@@ -94,14 +94,21 @@ impl Stores {
 
 #[cfg(target_arch = "x86_64")]
 mod machine {
-    use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_sfence, _mm_stream_si128, _rdtsc};
+    use std::arch::x86_64::{
+        __m128i, _mm_lfence, _mm_loadu_si128, _mm_mfence, _mm_sfence, _mm_stream_si128, _rdtsc,
+    };
 
     use crate::ring::LINE;
 
+    /// The time once all earlier stores have landed. Much of a short piece would otherwise still be on its way.
     #[inline(always)]
     pub(super) fn ticks() -> u64 {
-        // SAFETY: every x86-64 processor has the counter.
-        unsafe { _rdtsc() }
+        // SAFETY: every x86-64 processor has the counter and the fences.
+        unsafe {
+            _mm_mfence();
+            _mm_lfence();
+            _rdtsc()
+        }
     }
 
     /// # Safety

@@ -105,3 +105,53 @@ fn an_arena_that_cannot_grow_still_carries_everything() {
     }
     assert!(seen == body);
 }
+
+#[test]
+fn an_exchange_uses_the_same_lines_but_never_those_that_are_unread() {
+    let ((_one, mut asker, mut asked), (_other, mut answerer, mut answered)) = (ring(), ring());
+    let mut places = Vec::new();
+    for lap in 0..6 {
+        asker.write(&[], &[lap; 1000]).unwrap();
+        asker.flush();
+        asked.read(false, |ptr, _| places.push(ptr)).unwrap();
+        answerer.hear(&mut asked);
+        answerer.write(&[], &[lap; 1000]).unwrap();
+        answerer.flush();
+        if lap < 5 {
+            drain(&mut answered, &mut Vec::new()).unwrap();
+            asker.hear(&mut answered);
+        }
+    }
+    assert_eq!(places, [places[0]; 6]);
+
+    // The last answer's receipt does not cover a record that was written after it.
+    asker.write(&[], &[6; 1000]).unwrap();
+    asker.flush();
+    drain(&mut answered, &mut Vec::new()).unwrap();
+    asker.hear(&mut answered);
+    let mut seen = Vec::new();
+    for value in 7..10 {
+        asker.write(&[], &[value; 1000]).unwrap();
+    }
+    asker.flush();
+    drain(&mut asked, &mut seen).unwrap();
+    assert_eq!(seen, [6, 7, 8, 9].map(|value| [value; 1000]).concat());
+}
+
+#[test]
+fn only_a_few_steady_streams_get_a_large_arena_at_a_time() {
+    let furthest = |arena: &mut Arena, len: usize| {
+        let mut reserve =
+            |count| arena.reserve(count, 0, len).inspect(|_| arena.reclaim(count, 1)).unwrap().0;
+        (0..5000).map(&mut reserve).max().unwrap()
+    };
+    let fresh = || Arena::new(Box::new(|_| true));
+    assert!(furthest(&mut fresh(), 1000) < Arena::INITIAL);
+    for _ in 0..2 {
+        let mut arenas = [(); 8].map(|()| fresh());
+        let large =
+            arenas.iter_mut().map(|arena| furthest(arena, PIECE)).filter(|end| *end > ARENA - 2 * PIECE);
+        // Another test may hold one.
+        assert!((3..=4).contains(&large.count()));
+    }
+}
