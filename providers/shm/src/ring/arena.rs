@@ -17,9 +17,9 @@ pub(crate) const ARENA: usize = 2 << 20;
 pub(crate) const USUAL: usize = 512 << 10;
 /// The arenas of a process that may be larger. More streams than that outgrow a cache between them.
 const MOST_LARGE: usize = 4;
-/// An arena doubles once it has carried this many times its size in long records.
-const LAPS: usize = 8;
-const LONG: usize = 2 << 10;
+/// An arena asks to be large each time that it has carried this much, in records of at least [`LONG`] bytes.
+const STREAM: usize = 4 << 20;
+const LONG: usize = 512;
 /// The bytes that exist from the start.
 pub(crate) const SMALLEST: usize = 8 << 10;
 /// A payload is cut into pieces of this size, so that the reader copies one while the writer copies the next.
@@ -56,7 +56,7 @@ pub(crate) struct Arena {
     unread: VecDeque<(u32, usize)>,
     /// `None` once the arena can grow no more.
     populate: Option<Populate>,
-    /// The bytes of long records since it last thought of growing.
+    /// The bytes of long records since it last asked to be large.
     carried: usize,
     large: Option<Large>,
 }
@@ -83,7 +83,7 @@ impl Arena {
         // Any arena has room for a line and a quarter of itself.
         assert!(head <= LINE, "a head of {head} bytes is over MAX_HEAD");
         while self.limit < body.saturating_mul(8).min(USUAL) && self.grow() {}
-        if self.carried >= LAPS * self.limit {
+        if self.carried >= STREAM {
             self.grow_for_a_stream();
         }
         let (lead, len) = (head.next_multiple_of(LINE), body.min(PIECE).min(self.limit / 4));
@@ -120,11 +120,9 @@ impl Arena {
     #[cold]
     fn grow_for_a_stream(&mut self) {
         self.carried = 0;
-        if self.limit == USUAL && self.populate.is_some() {
+        if self.populate.is_some() {
             self.large = Large::take();
-        }
-        if self.limit < USUAL || self.large.is_some() {
-            self.grow();
+            while self.large.is_some() && self.grow() {}
         }
     }
 

@@ -143,10 +143,10 @@ fn only_a_few_steady_streams_get_a_large_arena_at_a_time() {
     let furthest = |arena: &mut Arena, len: usize| {
         let mut reserve =
             |count| arena.reserve(count, 0, len).inspect(|_| arena.reclaim(count, 1)).unwrap().0;
-        (0..5000).map(&mut reserve).max().unwrap()
+        (0..20_000).map(&mut reserve).max().unwrap()
     };
     let fresh = || Arena::new(Box::new(|_| true));
-    assert!(furthest(&mut fresh(), 1000) < Arena::INITIAL);
+    assert!(furthest(&mut fresh(), 400) < Arena::INITIAL);
     for _ in 0..2 {
         let mut arenas = [(); 8].map(|()| fresh());
         let large =
