@@ -431,9 +431,10 @@ impl Reader {
                 Some(offset) if offset + len <= ARENA => {
                     prefetch::for_reading(self.place.arena.as_ptr().wrapping_add(offset), len.min(PREFETCH));
                     self.unchecked += len.max(BATCH);
-                    // SAFETY: the cell's bytes are mapped and aligned, and any value will do.
-                    cell.bytes
-                        .with(|bytes| self.receipt = Some(unsafe { bytes.cast::<u32>().read_volatile() }));
+                    cell.bytes.with(|bytes| {
+                        // SAFETY: the cell's bytes are mapped and aligned, and any value will do.
+                        self.receipt = Some(unsafe { bytes.cast::<u32>().read_volatile() });
+                    });
                 }
                 _ => return Err(Corrupt),
             }
