@@ -123,6 +123,7 @@ impl Arena {
         if self.populate.is_some() {
             self.large = Large::take();
             while self.large.is_some() && self.grow() {}
+            self.large.take_if(|_| self.limit <= USUAL);
         }
     }
 

@@ -168,7 +168,7 @@ pub(crate) struct Writer {
     consumed: u32,
     /// The count at the last check for a sleeping reader.
     announced: u32,
-    /// What this side's reader had consumed when it last read a receipt.
+    /// What this side's reader has consumed. An old count would pass for a new one once the peer's had wrapped.
     receipt: u32,
     /// The length of the last record, which is the best guess at the next.
     last_len: usize,
@@ -337,13 +337,13 @@ impl Writer {
         !self.blocked
     }
 
-    /// Takes a receipt that `reader`, of the other ring, has found.
+    /// Follows each read of the other ring, and takes any receipt that `reader` has found.
     #[inline(always)]
     pub(crate) fn hear(&mut self, reader: &mut Reader) {
-        let Some(receipt) = reader.receipt.take() else { return };
         self.receipt = reader.consumed;
+        let Some(receipt) = reader.receipt.take() else { return };
         // Streaming is slower onto lines that the reader has only just read.
-        let reuses = self.last_len <= REUSED && !self.stores.is_streaming();
+        let reuses = self.last_len < stores::LONG || (self.last_len <= REUSED && !self.stores.is_streaming());
         if reuses && receipt == self.produced && self.batch.left == 0 {
             self.arena.reclaim(self.consumed, receipt.wrapping_sub(self.consumed));
             self.arena.rewind();

@@ -38,7 +38,8 @@ proptest! {
             if writer.blocked || luck % 8 == 0 {
                 writer.flush();
             }
-            if writer.blocked { prop_assert!(writer.arm());
+            if writer.blocked {
+                prop_assert!(writer.arm());
                 prop_assert_eq!(drain(&mut reader, &mut seen), Ok(true));
             } else if luck == 0 {
                 drain(&mut reader, &mut seen).unwrap();
@@ -139,6 +140,53 @@ fn an_exchange_uses_the_same_lines_but_never_those_that_are_unread() {
 }
 
 #[test]
+fn a_receipt_counts_the_short_records_too() {
+    let ((_one, mut asker, mut asked), (_other, mut answerer, mut answered)) = (ring(), ring());
+    for count in 1..=3 {
+        asker.write(&[], &[0; 8]).unwrap();
+        asker.flush();
+        drain(&mut asked, &mut Vec::new()).unwrap();
+        answerer.hear(&mut asked);
+        answerer.write(&[], &[0; 1000]).unwrap();
+        answerer.flush();
+        drain(&mut answered, &mut Vec::new()).unwrap();
+        assert_eq!(answered.receipt, Some(count));
+    }
+}
+
+/// Two releases meet on one host. A change that fails this needs a new number for `packet::MEMORY`.
+#[test]
+fn layout_1_is_unchanged() {
+    use std::mem::offset_of;
+
+    use crate::socket::packet;
+
+    assert_eq!([packet::BYTES, packet::MEMORY, packet::DOORBELL, packet::NO_MEMORY], [1, 2, 3, 4]);
+    assert_eq!([offset_of!(Shared, reader_sleeps), offset_of!(Shared, writer_sleeps)], [128, 256]);
+
+    let (segment, file) = Segment::create().unwrap();
+    // SAFETY: the segment outlives its ends.
+    let (mut writer, _) = unsafe { segment.ends() };
+    writer.receipt = 7;
+    for body in [&b"short"[..], &[0xab; 200]] {
+        writer.write(b"head", body).unwrap();
+        writer.flush();
+    }
+    let file = std::fs::File::from(file);
+    let at = |offset: u64, len: usize| {
+        let mut bytes = vec![0; len];
+        std::os::unix::fs::FileExt::read_exact_at(&file, &mut bytes, offset).unwrap();
+        bytes
+    };
+    let (cells, arena) = (0xc000, 0x1_0000);
+    assert_eq!(file.metadata().unwrap().len(), 0x42_0000);
+    assert_eq!(size_of::<Shared>(), 384 + 0x4000);
+    assert_eq!(at(cells, 17), b"\x01\0\x09\0\0\0\0\0headshort");
+    assert_eq!(at(cells + 128, 12), [1, 0, 204, 0, 0, 61, 0, 0, 7, 0, 0, 0]);
+    assert_eq!(at(arena + 60, 5), b"head\xab");
+}
+
+#[test]
 fn only_a_few_steady_streams_get_a_large_arena_at_a_time() {
     let furthest = |arena: &mut Arena, len: usize| {
         let mut reserve =
@@ -147,6 +195,9 @@ fn only_a_few_steady_streams_get_a_large_arena_at_a_time() {
     };
     let fresh = || Arena::new(Box::new(|_| true));
     assert!(furthest(&mut fresh(), 400) < Arena::INITIAL);
+    // Those that cannot grow keep no other from it.
+    let mut starved = [(); 4].map(|()| Arena::new(Box::new(|range| range.end <= USUAL)));
+    assert!(starved.iter_mut().all(|arena| furthest(arena, PIECE) < USUAL));
     for _ in 0..2 {
         let mut arenas = [(); 8].map(|()| fresh());
         let large =
