@@ -3,6 +3,7 @@
 //! Calls and [`input`] change the state and mark links *busy*. [`output`] then serves the busy links, and is
 //! the only place besides a post that calls the transport.
 
+mod arrival;
 mod atomic;
 mod credit;
 mod endpoint;
@@ -60,7 +61,7 @@ pub(crate) struct State {
     ops: Slab<Op>,
     landings: Slab<Landing>,
     multis: Slab<Multi>,
-    claimed: Slab<receive::Message>,
+    claimed: Slab<arrival::Message>,
     windows: Slab<Window>,
     window_keys: HashMap<u64, Id<Window>>,
     staging: Staging,

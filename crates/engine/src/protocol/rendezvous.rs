@@ -4,10 +4,11 @@
 
 use ferrofab_core::{Access, ErrorKind, Fault};
 
+use super::arrival::{Arrival, Message, Payload};
 use super::input::Target;
 use super::operation::Awaits;
 use super::output::{Source, Step, Stream, StreamSource};
-use super::receive::{Arrival, Message, Payload, Receive};
+use super::receive::Receive;
 use super::rma::DeviceToken;
 use super::{Amount, Link, Op, State, violation};
 use crate::slab::Id;

@@ -2,9 +2,10 @@
 
 use ferrofab_core::{Access, Atomic, AtomicOp, ErrorKind, Fault, Memory, Operation, Refused, RmaOptions};
 
+use super::arrival::fill;
 use super::operation::{Awaits, check_memory};
 use super::output::{Source, Step};
-use super::receive::{READ_ONLY, fill};
+use super::receive::READ_ONLY;
 use super::transmit::{HOMELESS, INJECT_TOO_LONG};
 use super::{Amount, Endpoint, Landing, Link, Op, State, invalid};
 use crate::limits::{MAX_ATOMIC, MAX_INJECT};
