@@ -68,8 +68,10 @@ impl Library<'_> {
             attributes.push(format!("{attribute}]"));
             rest = after;
         }
-        // A tuple's public fields are members, and its private ones are nobody's business.
-        let tuple = rest.split_once('(').filter(|_| self.kind(item).1["kind"]["tuple"].is_array());
+        // A tuple with only private fields is nobody's business.
+        let is_private = |fields: &Vec<Value>| fields.iter().all(Value::is_null);
+        let fields = self.kind(item).1["kind"]["tuple"].as_array();
+        let tuple = rest.split_once('(').filter(|_| fields.is_some_and(is_private));
         (attributes, tuple.map_or(rest, |(name, _)| name).into())
     }
 
@@ -157,6 +159,7 @@ mod tests {
         #[non_exhaustive] pub enum Open { First }
         pub struct Plain { pub x: u8 }
         pub struct Opaque { pub y: u8, _hidden: u16 }
+        pub struct Number(pub i8);
     ";
 
     fn listing(source: &str) -> Listing {
@@ -177,6 +180,8 @@ mod tests {
             ("-> u32;", "-> u32; fn sides(&self) {}", false),
             ("-> u32;", "-> u32; fn generic<T>(&self) {}", true),
             ("-> u32;", "-> u64;", true),
+            ("pub i8", "pub i64", true),
+            ("pub i8", "pub i8, pub i8", true),
             ("One", "One, Two", true),
             ("First", "First, Second", false),
             ("pub x: u8", "pub x: u8, pub z: u8", true),
