@@ -122,24 +122,22 @@ impl<'a> Run<'a> {
         let slot = self.options.sizes.iter().copied().max().filter(|_| rma);
         let mut rank = Rank::new(self.job, self.options.timeout, slot)?;
         // Every link is tried before the first pattern, so that its time is not that of dialling.
-        let mut outcome =
-            self.signal(&mut rank, &[Shape::AllToAll, Shape::Gather]).map_err(|it| ("links".into(), it));
+        let mut outcome = self.signal(&mut rank, &[Shape::AllToAll, Shape::Gather]);
         if outcome.is_ok() {
             self.introduce()?;
         }
         for (index, &test) in tests.iter().enumerate() {
             let Ok(()) = outcome else { break };
             let start = Instant::now();
-            outcome = self
-                .one(&mut rank, test, Pattern::new(self.options.seed).and(index as u64))
-                .map_err(|it| (name(test), it));
+            rank.stage += 1;
+            outcome = self.one(&mut rank, test, Pattern::new(self.options.seed).and(index as u64));
             if outcome.is_ok() {
                 let (test, seconds) = (name(test), start.elapsed().as_secs_f64());
                 let line = format!("passed  {test} in {seconds:.2} s");
                 self.announce(&line, json!({"test": test, "status": "passed", "seconds": seconds}))?;
             }
         }
-        let Err((test, trouble)) = outcome else {
+        let Err(trouble) = outcome else {
             if !self.json {
                 self.announce(&format!("\n{} passed, 0 failed", tests.len()), Value::Null)?;
             }
@@ -147,7 +145,8 @@ impl<'a> Run<'a> {
         };
         // Every rank passes it on, so that on each link the cause comes before this rank's goodbye.
         rank.raise(&trouble);
-        self.complain(&test, &trouble)?;
+        let test = usize::from(trouble.stage).checked_sub(1).and_then(|index| tests.get(index));
+        self.complain(&test.map_or("links".into(), |test| name(*test)), &trouble)?;
         Ok(Status::Failed)
     }
 
@@ -184,7 +183,7 @@ impl<'a> Run<'a> {
         self.announce(&line, object)
     }
 
-    fn complain(&self, test: &str, Trouble { witness, other, reason }: &Trouble) -> io::Result<()> {
+    fn complain(&self, test: &str, Trouble { witness, other, reason, .. }: &Trouble) -> io::Result<()> {
         let (own, reason) = (self.job.rank(), printable(reason));
         let hosts = [witness, other].map(|rank| self.hosts.get(*rank).map_or("no host", String::as_str));
         let pair = format!("rank {witness} on {} and rank {other} on {}", hosts[0], hosts[1]);

@@ -19,7 +19,7 @@ const PAYLOAD: u64 = 0;
 /// Its data is the offset of a slot in its sender's window.
 const READY: u64 = 1;
 const DONE: u64 = 2;
-/// Its data is the two ranks of a [`Trouble`], and its payload the reason.
+/// Its data is the two ranks of a [`Trouble`], and its payload the stage and then the reason.
 const ALARM: u64 = 3;
 const LONGEST_REASON: usize = 400;
 /// The context of an alarm's receive has this bit and the rank. Others are an index into the batch.
@@ -46,6 +46,8 @@ impl Means {
 
 /// What went wrong between two ranks.
 pub struct Trouble {
+    /// The witness's [stage](Rank::stage). A rank that hears of it may still be in the one before.
+    pub stage: u8,
     /// The rank that saw it.
     pub witness: usize,
     pub other: usize,
@@ -54,6 +56,8 @@ pub struct Trouble {
 
 pub struct Rank<'a> {
     job: &'a Job,
+    /// How many patterns this rank has begun.
+    pub stage: u8,
     timeout: Duration,
     /// This rank's window, of [`FAN`] slots, and every rank's descriptor.
     windows: Option<(Arc<dyn Window>, Vec<WindowDescriptor>)>,
@@ -75,9 +79,9 @@ impl<'a> Rank<'a> {
         let windows = slot.map(open).transpose()?;
         for other in (0..job.size()).filter(|other| *other != job.rank()) {
             let from = RecvOptions::new().peer(job.peer(other)).tag(ALARM).context(WATCH | other as u64);
-            job.endpoint().recv(Vec::with_capacity(LONGEST_REASON).into(), &from)?;
+            job.endpoint().recv(Vec::with_capacity(1 + LONGEST_REASON).into(), &from)?;
         }
-        Ok(Self { job, timeout, windows, batch: Vec::new() })
+        Ok(Self { job, stage: 0, timeout, windows, batch: Vec::new() })
     }
 
     /// Moves `len` bytes along each pair of the step, and checks them where they arrive.
@@ -138,9 +142,10 @@ impl<'a> Rank<'a> {
     /// Tells every rank of the trouble. One that it cannot tell has lost its link, and sees that.
     pub fn raise(&self, trouble: &Trouble) {
         let reason = &trouble.reason.as_bytes()[..trouble.reason.len().min(LONGEST_REASON)];
+        let payload = [&[trouble.stage], reason].concat();
         let alarm = SendOptions::new().tag(ALARM).data((trouble.witness as u64) << 32 | trouble.other as u64);
         for other in (0..self.job.size()).filter(|other| *other != self.job.rank()) {
-            let _ = self.job.endpoint().send(reason.to_vec().into(), &alarm.peer(self.job.peer(other)));
+            let _ = self.job.endpoint().send(payload.clone().into(), &alarm.peer(self.job.peer(other)));
         }
         self.job.endpoint().flush();
     }
@@ -217,15 +222,20 @@ impl<'a> Rank<'a> {
         let other = if watching { index } else { self.batch[index].0 };
         done.status.map_err(|fault| self.trouble(other, fault))?;
         if watching {
-            let (ranks, reason) =
-                (done.data.unwrap_or(0), String::from_utf8_lossy(done.bytes()).into_owned());
-            return Err(Trouble { witness: (ranks >> 32) as usize, other: ranks as u32 as usize, reason });
+            let (&stage, reason) = done.bytes().split_first().unwrap_or((&self.stage, &[]));
+            let (ranks, reason) = (done.data.unwrap_or(0), String::from_utf8_lossy(reason).into_owned());
+            return Err(Trouble {
+                stage,
+                witness: (ranks >> 32) as usize,
+                other: ranks as u32 as usize,
+                reason,
+            });
         }
         self.batch[index].1 = Some(done);
         Ok(true)
     }
 
     fn trouble(&self, other: usize, reason: impl ToString) -> Trouble {
-        Trouble { witness: self.job.rank(), other, reason: reason.to_string() }
+        Trouble { stage: self.stage, witness: self.job.rank(), other, reason: reason.to_string() }
     }
 }
