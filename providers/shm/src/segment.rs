@@ -12,6 +12,7 @@ use std::ptr::NonNull;
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use rustix::process::{Resource, getrlimit};
 
 use crate::ring::{ARENA, Arena, Place, Reader, Shared, Writer};
 
@@ -54,6 +55,10 @@ impl Base {
 impl Segment {
     /// The listener's side, and the file to send to the dialler.
     pub(crate) fn create() -> io::Result<(Self, OwnedFd)> {
+        // The limit binds this file too, and the kernel would answer with `SIGXFSZ`.
+        if getrlimit(Resource::Fsize).current.is_some_and(|most| most < SIZE as u64) {
+            return Err(Errno::FBIG.into());
+        }
         let file = fs::memfd_create("ferrofab-shm", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
         fs::ftruncate(&file, SIZE as u64)?;
         for ring in [0, RING] {

@@ -94,7 +94,7 @@ fn a_source_that_changes_is_not_copied() {
 #[test]
 fn a_disk_that_takes_no_more_is_named() {
     // A limit on the size of files fails writes as a full disk does, and needs no privilege.
-    for site in sites_under("trap '' XFSZ; ulimit -f 8192; exec \"$@\"") {
+    for site in sites_under("trap '' XFSZ; ulimit -f 16384; exec \"$@\"") {
         write(site.here.join("file"), noise(40 << 20));
         write(site.root.join("file"), "old");
         site.refuse("--remove-source file @", "\"file\": cannot write it: File too large");

@@ -107,6 +107,11 @@ pub fn no_memory_for_a_link() {
         assert!(!echo.process.has_finished());
     }
 
+    let mut echo = peers::command(&["prlimit", "--fsize=1000000"], "echo", &[]);
+    let mut echo = Echo::from(echo.arg(LARGE.to_string()));
+    assert_cannot_share(&echo, ErrorKind::Exhausted, "File too large");
+    assert!(!echo.process.has_finished());
+
     let echo = Echo::start(&[]);
     thread::scope(|scope| {
         scope.spawn(|| {
