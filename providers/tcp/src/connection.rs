@@ -164,9 +164,11 @@ impl Connection {
             let (asked, outcome) = match sink.destination(link).filter(|(_, room)| *room >= DIRECT_READ) {
                 Some((ptr, room)) => (room + LOOKAHEAD, self.read_into_place(link, sink, ptr, room)),
                 None => {
-                    let asked = if std::mem::take(&mut self.bulky) { DIRECT_READ } else { Scratch::INBOX };
+                    let asked = if self.bulky { DIRECT_READ } else { Scratch::INBOX };
                     let inbox = &mut scratch.inbox.spare_capacity_mut()[..asked];
                     let read = rustix::net::recv(&self.socket, inbox, RecvFlags::empty());
+                    // The hint must outlast the empty polls before the next message.
+                    self.bulky &= read.is_err();
                     (
                         asked,
                         read.map_err(io::Error::from)
@@ -228,5 +230,68 @@ impl Connection {
         }
         // A forked child may hold the descriptor too, and must not keep the connection alive.
         let _ = self.socket.shutdown(std::net::Shutdown::Both);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use ferrofab_core::Address;
+    use ferrofab_engine::ListenerId;
+
+    use super::*;
+
+    /// Takes one payload, and offers its place once the first bytes have come.
+    struct Payload {
+        place: Vec<u8>,
+        filled: usize,
+        copied: usize,
+    }
+
+    // SAFETY: the destination is the unfilled end of `place`.
+    unsafe impl Sink for Payload {
+        fn incoming(&mut self, _: ListenerId, _: Address) -> LinkId {
+            unreachable!()
+        }
+
+        fn crowded(&mut self) {}
+
+        unsafe fn received_shared(&mut self, _: LinkId, ptr: *const u8, len: usize) {
+            // SAFETY: the connection vouches for the range, which nobody else writes.
+            self.place[self.filled..][..len].copy_from_slice(unsafe { std::slice::from_raw_parts(ptr, len) });
+            (self.filled, self.copied) = (self.filled + len, self.copied + len);
+        }
+
+        fn destination(&mut self, _: LinkId) -> Option<(*mut u8, usize)> {
+            let rest = &mut self.place[self.filled..];
+            (self.filled > 0).then_some((rest.as_mut_ptr(), rest.len()))
+        }
+
+        unsafe fn placed(&mut self, _: LinkId, len: usize) {
+            self.filled += len;
+        }
+
+        unsafe fn finished(&mut self, _: LinkId, _: u32, _: Result<(), Fault>) {}
+
+        fn closed(&mut self, _: LinkId, _: Fault) {}
+    }
+
+    #[test]
+    fn a_second_long_payload_is_read_into_place_even_after_empty_polls() {
+        let (mut writer, reader) = Socket::pair(socket2::Domain::UNIX, socket2::Type::STREAM, None).unwrap();
+        reader.set_nonblocking(true).unwrap();
+        let (mut connection, mut scratch) = (Connection::new(reader), Scratch::default());
+        let bytes = Vec::from_iter((0..4 * DIRECT_READ).map(|at| (at % 251) as u8));
+        for (first, copied) in [(100, 100), (bytes.len(), DIRECT_READ)] {
+            let mut sink = Payload { place: vec![0; bytes.len()], filled: 0, copied: 0 };
+            assert_eq!(connection.receive(&mut scratch, LinkId(0), &mut sink), Ok(false));
+            for piece in [&bytes[..first], &bytes[first..]] {
+                writer.write_all(piece).unwrap();
+                connection.receive(&mut scratch, LinkId(0), &mut sink).unwrap();
+            }
+            assert!(sink.place == bytes);
+            assert_eq!(sink.copied, copied);
+        }
     }
 }
