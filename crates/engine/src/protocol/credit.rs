@@ -85,6 +85,8 @@ pub(super) struct Grant {
     out: Amount,
     /// The bytes by which the window is larger than the reserve.
     loan: usize,
+    /// The size of a payload that took over half the window by itself, or 0.
+    cramped_by: usize,
     /// Enough is owed to be worth working out for an express send.
     pub(super) ripe: bool,
     /// A `Credit` frame should go, if there is any to give.
@@ -134,6 +136,9 @@ impl Grant {
         }
         let due = used(2);
         (self.ripe, self.due) = (true, self.due | due);
+        if cost.messages == 1 && 2 * cost.bytes > self.window.bytes {
+            self.cramped_by = cost.bytes;
+        }
         due
     }
 
@@ -289,17 +294,32 @@ impl State {
         let link = &mut self.links[id];
         let needed = header.a.min(MAX_PAYLOAD as u64) as usize;
         if link.grant.out.bytes < needed || link.grant.out.messages > 0 {
-            let budget = &mut self.receive_contexts[link.bindings().receive].budget;
-            let ceiling = link.eager_limit.saturating_mul(4).clamp(1 << 20, MAX_PAYLOAD);
-            let wanted = link.grant.window.bytes.max(needed).saturating_mul(2).min(ceiling);
-            let loan =
-                wanted.saturating_sub(link.grant.window.bytes).min(self.config.budget.bytes - budget.lent);
-            budget.lent += loan;
-            link.grant.loan += loan;
-            link.grant.window.bytes += loan;
+            let wanted = link.grant.window.bytes.max(needed).saturating_mul(2);
+            self.widen(id, wanted);
         }
-        (link.grant.question, link.grant.due) = (Some(needed), true);
+        let grant = &mut self.links[id].grant;
+        (grant.question, grant.due) = (Some(needed), true);
         self.mark_busy(id);
+    }
+
+    /// A payload of over half the window makes a `Credit` frame due, which in an exchange would be one more write
+    /// before each answer. In a window of twice its size, the answer carries the credit.
+    pub(super) fn widen_if_cramped(&mut self, id: Id<Link>) {
+        let payload = std::mem::take(&mut self.links[id].grant.cramped_by);
+        if payload > 0 {
+            self.widen(id, 2 * payload);
+        }
+    }
+
+    /// Brings the link's window up to `wanted` bytes, or as near as its ceiling and its context's pool allow.
+    fn widen(&mut self, id: Id<Link>, wanted: usize) {
+        let link = &mut self.links[id];
+        let budget = &mut self.receive_contexts[link.bindings().receive].budget;
+        let wanted = wanted.min(link.eager_limit.saturating_mul(4).clamp(1 << 20, MAX_PAYLOAD));
+        let loan = wanted.saturating_sub(link.grant.window.bytes).min(self.config.budget.bytes - budget.lent);
+        budget.lent += loan;
+        link.grant.loan += loan;
+        link.grant.window.bytes += loan;
     }
 
     /// The receiver starts to keep something for a sender.

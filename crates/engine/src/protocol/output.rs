@@ -257,6 +257,7 @@ impl State {
             return self.write_signal(transport, id, Kind::Goodbye);
         }
         if self.credit_is_due(id) {
+            self.widen_if_cramped(id);
             if self
                 .credit_frame(id)
                 .is_some_and(|header| self.emit(transport, id, header.into()) == Step::Blocked)
