@@ -77,10 +77,11 @@ pub fn many_endpoints(side: &Side) -> Outcome {
     })?;
     let messages = || (0..count as u64 * BURST).map(|id| (id, &links[(id / BURST) as usize]));
     let size = |id: u64| sizes[id as usize % 2];
+    // A send may progress. libfabric 2's tcp can strand a message that arrives then, ahead of its receive.
+    messages().try_for_each(|(id, link)| link.recv_numbered(id, size(id), link.any()))?;
     side.barrier_without_progress()?;
     for (id, link) in messages() {
         link.send(side.outgoing(id).bytes(size(id)), &link.to().context(id))?;
-        link.recv_numbered(id, size(id), link.any())?;
     }
     side.barrier_without_progress()?;
     let mut seen = std::collections::HashSet::new();
