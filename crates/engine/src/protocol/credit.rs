@@ -295,7 +295,7 @@ impl State {
         let needed = header.a.min(MAX_PAYLOAD as u64) as usize;
         if link.grant.out.bytes < needed || link.grant.out.messages > 0 {
             let wanted = link.grant.window.bytes.max(needed).saturating_mul(2);
-            self.widen(id, wanted);
+            self.widen(id, wanted, self.config.budget.bytes);
         }
         let grant = &mut self.links[id].grant;
         (grant.question, grant.due) = (Some(needed), true);
@@ -303,20 +303,22 @@ impl State {
     }
 
     /// A payload of over half the window makes a `Credit` frame due, which in an exchange would be one more write
-    /// before each answer. In a window of twice its size, the answer carries the credit.
+    /// before each answer. In a window of twice its size, the answer carries the credit. That saves little, so
+    /// half the pool is left for links that run out, whose payloads would otherwise go by rendezvous.
     pub(super) fn widen_if_cramped(&mut self, id: Id<Link>) {
         let payload = std::mem::take(&mut self.links[id].grant.cramped_by);
         if payload > 0 {
-            self.widen(id, 2 * payload);
+            self.widen(id, 2 * payload, self.config.budget.bytes / 2);
         }
     }
 
-    /// Brings the link's window up to `wanted` bytes, or as near as its ceiling and its context's pool allow.
-    fn widen(&mut self, id: Id<Link>, wanted: usize) {
+    /// Brings the link's window up to `wanted` bytes, or as near as its ceiling allows with its context lending no
+    /// more than `pool` in all.
+    fn widen(&mut self, id: Id<Link>, wanted: usize, pool: usize) {
         let link = &mut self.links[id];
         let budget = &mut self.receive_contexts[link.bindings().receive].budget;
         let wanted = wanted.min(link.eager_limit.saturating_mul(4).clamp(1 << 20, MAX_PAYLOAD));
-        let loan = wanted.saturating_sub(link.grant.window.bytes).min(self.config.budget.bytes - budget.lent);
+        let loan = wanted.saturating_sub(link.grant.window.bytes).min(pool.saturating_sub(budget.lent));
         budget.lent += loan;
         link.grant.loan += loan;
         link.grant.window.bytes += loan;

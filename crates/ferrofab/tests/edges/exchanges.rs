@@ -1,4 +1,4 @@
-//! Messages that each wait for an answer.
+//! Messages that each wait for an answer, and the credit that they take.
 
 use ferrofab::{RecvOptions, SendOptions};
 
@@ -24,4 +24,22 @@ fn an_answer_carries_the_credit_whatever_part_of_the_window_a_message_takes() {
         (0..10).for_each(|_| exchange(size));
         assert_eq!(writes(), before.map(|count| count + 10), "{size} B");
     }
+}
+
+#[test]
+fn links_that_never_ran_out_of_credit_leave_some_for_one_that_does() {
+    let hints = hints("tcp").set("credit_bytes", "2KiB").set("unexpected_bytes", "16KiB");
+    let (receiver, sender) = (Node::open(&hints), Node::open(&hints));
+    let siblings = [(); 9].map(|()| sender.sibling(|config| config));
+    let peer = sender.insert(&receiver);
+    let pass = |from: &Node, size: usize| {
+        receiver.endpoint.recv(vec![0; size].into(), &RecvOptions::new()).unwrap();
+        from.endpoint.send(vec![7; size].into(), &SendOptions::to(peer)).unwrap();
+        assert_eq!(receiver.next(from).bytes(), vec![7; size]);
+        from.next(&receiver).status.unwrap();
+    };
+    // Each fills its window once. Doubling them all would take more than the pool has.
+    siblings.iter().for_each(|sibling| pass(sibling, 2048));
+    pass(&sender, 4096);
+    assert_eq!(sender.domain.statistics().get("rendezvous_sends"), Some(0));
 }
