@@ -49,7 +49,7 @@ fn a_killed_peer_fails_its_link_without_any_deadline_and_others_go_on(hints: Hin
 #[test]
 fn a_peer_that_does_not_poll_outlasts_every_deadline_and_the_transfer_resumes() {
     // "Not ready" does not give Soft-RoCE its retries back, so each pause of the guest beyond the ack timeout
-    // takes one for good. This is the longest timeout whose seven tries fit the wait below.
+    // takes one for good. This is the longest timeout whose seven tries, on Soft-RoCE, fit the wait below.
     let hints = crate::stream::scarce().set("peer_timeout", "2s").set("verbs_ack_timeout", "540ms");
     let (mut a, mut b) = pair(&hints);
     let (bytes, mut sent) = (pattern(20_000), 0);
