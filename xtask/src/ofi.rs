@@ -36,7 +36,7 @@ pub fn on_host(list: &mut Checklist, fabtest: &Path) {
     list.step("suite on ofi:tcp", || {
         // What is excused under libfabric 2 must pass under 1.17.
         let old = command!("fi_info", "--version").read()?.contains("libfabric: 1.17.");
-        passes(&mut run(fabtest, "ofi:tcp"), if old { 140 } else { 134 })
+        passes(&mut run(fabtest, "ofi:tcp"), if old { 141 } else { 135 })
     });
     list.step("ofi under strict modes", || {
         let source = workspace::provider("ofi").join("tests/strict.c");
@@ -52,7 +52,7 @@ pub fn on_host(list: &mut Checklist, fabtest: &Path) {
         // Some of its known failures are waits that never end.
         passes(
             run(fabtest, "ofi:tcp").args(["--timeout", "10s"]).env("LD_LIBRARY_PATH", prefix.join("lib")),
-            134,
+            135,
         )
     });
 }
@@ -63,7 +63,14 @@ pub fn on_device(list: &mut Checklist, fabtest: &Path) {
         run.env("FI_UNIVERSE_SIZE", "16");
         run
     };
-    list.step("suite on ofi:verbs;ofi_rxm", || passes(&mut small(run(fabtest, "ofi:verbs;ofi_rxm")), 83));
+    let rxm = || small(run(fabtest, "ofi:verbs;ofi_rxm"));
+    // The manual asks for a shared receive queue, without which a message that races a close crashes rxm. The
+    // default one is slow to fill in the guest.
+    let shared = [("FI_OFI_RXM_USE_SRX", "1"), ("FI_OFI_RXM_MSG_RX_SIZE", "128")];
+    list.step("suite on ofi:verbs;ofi_rxm", || passes(rxm().envs(shared), 84));
+    list.step("closing on rxm without a shared receive queue", || {
+        tally::all_ran(&rxm().args(["--exact", "dom_close_unread"]).bounded(LIMIT).tee()?)
+    });
     list.step("ofi under FI_MR_LOCAL", || {
         let mut run = run(fabtest, "ofi:verbs");
         tally::all_ran(&run.args(["--exact", ON_BARE_VERBS, "-e", "msg"]).bounded(LIMIT).tee()?)

@@ -172,6 +172,34 @@ pub fn outliving(side: &Side) -> Outcome {
     queue.expect_silence()
 }
 
+pub fn closing_unread(side: &Side) -> Outcome {
+    /// More than a poll or two takes in, and fewer than a link usually holds.
+    const UNREAD: usize = 120;
+    // No wait of the side's progresses this domain.
+    let away = side.fabric.domain()?;
+    let (receives, sends, peers) = (away.completion_queue()?, side.queue()?, side.domain.address_vector()?);
+    let receiver = away.endpoint(&EndpointConfig::rdm(&away.address_vector()?, &receives))?;
+    let sender = side.domain.endpoint(&EndpointConfig::rdm(&peers, &sends.raw))?;
+    let to = SendOptions::to(peers.insert(&receiver.address()?)?);
+    for tag in [1, 2] {
+        receiver.recv(Vec::with_capacity(8).into(), &RecvOptions::new().tag(tag).context(tag))?;
+    }
+    side.post(vec![1], |memory| sender.send(memory, &to.tag(1)).inspect_err(|_| away.progress()))??;
+    side.until("the first message", || Ok(receives.next(Some(Duration::ZERO))?))?.status?;
+    sends.success()?;
+
+    let mut owed = (0..UNREAD).take_while(|_| sender.send(vec![3].into(), &to.tag(3)).is_ok()).count();
+    ensure!(owed > 0, "the link took no second message");
+    while owed > 0 && sends.raw.next(Some(Duration::from_millis(200)))?.is_some() {
+        owed -= 1;
+    }
+    receiver.close()?;
+    ensure_eq!(side.watch(&receives).failure(ErrorKind::Cancelled)?.context, 2);
+    sender.close()?;
+    (0..owed).try_for_each(|_| sends.next().map(drop))?;
+    sends.expect_silence()
+}
+
 pub fn auto_progress(side: &Side) -> Outcome {
     // Another case's thread may start meanwhile. It idles or ends in time.
     let before = Task::all()?;

@@ -45,6 +45,8 @@ cases! { __unit;
     dom_drop_order: Case::new(dom::drop_order).rdm().needs(Can::TAGGED);
     /// An endpoint outlives its fabric and domain, and a queue outlives its endpoint.
     dom_outlive: Case::new(dom::outliving).rdm().needs(Can::MSG);
+    /// An endpoint closes with a peer's messages unread, and each operation still completes once.
+    dom_close_unread: Case::new(dom::closing_unread).rdm().needs(Can::TAGGED);
     /// A progress thread serves peers while the program computes, and uses no processor when idle.
     dom_auto_progress: Case::new(dom::auto_progress).needs(Can::MSG | Can::AUTO_PROGRESS | Can::MATCH_COMPLETE);
 

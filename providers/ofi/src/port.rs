@@ -92,7 +92,7 @@ impl Port {
 
     /// Closes libfabric's endpoint, and fails all that it held.
     pub(crate) fn close_link(&mut self, shared: &Shared, fault: Fault) {
-        self.read_queue();
+        self.drain(shared);
         // A provider that was lent memory by regions of this endpoint's needs those closed first.
         if shared.network.has_mode(FI_MR_ENDPOINT) {
             self.windows
@@ -120,6 +120,21 @@ impl Port {
         let mut left: Vec<Pending> = self.operations.pending.drain().collect();
         left.sort_by_key(|pending| pending.number);
         left.into_iter().for_each(|pending| self.report(pending, Err(fault)));
+    }
+
+    /// Reads until libfabric has no work left, or a peer has kept it busy for too long.
+    ///
+    /// An empty read does not show that, since an unexpected message completes nothing. Up to 2.6, rxm answers a
+    /// message that is left at a close by posting a receive to the connection that it has just freed.
+    fn drain(&mut self, shared: &Shared) {
+        for _ in 0..4096 {
+            self.read_queue();
+            if self.link.as_ref().and_then(|link| shared.network.try_wait(&link.queue))
+                != Some(Duration::ZERO)
+            {
+                return;
+            }
+        }
     }
 
     pub(crate) fn has_injects(&self) -> bool {
