@@ -59,11 +59,11 @@ pub fn on_host(list: &mut Checklist, fabtest: &Path) {
 
 pub fn on_device(list: &mut Checklist, fabtest: &Path) {
     // rxm sizes its completion queue by this, and Soft-RoCE cannot make one of the default size.
-    let small = |mut run: Command| {
+    let rxm = || {
+        let mut run = run(fabtest, "ofi:verbs;ofi_rxm");
         run.env("FI_UNIVERSE_SIZE", "16");
         run
     };
-    let rxm = || small(run(fabtest, "ofi:verbs;ofi_rxm"));
     // The manual asks for a shared receive queue, without which a message that races a close crashes rxm. The
     // default one is slow to fill in the guest.
     let shared = [("FI_OFI_RXM_USE_SRX", "1"), ("FI_OFI_RXM_MSG_RX_SIZE", "128")];

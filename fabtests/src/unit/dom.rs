@@ -177,8 +177,9 @@ pub fn closing_unread(side: &Side) -> Outcome {
     const UNREAD: usize = 120;
     // No wait of the side's progresses this domain.
     let away = side.fabric.domain()?;
-    let (receives, sends, peers) = (away.completion_queue()?, side.queue()?, side.domain.address_vector()?);
-    let receiver = away.endpoint(&EndpointConfig::rdm(&away.address_vector()?, &receives))?;
+    let config = rdm(&away)?;
+    let (receiver, receives) = (away.endpoint(&config)?, config.receive_queue);
+    let (sends, peers) = (side.queue()?, side.domain.address_vector()?);
     let sender = side.domain.endpoint(&EndpointConfig::rdm(&peers, &sends.raw))?;
     let to = SendOptions::to(peers.insert(&receiver.address()?)?);
     for tag in [1, 2] {
