@@ -24,6 +24,8 @@ pub use error::{Error, ErrorKind, Fault, Refused, Result};
 pub use event::{ConnectionRequest, Event, PendingConnection};
 pub use memory::{Buffer, Contents, Memory, Pool, Registration, Segment, SharedBuffer};
 pub use options::{CompletionLevel, Peek, RecvOptions, RmaOptions, SendOptions};
+#[doc(hidden)]
+pub use traits::InPlaceQueue;
 pub use traits::{
     AddressVector, CompletionQueue, Counter, Domain, Endpoint, EventQueue, Fabric, PassiveEndpoint,
     SharedReceiveContext, SharedTransmitContext, Statistics, Waitable, Window,

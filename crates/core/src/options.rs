@@ -70,6 +70,14 @@ impl SendOptions {
         Self::new().peer(peer)
     }
 
+    /// Whether the engine's fast path knows all that these ask for. A new option must be judged here.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn is_plain(&self) -> bool {
+        let Self { peer: _, tag: _, data: _, context: _, more: _, silent: _, level, fence } = *self;
+        level == CompletionLevel::Reusable && !fence
+    }
+
     transmit_setters!();
     setters! {
         /// Makes the message tagged.
@@ -100,6 +108,9 @@ pub struct RecvOptions {
     pub claim: Option<Claim>,
     /// Report only a failure. The memory must be raw. Counters still count.
     pub silent: bool,
+    /// For ferrofab's own plug-in: on a shared context, match `peer` through any of its endpoints.
+    #[doc(hidden)]
+    pub any_endpoint: bool,
 }
 
 impl RecvOptions {
@@ -107,6 +118,14 @@ impl RecvOptions {
     #[inline]
     pub fn new() -> Self {
         Self::default()
+    }
+
+    /// Whether the engine's fast path knows all that these ask for. A new option must be judged here.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn is_plain(&self) -> bool {
+        let Self { peer: _, tag: _, ignore: _, context: _, any_endpoint: _, multi, claim, silent } = *self;
+        multi.is_none() && claim.is_none() && !silent
     }
 
     setters! {

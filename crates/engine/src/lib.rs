@@ -3,15 +3,33 @@
 //! A provider implements [`Transport`], which makes links and moves bytes, and calls [`offer`] from its
 //! discovery. It then has every trait of `ferrofab-core`: MSG and RDM endpoints, shared contexts, tag
 //! matching, rendezvous, flow control, RMA, atomics, counters and waiting.
+//!
+//! Inside, each piece of state has one owner, and imports point down: `handles`, `domain`, `channel`, then `link`,
+//! `matcher` and `windows`, then `completions` and `wire`. Below `handles`, nothing makes a system call or reads a
+//! clock but through its transport.
 
+mod amount;
+mod bindings;
+mod channel;
+mod completions;
+mod domain;
+mod endpoint;
+mod faults;
 mod handles;
+mod index;
 mod limits;
-mod matching;
+mod link;
+mod matcher;
+mod names;
 mod profile;
-mod protocol;
+mod remotes;
+mod secrets;
 mod settings;
 mod slab;
+mod staging;
 mod transport;
+mod vector;
+mod windows;
 mod wire;
 
 pub use handles::offer;

@@ -8,8 +8,8 @@ use ferrofab_core::settings::{Setting, Settings};
 use ferrofab_core::{Error, ErrorKind, Result};
 
 use crate::Profile;
+use crate::amount::Amount;
 use crate::limits::{MAX_DEPTH, MAX_KEY_FILE, MAX_PAYLOAD, MAX_PRIVATE_DATA};
-use crate::protocol::Amount;
 
 /// Declares each setting, and the list of them all.
 macro_rules! declare {
@@ -37,6 +37,7 @@ declare! {
     CLOSE_TIMEOUT = "close_timeout", "10s", "How long closing an endpoint waits for its completed sends to leave.";
     SPIN_TIME = "spin_time", "20us", "How long a blocking wait polls before it sleeps.";
     YIELD_AFTER = "yield_after", "4096", "The empty reads of a completion queue after which a spinning thread offers its core to others. 0 means never.";
+    FAST_PATH = "fast_path", "yes", "Whether plain messages take the fast path. Turning it off changes nothing but the speed.";
     JOB_KEY = "job_key", "", "A secret that peers must prove before they are admitted.", secret;
     JOB_KEY_FILE = "job_key_file", "", "A file that holds the job key. White space around the key is ignored.";
 }
@@ -82,6 +83,7 @@ pub(crate) struct Config {
     pub(crate) close_timeout: Duration,
     pub(crate) spin_time: Duration,
     pub(crate) yield_after: u32,
+    pub(crate) fast_path: bool,
     /// Derived from the job key, or from the empty one.
     pub(crate) proof_key: [u8; 32],
 }
@@ -107,13 +109,15 @@ impl Config {
             close_timeout: settings.get_within(&CLOSE_TIMEOUT, Duration::ZERO, YEAR)?,
             spin_time: settings.get_within(&SPIN_TIME, Duration::ZERO, YEAR)?,
             yield_after: settings.get(&YIELD_AFTER)?,
+            fast_path: settings.get(&FAST_PATH)?,
             proof_key: blake3::derive_key("ferrofab job key, version 1", &job_key(settings)?),
         })
     }
 }
 
 fn job_key(settings: &Settings) -> Result<Vec<u8>> {
-    let (key, path) = (settings.text(&JOB_KEY), settings.text(&JOB_KEY_FILE));
+    let key = settings.text(&JOB_KEY);
+    let path = settings.text(&JOB_KEY_FILE);
     let invalid =
         |why: String| Error::new(ErrorKind::InvalidArgument, format!("setting job_key_file: {why}"));
     if path.is_empty() {

@@ -53,12 +53,23 @@ pub struct Path {
     pub one_sided: bool,
     /// Whether bytes in transit usually still arrive after a `close`, as a kernel's do.
     pub lingers: bool,
+    /// Whether a [`flush`](Transport::flush) costs so much, as a system call does, that the posts of a burst
+    /// should wait for one another. The engine then flushes them within about 200 µs, perhaps from another thread.
+    pub gathers: bool,
 }
 
 impl Path {
     /// A path with no one-sided access.
     pub fn new(name: &'static str) -> Self {
-        Self { name, local: None, eager_limit: None, chunk: 1 << 20, one_sided: false, lingers: false }
+        Self {
+            name,
+            local: None,
+            eager_limit: None,
+            chunk: 1 << 20,
+            one_sided: false,
+            lingers: false,
+            gathers: false,
+        }
     }
 }
 
@@ -225,8 +236,29 @@ pub unsafe trait Transport: Send + 'static {
     /// readable once there is room. A broken link is reported by `poll`, never here.
     fn send(&mut self, link: LinkId, head: &[u8], body: &[u8]) -> Option<usize>;
 
-    /// As `send`, for a transport that can add a short frame to what it holds back with no more than a copy.
-    /// It takes all or nothing, and what it takes is not [`held`](Self::held). The engine tries it first in a burst.
+    /// As `send`, for a body that a peer, a device or the program may be writing, so that no slice may be made
+    /// of it. The default copies it once more, a piece at a time.
+    ///
+    /// # Safety
+    ///
+    /// `body` stays readable during the call.
+    unsafe fn send_shared(&mut self, link: LinkId, mut head: &[u8], body: *const [u8]) -> Option<usize> {
+        let mut copy = [0; 16 << 10];
+        let mut taken = None;
+        loop {
+            let done = taken.unwrap_or(0);
+            let len = copy.len().min(body.len() - done);
+            // SAFETY: both ranges have `len` bytes, and `copy` is this call's own.
+            unsafe { copy.as_mut_ptr().copy_from_nonoverlapping(body.cast::<u8>().add(done), len) };
+            let Some(count) = self.send(link, std::mem::take(&mut head), &copy[..len]) else { return taken };
+            taken = Some(done + count);
+            if count < len || done + count == body.len() {
+                return taken;
+            }
+        }
+    }
+
+    /// The engine does not call this, so a transport need not have it.
     #[inline]
     fn append(&mut self, link: LinkId, head: &[u8], body: &[u8]) -> bool {
         let _ = (link, head, body);

@@ -67,8 +67,6 @@ pub(crate) enum Kind {
     /// An atomic operation on window `a` at offset `b`; extension: op and datatype, a byte each. The payload
     /// is the operands, and then the compare values.
     Atomic,
-    /// Never sent: stands for a preamble while its private data arrives.
-    Greeting = 0xff,
 }
 
 impl Kind {

@@ -180,7 +180,6 @@ fn each_kind_keeps_its_number_and_extension() {
             (17, Written, 0),
             (18, Read, 1),
             (19, Atomic, 1),
-            (255, Greeting, 0),
         ]
     );
 }

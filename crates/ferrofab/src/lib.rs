@@ -17,6 +17,8 @@ mod misuse;
 mod no_verbs;
 
 pub use discovery::{discover, open, providers};
+#[doc(hidden)]
+pub use ferrofab_core::InPlaceQueue;
 pub use ferrofab_core::{
     Access, Address, AddressVector, Atomic, AtomicOp, Attributes, Buffer, Capabilities, Claim, Completion,
     CompletionLevel, CompletionQueue, ConnectionRequest, Counted, Counter, Datatype, Domain, DomainConfig,

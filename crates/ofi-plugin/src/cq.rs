@@ -1,154 +1,29 @@
-//! `fid_cq`: completions in each of C's formats, and error entries.
+//! `fid_cq`. C's entries are written straight from the library's queue.
 
-use std::collections::VecDeque;
 use std::ffi::{c_char, c_int, c_void};
 use std::os::fd::AsRawFd;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use ferrofab::{Completion, CompletionQueue, EndpointId, ErrorKind, Fault, Operation, Waitable};
+use ferrofab::{Completion, EndpointId, InPlaceQueue, Waitable};
 use ferrofab_ofi_sys::*;
-use ferrofab_os::internal::BiasedLock;
 
 use crate::abi::*;
 use crate::domain::Domain;
+use crate::entry::{self, Out};
 use crate::errors::{self, AGAIN, Errno, INVALID, Outcome, UNSUPPORTED};
-
-/// A completion as C will see it.
-#[derive(Clone, Copy)]
-pub(crate) struct Entry {
-    pub(crate) context: u64,
-    pub(crate) flags: u64,
-    pub(crate) len: usize,
-    pub(crate) buffer: u64,
-    pub(crate) data: u64,
-    pub(crate) tag: u64,
-    pub(crate) source: fi_addr_t,
-}
-
-#[derive(Clone, Copy)]
-pub(crate) struct Failure {
-    pub(crate) errno: Errno,
-    pub(crate) lost: usize,
-    pub(crate) cause: Option<Fault>,
-}
-
-impl Entry {
-    /// A receive that has no message.
-    pub(crate) fn receive(context: u64, tagged: bool) -> Self {
-        let flags = FI_RECV | if tagged { FI_TAGGED } else { FI_MSG };
-        Self { context, flags, len: 0, buffer: 0, data: 0, tag: 0, source: FI_ADDR_NOTAVAIL }
-    }
-
-    #[inline(always)]
-    fn of(done: &Completion) -> Self {
-        let kind = if done.tagged { FI_TAGGED } else { FI_MSG };
-        let flags = match done.operation {
-            Operation::Send => FI_SEND | kind,
-            Operation::Recv => FI_RECV | kind,
-            Operation::Release => FI_MULTI_RECV,
-            Operation::Read => FI_RMA | FI_READ,
-            Operation::Write => FI_RMA | FI_WRITE,
-            Operation::Atomic if done.memory.capacity() > 0 => FI_ATOMIC | FI_READ,
-            Operation::Atomic => FI_ATOMIC | FI_WRITE,
-            _ => FI_RMA | FI_REMOTE_WRITE,
-        };
-        let in_place = done.operation == Operation::Recv && done.memory.is_contiguous();
-        Self {
-            context: done.context,
-            flags: flags | if done.data.is_some() { FI_REMOTE_CQ_DATA } else { 0 },
-            len: done.len,
-            buffer: if in_place { number(done.memory.as_ptr().cast()) } else { 0 },
-            data: done.data.unwrap_or(0),
-            tag: done.tag,
-            source: done.peer.map_or(FI_ADDR_NOTAVAIL, |peer| peer.index().into()),
-        }
-    }
-
-    /// Each format is the start of the next, so an entry is its first `WORDS` words.
-    ///
-    /// # Safety
-    ///
-    /// `out` has room for entry `index`, and so has `sources` unless it is null.
-    #[inline(always)]
-    unsafe fn write<const WORDS: usize>(&self, (out, sources): (*mut c_void, *mut fi_addr_t), index: usize) {
-        let words = [self.context, self.flags, self.len as u64, self.buffer, self.data, self.tag];
-        for (place, word) in words.into_iter().enumerate().take(WORDS) {
-            // SAFETY: the caller's promise.
-            unsafe { out.cast::<u64>().add(index * WORDS + place).write_unaligned(word) };
-        }
-        if !sources.is_null() {
-            // SAFETY: the caller's promise.
-            unsafe { sources.add(index).write(self.source) };
-        }
-    }
-}
-
-const _: () =
-    assert!(size_of::<fi_cq_tagged_entry>() == 6 * size_of::<u64>(), "the plug-in is for 64-bit hosts");
-
-#[inline(always)]
-fn owns_nothing(done: &Completion) -> bool {
-    done.memory.is_contiguous() && done.memory.as_slice().is_none()
-}
-
-#[derive(Default)]
-struct Held {
-    /// Empty between calls, unless one panicked. It is kept for its capacity.
-    batch: Vec<Completion>,
-    /// Taken from the library or made here, and not yet read.
-    ready: VecDeque<(Entry, Option<Failure>)>,
-    /// Receives whose peer has closed in good order. In libfabric they stay posted, and can be cancelled.
-    stranded: Vec<(EndpointId, Entry)>,
-    /// Endpoints that are closing, whose operations vanish.
-    closing: Vec<EndpointId>,
-}
-
-impl Held {
-    fn keep(&mut self, done: &Completion) {
-        let (entry, receives) =
-            (Entry::of(done), matches!(done.operation, Operation::Recv | Operation::Release));
-        match done.status {
-            Ok(()) => self.ready.push_back((entry, None)),
-            Err(_) if self.closing.contains(&done.endpoint) => {}
-            Err(fault) if receives && fault.kind() == ErrorKind::PeerClosed && done.len == 0 => {
-                self.stranded.push((done.endpoint, entry));
-            }
-            Err(fault) => {
-                let failure = Failure { errno: fault.kind().into(), lost: done.lost, cause: Some(fault) };
-                // MPI tells a cancelled multi-receive buffer by both flags.
-                let flags =
-                    entry.flags | if done.operation == Operation::Release { FI_RECV | FI_MSG } else { 0 };
-                self.ready.push_back((Entry { flags, ..entry }, Some(failure)));
-            }
-        }
-    }
-
-    /// Takes the batch from `start` on.
-    #[cold]
-    fn keep_batch(&mut self, start: usize) {
-        let mut batch = std::mem::take(&mut self.batch);
-        batch.drain(..).skip(start).for_each(|done| self.keep(&done));
-        self.batch = batch;
-    }
-
-    fn drain(&mut self, queue: &dyn CompletionQueue) {
-        queue.read(&mut self.batch, usize::MAX);
-        self.keep_batch(0);
-    }
-}
+use crate::hidden::Hidden;
 
 #[repr(C)]
 pub(crate) struct Queue {
     head: Head<fid_cq>,
-    pub(crate) inner: Arc<dyn CompletionQueue>,
-    held: BiasedLock<Held>,
+    pub(crate) inner: Arc<dyn InPlaceQueue>,
+    /// Only a failure looks here, and it does so under the domain's lock.
+    hidden: Mutex<Hidden>,
     domain: Arc<Domain>,
     /// Counts `fi_cq_signal`, for the waits under way, and remembers one for the next.
     signals: (AtomicU64, AtomicBool),
-    /// The threads in `fi_cq_sread`.
-    waiting: AtomicUsize,
 }
 
 /// `FI_GETWAIT` and `FI_GETWAITOBJ`.
@@ -185,134 +60,82 @@ unsafe impl Object for Queue {
 }
 
 impl Queue {
-    /// Adds an entry that the library does not know of.
-    pub(crate) fn push(&self, entry: Entry, failure: Option<Failure>) {
-        self.held.lock().get().ready.push_back((entry, failure));
-        self.inner.signal();
+    pub(crate) fn arm(&self) -> Outcome<bool> {
+        Ok(self.inner.arm()?)
     }
 
-    pub(crate) fn strand(&self, endpoint: EndpointId, entry: Entry) {
-        self.held.lock().get().stranded.push((endpoint, entry));
+    /// Keeps a receive that was posted after its peer had closed in good order.
+    pub(crate) fn strand(&self, receive: Completion) {
+        locked(&self.hidden).strand(receive);
+    }
+
+    /// Takes out of the library's queue the failures that C is not to see.
+    fn sweep(&self) {
+        self.inner.consume(&mut |position, entries| {
+            locked(&self.hidden).sweep(position, entries);
+            0
+        });
     }
 
     /// Cancels a stranded receive.
     pub(crate) fn cancel(&self, endpoint: EndpointId, context: u64) {
-        let mut guard = self.held.lock();
-        let held = guard.get();
-        held.drain(&*self.inner);
-        if let Some(at) =
-            held.stranded.iter().position(|each| each.0 == endpoint && each.1.context == context)
-        {
-            let failure = Failure { errno: Errno(libc::ECANCELED), lost: 0, cause: None };
-            held.ready.push_back((held.stranded.remove(at).1, Some(failure)));
-        }
-        self.inner.signal();
+        self.sweep();
+        let cancelled = locked(&self.hidden).cancel(endpoint, context);
+        cancelled.into_iter().for_each(|receive| self.inner.write(receive));
     }
 
     /// Runs `close`, and drops the failures of `endpoint` that it causes on any of `queues`.
     pub(crate) fn discarding(queues: &[&Self], endpoint: EndpointId, close: impl FnOnce()) {
-        queues.iter().for_each(|queue| queue.held.lock().get().closing.push(endpoint));
+        queues.iter().for_each(|queue| locked(&queue.hidden).start_closing(endpoint));
         close();
         for queue in queues {
-            let mut guard = queue.held.lock();
-            let held = guard.get();
-            held.drain(&*queue.inner);
-            held.closing.retain(|each| *each != endpoint);
-            held.stranded.retain(|each| each.0 != endpoint);
-            if !held.ready.is_empty() {
-                queue.inner.signal();
-            }
+            queue.sweep();
+            locked(&queue.hidden).finish_closing(endpoint);
         }
-    }
-
-    pub(crate) fn arm(&self) -> Outcome<bool> {
-        Ok(self.inner.arm()? && self.held.lock().get().ready.is_empty())
     }
 
     /// # Safety
     ///
-    /// `out.0` has room for `count` entries, and so has `out.1` unless it is null.
+    /// `out` has room for `count` entries.
     #[inline(always)]
-    unsafe fn read<const WORDS: usize>(
-        &self,
-        out: (*mut c_void, *mut fi_addr_t),
-        count: usize,
-    ) -> Outcome<isize> {
+    unsafe fn read<const WORDS: usize>(&self, out: Out, count: usize) -> Outcome<isize> {
         if out.0.is_null() && count > 0 {
             return Err(INVALID);
         }
-        let mut guard = self.held.lock();
-        let held = guard.get();
-        if held.ready.is_empty() {
-            if self.inner.read(&mut held.batch, count) == 0 {
-                return Err(AGAIN);
-            }
+        let mut status = isize::failure(AGAIN);
+        self.inner.consume(&mut |_, entries| {
             let mut written = 0;
-            // Memory that is not raw must be dropped, which is left to the slower path.
-            for done in
-                held.batch.iter().take(count).take_while(|done| done.status.is_ok() && owns_nothing(done))
-            {
-                // SAFETY: there is room for `count`.
-                unsafe { Entry::of(done).write::<WORDS>(out, written) };
-                written += 1;
-            }
-            if written == held.batch.len() {
-                // SAFETY: nothing is left, and what is forgotten owned nothing.
-                unsafe { held.batch.set_len(0) };
-            } else {
-                held.keep_batch(written);
-                self.pass_on(held);
+            let mut taken = 0;
+            for done in entries {
+                if done.status.is_ok() && written < count {
+                    // SAFETY: there is room for `count`.
+                    unsafe { entry::write::<WORDS>(done, out, written) };
+                    written += 1;
+                } else if done.status.is_ok() || !self.hides(done) {
+                    status = if done.status.is_ok() { 0 } else { isize::failure(Errno(FI_EAVAIL)) };
+                    break;
+                }
+                taken += 1;
             }
             if written > 0 {
-                return Ok(written as isize);
+                status = written as isize;
             }
-        }
-        // SAFETY: the caller's promise.
-        Ok(unsafe { self.read_ready::<WORDS>(held, out, count) })
+            taken
+        });
+        Ok(status)
     }
 
-    /// Returns C's status, which a register holds where an `Outcome` would go through memory.
-    ///
-    /// # Safety
-    ///
-    /// As [`read`](Self::read).
-    #[inline(never)]
-    unsafe fn read_ready<const WORDS: usize>(
-        &self,
-        held: &mut Held,
-        out: (*mut c_void, *mut fi_addr_t),
-        count: usize,
-    ) -> isize {
-        // A program that only ever peeks must still see its other operations end.
-        held.drain(&*self.inner);
-        let mut written = 0;
-        while let Some((entry, None)) = held.ready.front().filter(|_| written < count) {
-            // SAFETY: there is room for `count`.
-            unsafe { entry.write::<WORDS>(out, written) };
-            held.ready.pop_front();
-            written += 1;
-        }
-        self.pass_on(held);
-        match held.ready.front() {
-            Some((_, Some(_))) if written == 0 => isize::failure(Errno(FI_EAVAIL)),
-            None if written == 0 => isize::failure(AGAIN),
-            _ => written as isize,
-        }
-    }
-
-    /// Other threads sleep on the library's queue, where what is held here would not wake them.
     #[cold]
-    fn pass_on(&self, held: &Held) {
-        if !held.ready.is_empty() && self.waiting.load(SeqCst) > 0 {
-            self.inner.signal();
-        }
+    fn hides(&self, failed: &mut Completion) -> bool {
+        locked(&self.hidden).takes(failed)
     }
 
     /// Calls `read` until it finds something, the time is up or a signal comes.
     fn wait(&self, milliseconds: c_int, read: impl Fn() -> Outcome<isize>) -> Outcome<isize> {
-        let (start, signals, mut arrived) = (Instant::now(), self.signals.0.load(SeqCst), Vec::new());
+        let start = Instant::now();
+        let signals = self.signals.0.load(SeqCst);
         loop {
-            let found = read().unwrap_or_else(isize::failure);
+            let found = read()?;
             if found != isize::failure(AGAIN) {
                 return Ok(found);
             }
@@ -321,9 +144,7 @@ impl Queue {
             if signalled || left.is_some_and(|left| left.is_zero()) {
                 return Err(AGAIN);
             }
-            if self.inner.wait(&mut arrived, 1, left)? > 0 {
-                arrived.drain(..).for_each(|done| self.held.lock().get().keep(&done));
-            }
+            self.inner.wait_for_entry(left)?;
         }
     }
 }
@@ -356,8 +177,8 @@ entry! {
         attr.format = attr.format.max(FI_CQ_FORMAT_CONTEXT);
         let ops = OPS.get((attr.format - FI_CQ_FORMAT_CONTEXT) as usize).ok_or(UNSUPPORTED)?;
         let head = Head::new(fid_cq { fid: Queue::fid(context), ops: table(ops) });
-        let (inner, held) = (domain.inner.completion_queue()?, BiasedLock::new(Held::default()));
-        Queue { head, inner, held, domain, signals: Default::default(), waiting: 0.into() }.give(out)
+        let inner = domain.inner.completion_queue()?.in_place().ok_or(UNSUPPORTED)?;
+        Queue { head, inner, hidden: Mutex::default(), domain, signals: Default::default() }.give(out)
     }
 
     fn read<const WORDS: usize>(cq: *mut fid_cq, out: *mut c_void, count: usize) -> isize {
@@ -376,34 +197,21 @@ entry! {
         cq: *mut fid_cq, out: *mut c_void, count: usize, sources: *mut fi_addr_t, _: *const c_void, milliseconds: c_int,
     ) -> isize {
         let queue = Queue::at(cq)?;
-        queue.waiting.fetch_add(1, SeqCst);
-        let found = queue.wait(milliseconds, || queue.read::<WORDS>((out, sources), count));
-        queue.waiting.fetch_sub(1, SeqCst);
-        found
+        queue.wait(milliseconds, || queue.read::<WORDS>((out, sources), count))
     }
 
     fn readerr(cq: *mut fid_cq, out: *mut fi_cq_err_entry, _: u64) -> isize {
         let queue = Queue::at(cq)?;
         present(out)?;
-        let mut guard = queue.held.lock();
-        let held = guard.get();
-        if held.ready.is_empty() {
-            held.drain(&*queue.inner);
-            queue.pass_on(held);
-        }
-        let Some(&(entry, Some(failure))) = held.ready.front() else { return Err(AGAIN) };
-        held.ready.pop_front();
-        // Field by field, because the entry of a program built before 1.20 ends sooner.
-        entry.write::<6>((out.cast(), std::ptr::null_mut()), 0);
-        ((*out).olen, (*out).err) = (failure.lost, failure.errno.0);
-        (*out).prov_errno = failure.cause.map_or(0, errors::record);
-        if std::ptr::replace(&raw mut (*out).err_data_size, 0) == 0 {
-            (*out).err_data = std::ptr::null_mut();
-        }
-        if queue.domain.fabric.api_version >= version(1, 20) {
-            (*out).src_addr = entry.source;
-        }
-        Ok(1)
+        let mut found = Err(AGAIN);
+        queue.inner.consume(&mut |_, entries| {
+            let hidden = entries.iter_mut().map_while(|done| (done.status.is_err() && queue.hides(done)).then_some(())).count();
+            let Some(failed @ Completion { status: Err(fault), .. }) = entries.get(hidden) else { return hidden };
+            entry::write_failure(failed, *fault, out, queue.domain.fabric.api_version);
+            found = Ok(1);
+            hidden + 1
+        });
+        found
     }
 
     fn signal(cq: *mut fid_cq) -> c_int {

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
-use ferrofab::{Address, ConnectionRequest, Counted, EndpointConfig, Peer};
+use ferrofab::{Address, CompletionQueue, ConnectionRequest, Counted, EndpointConfig, Peer};
 use ferrofab_ofi_sys::*;
 
 use crate::abi::*;
@@ -218,7 +218,7 @@ impl Endpoint {
         let domain = &self.domain.inner;
         // A direction without a queue is silent, and only its failures come to the one made here.
         let queue = |reports: &Reports| match &reports.queue {
-            Some(queue) => Ok(Arc::clone(&queue.inner)),
+            Some(queue) => Ok(Arc::clone(&queue.inner) as Arc<dyn CompletionQueue>),
             None => domain.completion_queue(),
         };
         let (transmit, receive) = (queue(&setup.transmit)?, queue(&setup.receive)?);
@@ -233,18 +233,22 @@ impl Endpoint {
         config.counters =
             setup.counters.iter().map(|(counted, each)| (*counted, Arc::clone(&each.inner))).collect();
         config.shared_transmit = setup.shared_transmit.as_ref().map(|context| Arc::clone(&context.inner));
-        config.shared_receive = setup
-            .shared_receive
-            .as_ref()
-            .map(|context| context.start(&setup.receive, &receive))
-            .transpose()?;
-        let open = || {
-            let inner = domain.endpoint(&config.receive_queue(&receive))?;
-            Ok((inner.id(), inner))
+        let open = |shared_receive| {
+            config.shared_receive = shared_receive;
+            let open = || {
+                let inner = domain.endpoint(&config.receive_queue(&receive))?;
+                Ok((inner.id(), inner))
+            };
+            match events {
+                Some(events) => events.admit((&self.head, None), open),
+                None => Ok(open()?.1),
+            }
         };
-        let inner = match events {
-            Some(events) => events.admit((&self.head, None), open)?,
-            None => open()?.1,
+        let inner = match &setup.shared_receive {
+            Some(context) => {
+                context.attach(&setup.receive, &receive, vector.clone().filter(|_| self.directed), open)?
+            }
+            None => open(None)?,
         };
         let (transmit, receive) = (setup.transmit.clone(), setup.receive.clone());
         Ok(self.live.get_or_init(|| Live { inner, transmit, receive, vector, directed: self.directed }))

@@ -4,13 +4,14 @@ use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use ferrofab::{Envelope, ErrorKind, Peek, RecvOptions, Refused};
+use ferrofab::{EndpointId, Envelope, ErrorKind, Peek, RecvOptions, Refused};
 use ferrofab_ofi_sys::*;
 
 use crate::abi::*;
 use crate::buffers::{Buffers, many, one};
-use crate::cq::{Entry, Failure, Queue};
+use crate::cq::Queue;
 use crate::endpoint::{Endpoint, Live};
+use crate::entry::{self, NO_MESSAGE};
 use crate::errors::{BAD_FLAGS, BAD_STATE, Errno, INVALID, Outcome};
 use crate::shared::SharedReceive;
 
@@ -69,7 +70,7 @@ fn capacity(room: Room, len: usize) -> usize {
 fn refused(endpoint: &Endpoint, live: &Live, options: &RecvOptions, refused: Refused) -> Outcome {
     match &live.receive.queue {
         _ if refused.fault.kind() != ErrorKind::PeerClosed => return Err(endpoint.refusal(refused.fault)),
-        Some(queue) => queue.strand(live.inner.id(), Entry::receive(options.context, options.tag.is_some())),
+        Some(queue) => queue.strand(entry::receive(options, live.inner.id())),
         None => {}
     }
     Ok(())
@@ -98,9 +99,10 @@ impl<'a> Receiver<'a> {
     fn options(self, wanted: Wanted) -> Outcome<RecvOptions> {
         let mut options = RecvOptions::new().ignore(wanted.ignore).context(number(wanted.context));
         options.tag = wanted.tag;
-        if let Self::Endpoint(endpoint) = self {
-            options.peer = endpoint.live()?.source(wanted.source);
-        }
+        options.peer = match self {
+            Self::Endpoint(endpoint) => endpoint.live()?.source(wanted.source),
+            Self::Shared(_) => SharedReceive::source(wanted.source),
+        };
         Ok(options)
     }
 
@@ -145,16 +147,17 @@ impl<'a> Receiver<'a> {
 
     /// Reports a message that was looked at or discarded, or that there was none.
     fn report(queue: &Queue, options: &RecvOptions, found: Option<Envelope>) -> Outcome<isize> {
-        let mut entry = Entry { tag: options.tag.unwrap_or(0), ..Entry::receive(options.context, true) };
-        if let Some(Envelope { len, tag, data, peer, .. }) = found {
-            (entry.len, entry.tag, entry.data) = (len, tag, data.unwrap_or(0));
-            entry.flags |= data.map_or(0, |_| FI_REMOTE_CQ_DATA);
-            entry.source = peer.map_or(FI_ADDR_NOTAVAIL, |peer| peer.index().into());
+        let mut done = entry::receive(options, EndpointId::NONE);
+        match found {
+            Some(Envelope { len, tag, data, peer, .. }) => {
+                done.len = len;
+                done.tag = tag;
+                done.data = data;
+                done.peer = peer;
+            }
+            None => done.status = Err(NO_MESSAGE),
         }
-        queue.push(
-            entry,
-            found.is_none().then_some(Failure { errno: Errno(libc::ENOMSG), lost: 0, cause: None }),
-        );
+        queue.inner.write(done);
         Ok(0)
     }
 
@@ -167,7 +170,7 @@ impl<'a> Receiver<'a> {
         let queue = self.queue()?;
         let found = match self {
             Self::Endpoint(endpoint) => endpoint.live()?.inner.peek(options, action),
-            Self::Shared(context) => context.started.get().ok_or(BAD_STATE)?.inner.peek(options, action),
+            Self::Shared(context) => Ok(context.peek(*options, action)?),
         }?;
         if let Some(envelope) = found.filter(|envelope| envelope.claim.is_some()) {
             locked(&self.receiving().claimed).insert(options.context, envelope);

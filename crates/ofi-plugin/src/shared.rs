@@ -1,18 +1,20 @@
 //! Shared transmit and receive contexts.
 
 use std::ffi::{c_int, c_void};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use ferrofab::{
-    CompletionQueue, EndpointId, Memory, RecvOptions, SharedReceiveContext, SharedTransmitContext,
+    CompletionQueue, EndpointId, Envelope, Memory, Peek, Peer, RecvOptions, SharedReceiveContext,
+    SharedTransmitContext,
 };
 use ferrofab_ofi_sys::*;
 
 use crate::abi::*;
+use crate::av::Vector;
 use crate::cq::Queue;
 use crate::domain::Domain;
 use crate::endpoint::{self, Reports};
-use crate::errors::{AGAIN, Outcome, UNSUPPORTED};
+use crate::errors::{AGAIN, BAD_STATE, Outcome, UNSUPPORTED};
 use crate::receive::Receiving;
 
 #[repr(C)]
@@ -31,9 +33,13 @@ unsafe impl Object for SharedTransmit {
 pub(crate) struct Started {
     pub(crate) inner: Arc<dyn SharedReceiveContext>,
     /// Weak, since a program may close the queue first.
-    pub(crate) queue: std::sync::Weak<Queue>,
-    pub(crate) silent: [bool; 2],
+    pub(crate) queue: Weak<Queue>,
+    silent: [bool; 2],
+    /// Its endpoints that tell sources apart. A directed receive is posted through the first that is open.
+    directing: Mutex<Vec<Directing>>,
 }
+
+pub(crate) type Directing = (Weak<dyn ferrofab::Endpoint>, Arc<Vector>);
 
 #[repr(C)]
 pub(crate) struct SharedReceive {
@@ -62,28 +68,67 @@ unsafe impl Object for SharedReceive {
 impl Started {
     fn recv(&self, memory: Memory, mut options: RecvOptions, flags: u64) -> Outcome {
         options.silent = self.silent[usize::from(flags & FI_COMPLETION != 0)];
-        Ok(self.inner.recv(memory, &options)?)
+        match self.direct(&mut options) {
+            Some(endpoint) => Ok(endpoint.recv(memory, &options)?),
+            None => Ok(self.inner.recv(memory, &options)?),
+        }
+    }
+
+    /// The endpoint to post through, if the source counts. Its message may come through any of them.
+    fn direct(&self, options: &mut RecvOptions) -> Option<Arc<dyn ferrofab::Endpoint>> {
+        let source = options.peer.take()?;
+        let directing = locked(&self.directing);
+        let (endpoint, vector) =
+            directing.iter().find_map(|(endpoint, vector)| Some((endpoint.upgrade()?, vector)))?;
+        options.peer = Some(vector.peer(source.index().into()));
+        options.any_endpoint = true;
+        Some(endpoint)
     }
 }
 
 impl SharedReceive {
-    /// The library's context, which the first call opens.
-    pub(crate) fn start(
+    /// The source that a receive names, until there is an address vector to look it up in.
+    #[inline(always)]
+    pub(crate) fn source(address: fi_addr_t) -> Option<Peer> {
+        (address != FI_ADDR_UNSPEC).then(|| Peer::from_index(address.try_into().unwrap_or(u32::MAX)))
+    }
+
+    /// Has `open` make an endpoint on the library's context, which the first call opens. With a `vector`, that
+    /// endpoint tells sources apart.
+    pub(crate) fn attach(
         &self,
         reports: &Reports,
         queue: &Arc<dyn CompletionQueue>,
-    ) -> Outcome<Arc<dyn SharedReceiveContext>> {
+        vector: Option<Arc<Vector>>,
+        open: impl FnOnce(Option<Arc<dyn SharedReceiveContext>>) -> Outcome<Arc<dyn ferrofab::Endpoint>>,
+    ) -> Outcome<Arc<dyn ferrofab::Endpoint>> {
         let mut early = locked(&self.early);
-        if let Some(started) = self.started.get() {
-            return Ok(Arc::clone(&started.inner));
-        }
-        let started = Started {
-            inner: self.domain.inner.shared_receive_context(queue)?,
-            queue: reports.queue.as_ref().map(Arc::downgrade).unwrap_or_default(),
-            silent: [0, FI_COMPLETION].map(|flags| reports.is_silent(flags)),
+        let mut new = None;
+        let started = match self.started.get() {
+            Some(started) => started,
+            None => new.insert(Started {
+                inner: self.domain.inner.shared_receive_context(queue)?,
+                queue: reports.queue.as_ref().map(Arc::downgrade).unwrap_or_default(),
+                silent: [0, FI_COMPLETION].map(|flags| reports.is_silent(flags)),
+                directing: Mutex::default(),
+            }),
         };
+        let endpoint = open(Some(Arc::clone(&started.inner)))?;
+        let mut directing = locked(&started.directing);
+        directing.retain(|(other, _)| other.strong_count() > 0);
+        directing.extend(vector.map(|vector| (Arc::downgrade(&endpoint), vector)));
+        drop(directing);
         early.drain(..).try_for_each(|(memory, options, flags)| started.recv(memory, options, flags))?;
-        Ok(Arc::clone(&self.started.get_or_init(|| started).inner))
+        new.into_iter().for_each(|new| _ = self.started.set(new));
+        Ok(endpoint)
+    }
+
+    pub(crate) fn peek(&self, mut options: RecvOptions, action: Peek) -> Outcome<Option<Envelope>> {
+        let started = self.started.get().ok_or(BAD_STATE)?;
+        match started.direct(&mut options) {
+            Some(endpoint) => Ok(endpoint.peek(&options, action)?),
+            None => Ok(started.inner.peek(&options, action)?),
+        }
     }
 
     pub(crate) fn recv(&self, memory: Memory, options: RecvOptions, flags: u64) -> Outcome {

@@ -1,15 +1,18 @@
 //! What ferrofab's providers need from Linux: polling, listening, time and the local addresses.
 
 mod acceptors;
+mod alarm;
 mod bell;
 pub mod clock;
 mod copy;
+mod deferred;
 mod inherit;
 pub mod interfaces;
 mod lock;
 mod pace;
 mod poller;
 mod table;
+mod thread;
 mod waiting;
 #[cfg(feature = "tokio")]
 mod watch;
@@ -22,10 +25,13 @@ pub use table::Table;
 /// For ferrofab's own crates, which depend on this one's exact version. It may change in any release.
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::alarm::Alarm;
     pub use crate::copy::{SHORT, copy};
+    pub use crate::deferred::{after_unlock, run_deferred};
     pub use crate::inherit::inherited_socket;
     pub use crate::lock::{BiasGuard, BiasedLock, Guard};
     pub use crate::pace::Pace;
+    pub use crate::thread::spawn_deaf;
     pub use crate::waiting::{Source, Sources, Waiters};
     #[cfg(feature = "tokio")]
     pub use crate::watch::Watch;

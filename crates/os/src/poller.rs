@@ -12,6 +12,18 @@ use rustix::time::{
 
 const ZERO: Timespec = Timespec { tv_sec: 0, tv_nsec: 0 };
 
+pub(crate) fn new_timer() -> io::Result<OwnedFd> {
+    Ok(timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK)?)
+}
+
+pub(crate) fn set_timer(timer: &OwnedFd, after: Option<Duration>) {
+    // A zero value would turn the timer off.
+    let after = after.and_then(|after| after.max(Duration::from_nanos(1)).try_into().ok());
+    let value = Itimerspec { it_interval: ZERO, it_value: after.unwrap_or(ZERO) };
+    // The descriptor and the value are valid, which leaves no way to fail.
+    let _ = timerfd_settime(timer, TimerfdTimerFlags::empty(), &value);
+}
+
 /// What to watch a descriptor for. An error or a hang-up is always reported.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -57,9 +69,7 @@ impl Poller {
     /// An empty set, with the timer off.
     pub fn new() -> io::Result<Self> {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-        let timer =
-            timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK)?;
-        let poller = Self { epoll, timer };
+        let poller = Self { epoll, timer: new_timer()? };
         poller.add(&poller.timer, Self::TIMER, Interest::Read)?;
         Ok(poller)
     }
@@ -81,11 +91,7 @@ impl Poller {
 
     /// Makes the timer ready from `after` until the next call, or turns it off.
     pub fn set_timer(&self, after: Option<Duration>) {
-        // A zero value would turn the timer off.
-        let after = after.and_then(|after| after.max(Duration::from_nanos(1)).try_into().ok());
-        let value = Itimerspec { it_interval: ZERO, it_value: after.unwrap_or(ZERO) };
-        // The descriptor and the value are valid, which leaves no way to fail.
-        let _ = timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &value);
+        set_timer(&self.timer, after);
     }
 
     /// Whether anything is ready now.
@@ -96,10 +102,19 @@ impl Poller {
 
     /// Replaces the contents of `ready` with up to 64 descriptors that are ready now. It never blocks.
     pub fn poll(&self, ready: &mut Vec<Ready>) {
+        self.collect(ready, Some(&ZERO));
+    }
+
+    /// As [`poll`](Self::poll), but sleeps until there is one.
+    pub(crate) fn wait(&self, ready: &mut Vec<Ready>) {
+        self.collect(ready, None);
+    }
+
+    fn collect(&self, ready: &mut Vec<Ready>, timeout: Option<&Timespec>) {
         ready.clear();
         let mut events = [MaybeUninit::uninit(); 64];
-        // With valid arguments and no wait, the only failure is an interruption, which found nothing.
-        if let Ok((events, _)) = epoll::wait(&self.epoll, &mut events, Some(&ZERO)) {
+        // With valid arguments, the only failure is an interruption, which found nothing.
+        if let Ok((events, _)) = epoll::wait(&self.epoll, &mut events, timeout) {
             ready.extend(events.iter().map(|&epoll::Event { flags, data, .. }| Ready {
                 token: data.u64(),
                 readable: flags.intersects(EventFlags::IN | EventFlags::HUP | EventFlags::ERR),

@@ -184,10 +184,12 @@ unsafe impl<N: Transport> Transport for AutoTransport<N> {
         }
     }
 
-    #[inline(always)]
-    fn append(&mut self, link: LinkId, head: &[u8], body: &[u8]) -> bool {
-        // shm knows only its own links.
-        self.shm.append(link, head, body)
+    unsafe fn send_shared(&mut self, link: LinkId, head: &[u8], body: *const [u8]) -> Option<usize> {
+        if self.routes.by_network(link) {
+            self.warmth = WARMTH;
+        }
+        // SAFETY: the caller's promise.
+        unsafe { routed!(self.send_shared(link, head, body)) }
     }
 
     #[inline(always)]

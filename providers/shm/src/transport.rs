@@ -8,7 +8,7 @@ use std::time::Duration;
 use ferrofab_core::{Address, Error, ErrorKind, Fault, Result, Statistics};
 use ferrofab_engine::{LinkId, ListenerId, Path, Sink, Transport};
 use ferrofab_os::interfaces::{self, Interface};
-use ferrofab_os::internal::Pace;
+use ferrofab_os::internal::{Pace, after_unlock};
 use ferrofab_os::{Acceptors, Interest, Poller, Ready, Table, clock};
 use socket2::{SockAddr, Socket};
 
@@ -134,7 +134,7 @@ impl ShmTransport {
         for _ in 0..Acceptors::BATCH {
             match self.acceptors.accept::<Socket>(&self.poller, listener.0) {
                 Ok(Some((socket, _))) if !socket::is_same_user(&socket) => {
-                    tracing::warn!("refused a connection from another user")
+                    after_unlock(|| tracing::warn!("refused a connection from another user"))
                 }
                 Ok(Some((socket, _))) => {
                     let Ok(from) = socket.peer_addr() else { continue };
@@ -146,7 +146,7 @@ impl ShmTransport {
                 }
                 Ok(None) => return,
                 Err(error) => {
-                    tracing::warn!(%error, "cannot accept a connection for now");
+                    after_unlock(move || tracing::warn!(%error, "cannot accept a connection for now"));
                     sink.crowded();
                     return self.poller.set_timer(Some(Acceptors::REST));
                 }
@@ -275,19 +275,18 @@ unsafe impl Transport for ShmTransport {
 
     #[inline(always)]
     fn send(&mut self, link: LinkId, head: &[u8], body: &[u8]) -> Option<usize> {
-        let taken = self.links.get_mut(link.0)?.rings.as_mut()?.writer.write(head, body);
+        // SAFETY: a slice is readable.
+        unsafe { self.send_shared(link, head, body) }
+    }
+
+    #[inline(always)]
+    unsafe fn send_shared(&mut self, link: LinkId, head: &[u8], body: *const [u8]) -> Option<usize> {
+        // SAFETY: the caller's promise.
+        let taken = unsafe { self.links.get_mut(link.0)?.rings.as_mut()?.writer.write_shared(head, body) };
         if taken != Some(body.len()) {
             self.note_blocked(link);
         }
         taken
-    }
-
-    #[inline(always)]
-    fn append(&mut self, link: LinkId, head: &[u8], body: &[u8]) -> bool {
-        self.links
-            .get_mut(link.0)
-            .and_then(|link| link.rings.as_mut())
-            .is_some_and(|rings| rings.writer.append(head, body))
     }
 
     #[inline(always)]

@@ -288,18 +288,6 @@ impl World {
         Some(taken).filter(|taken| head.len() + taken > 0)
     }
 
-    /// Sends a whole frame at once, if nothing is held back and there is room for it.
-    pub(crate) fn append(&mut self, id: EndId, head: &[u8], body: &[u8]) -> bool {
-        let (queue, len) = (self.conditions.queue, head.len() + body.len());
-        let end = self.end(id);
-        if end.held > 0 || end.stream.len() + len > queue || self.is_stopped(id) || self.stumbles(id) {
-            return false;
-        }
-        self.end(id).stream.extend(head.iter().chain(body));
-        self.transmit_bytes(id, len);
-        true
-    }
-
     pub(crate) fn flush(&mut self, id: EndId) {
         if self.end(id).held == 0 || self.is_stopped(id) {
             return;

@@ -226,10 +226,6 @@ unsafe impl Transport for SimTransport {
         self.on_link(link, |world, end| world.send(end, head, body))?
     }
 
-    fn append(&mut self, link: LinkId, head: &[u8], body: &[u8]) -> bool {
-        self.on_link(link, |world, end| world.append(end, head, body)) == Some(true)
-    }
-
     fn flush(&mut self, link: LinkId) {
         self.on_link(link, World::flush);
     }

@@ -1,7 +1,8 @@
 //! The bytes of one socket, in as few system calls as can be.
 
-use std::io::{self, IoSlice};
+use std::io;
 use std::mem::MaybeUninit;
+use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 use ferrofab_core::{ErrorKind, Fault};
@@ -43,6 +44,19 @@ impl Scratch {
     }
 }
 
+/// `sendmsg` for bytes that something may be writing, of which there can be no `IoSlice`.
+fn send_parts(socket: &Socket, parts: [*const [u8]; 2]) -> Result<usize, Errno> {
+    let mut parts = parts.map(|part| libc::iovec { iov_base: part.cast_mut().cast(), iov_len: part.len() });
+    // SAFETY: all zeros are a valid `msghdr`. The kernel only reads the parts, and fails if it cannot.
+    let sent = unsafe {
+        let mut message: libc::msghdr = std::mem::zeroed();
+        message.msg_iov = parts.as_mut_ptr();
+        message.msg_iovlen = parts.len() as _;
+        libc::sendmsg(socket.as_raw_fd(), &message, libc::MSG_NOSIGNAL)
+    };
+    sent.try_into().map_err(|_| Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO))
+}
+
 pub(crate) struct Connection {
     pub(crate) socket: Socket,
     /// Bytes that the kernel has not taken yet, from `sent` on.
@@ -82,47 +96,74 @@ impl Connection {
         self.stage.len() - self.sent
     }
 
-    #[inline]
-    pub(crate) fn stage(&mut self, scratch: &mut Scratch, bytes: &[u8]) {
+    /// # Safety
+    ///
+    /// `bytes` is readable.
+    #[inline(always)]
+    unsafe fn stage(&mut self, scratch: &mut Scratch, bytes: *const [u8]) {
         if self.stage.capacity() == 0 {
             self.stage = scratch.spare_stages.pop().unwrap_or_default();
         }
-        self.stage.extend_from_slice(bytes);
+        self.stage.reserve(bytes.len());
+        // SAFETY: there is room for them, and they are written before the length covers them.
+        unsafe {
+            ferrofab_os::internal::copy(
+                bytes.cast(),
+                self.stage.as_mut_ptr().add(self.stage.len()),
+                bytes.len(),
+            );
+            self.stage.set_len(self.stage.len() + bytes.len());
+        }
     }
 
-    #[inline]
-    pub(crate) fn send(&mut self, scratch: &mut Scratch, head: &[u8], body: &[u8]) -> Option<usize> {
+    /// Keeps the first bytes of a dial until the kernel has room.
+    pub(crate) fn greet(&mut self, greeting: &[u8]) {
+        self.stage = greeting.to_vec();
+        self.full = true;
+    }
+
+    /// # Safety
+    ///
+    /// `body` is readable.
+    #[inline(always)]
+    pub(crate) unsafe fn send(
+        &mut self,
+        scratch: &mut Scratch,
+        head: &[u8],
+        body: *const [u8],
+    ) -> Option<usize> {
         if self.stage.len() >= STAGE_LIMIT {
             self.flush(scratch);
         }
         if self.full {
             return None;
         }
-        self.stage(scratch, head);
-        if body.len() < DIRECT_WRITE {
-            self.stage.extend_from_slice(body);
-            return Some(body.len());
+        // SAFETY: the caller's promise, and a slice is readable.
+        unsafe {
+            self.stage(scratch, head);
+            if body.len() >= DIRECT_WRITE {
+                return Some(self.write(scratch, body));
+            }
+            self.stage(scratch, body);
         }
-        Some(self.write(scratch, body))
+        Some(body.len())
     }
 
     #[inline]
     pub(crate) fn flush(&mut self, scratch: &mut Scratch) {
         if self.held() > 0 && !self.full {
-            self.write(scratch, &[]);
+            self.write(scratch, &[][..]);
         }
     }
 
-    /// Writes the stage and then `body`. Returns how much of `body` went.
-    fn write(&mut self, scratch: &mut Scratch, body: &[u8]) -> usize {
+    /// Writes the stage and then `body`, which only the kernel reads. Returns how much of `body` went.
+    #[inline(never)]
+    fn write(&mut self, scratch: &mut Scratch, body: *const [u8]) -> usize {
         let staged = &self.stage[self.sent..];
         scratch.writes += 1;
-        let outcome = rustix::io::retry_on_intr(|| match body {
-            [] => rustix::net::send(&self.socket, staged, SendFlags::NOSIGNAL),
-            _ => {
-                let parts = [IoSlice::new(staged), IoSlice::new(body)];
-                rustix::net::sendmsg(&self.socket, &parts, &mut Default::default(), SendFlags::NOSIGNAL)
-            }
+        let outcome = rustix::io::retry_on_intr(|| match body.len() {
+            0 => rustix::net::send(&self.socket, staged, SendFlags::NOSIGNAL),
+            _ => send_parts(&self.socket, [staged, body]),
         });
         let written = outcome.unwrap_or_else(|errno| {
             self.write_error = self.write_error.or(Some(errno).filter(|errno| *errno != Errno::AGAIN));

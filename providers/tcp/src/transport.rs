@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use ferrofab_core::{Address, Error, ErrorKind, Fault, Result, Statistics};
 use ferrofab_engine::{LinkId, ListenerId, Path, Sink, Transport};
+use ferrofab_os::internal::after_unlock;
 use ferrofab_os::{Acceptors, Interest, Poller, Ready, Table, clock};
 use socket2::{Domain, Socket, Type};
 
@@ -233,7 +234,7 @@ impl TcpTransport {
                 }
                 Ok(None) => return,
                 Err(error) => {
-                    tracing::warn!(%error, "cannot accept a connection for now");
+                    after_unlock(move || tracing::warn!(%error, "cannot accept a connection for now"));
                     sink.crowded();
                     self.timer_running = true;
                     return self.poller.set_timer(Some(Acceptors::REST.min(self.tick())));
@@ -325,8 +326,7 @@ unsafe impl Transport for TcpTransport {
     ) -> Result<(), Fault> {
         socket_address(to).and_then(|to| self.dial(link, from, to)).map_err(|error| dial_fault(&error))?;
         if let Some(connection) = self.connections.get_mut(link.0) {
-            connection.stage(&mut self.scratch, greeting);
-            connection.full = true;
+            connection.greet(greeting);
         }
         self.watch(link);
         self.polls_to_sweep = 0;
@@ -361,13 +361,23 @@ unsafe impl Transport for TcpTransport {
             .connections
             .get(link.0)
             .and_then(|connection| connection.socket.local_addr().ok()?.as_socket());
-        (path.local, path.eager_limit, path.lingers) = (local.map(Address::from), Some(EAGER_LIMIT), true);
+        path.local = local.map(Address::from);
+        path.eager_limit = Some(EAGER_LIMIT);
+        path.lingers = true;
+        path.gathers = true;
         path
     }
 
-    #[inline]
+    #[inline(always)]
     fn send(&mut self, link: LinkId, head: &[u8], body: &[u8]) -> Option<usize> {
-        let taken = self.connections.get_mut(link.0)?.send(&mut self.scratch, head, body);
+        // SAFETY: a slice is readable.
+        unsafe { self.send_shared(link, head, body) }
+    }
+
+    #[inline(always)]
+    unsafe fn send_shared(&mut self, link: LinkId, head: &[u8], body: *const [u8]) -> Option<usize> {
+        // SAFETY: the caller's promise.
+        let taken = unsafe { self.connections.get_mut(link.0)?.send(&mut self.scratch, head, body) };
         self.watch(link);
         taken
     }

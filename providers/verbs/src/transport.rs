@@ -8,6 +8,7 @@ use std::{fmt, io};
 
 use ferrofab_core::{Access, Address, Error, ErrorKind, Fault, Registration, Result, Statistics};
 use ferrofab_engine::{LinkId, ListenerId, OneSided, Path, Posted, Sink, Transport};
+use ferrofab_os::internal::after_unlock;
 use ferrofab_os::{Interest, Poller, Ready, clock};
 
 use crate::connect::{self, Connector, Pending, Report};
@@ -210,7 +211,8 @@ impl VerbsTransport {
         self.device_gone = true;
         // The descriptors of a removed device are readable for ever.
         if let Some(domain) = self.domain.take() {
-            tracing::warn!(device = self.device.name(), "{}", faults::DEVICE_GONE);
+            let device = self.device.name().to_owned();
+            after_unlock(move || tracing::warn!(device, "{}", faults::DEVICE_GONE));
             self.poller.remove(domain.context().events());
         }
         if let Some(links) = &mut self.links {

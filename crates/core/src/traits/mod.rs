@@ -11,7 +11,7 @@ mod queue;
 pub use domain::{AddressVector, Domain, Statistics, Window};
 pub use endpoint::{Endpoint, SharedReceiveContext, SharedTransmitContext};
 pub use fabric::{Fabric, PassiveEndpoint};
-pub use queue::{CompletionQueue, Counter, EventQueue, Waitable};
+pub use queue::{CompletionQueue, Counter, EventQueue, InPlaceQueue, Waitable};
 
 /// Lets a program derive `Debug` on what holds a handle. None of these takes a lock or progresses.
 macro_rules! debug {

@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::os::fd::BorrowedFd;
+use std::sync::Arc;
 use std::time::Duration;
 
 use crate::{Completion, Error, ErrorKind, Event, Result};
@@ -43,6 +44,25 @@ pub trait CompletionQueue: Waitable {
     fn next_success(&self) -> Result<Completion> {
         self.next(None)?.ok_or_else(|| Error::new(ErrorKind::Cancelled, "a signal ended the wait"))?.success()
     }
+
+    #[doc(hidden)]
+    fn in_place(self: Arc<Self>) -> Option<Arc<dyn InPlaceQueue>> {
+        None
+    }
+}
+
+/// A completion queue whose entries are read where they lie. It is for ferrofab's own plug-in, and may change.
+#[doc(hidden)]
+pub trait InPlaceQueue: CompletionQueue {
+    /// Progresses. If there are entries, shows `reader` the position of the oldest and all of them, and drops as many
+    /// as it returns. It runs under the domain's lock, so it must not call the library.
+    fn consume(&self, reader: &mut dyn FnMut(u64, &mut [Completion]) -> usize);
+
+    /// As [`wait`](CompletionQueue::wait), but takes nothing.
+    fn wait_for_entry(&self, timeout: Option<Duration>) -> Result<()>;
+
+    /// Appends an entry.
+    fn write(&self, entry: Completion);
 }
 
 /// Where connection events arrive. Reading it progresses every listener and domain that is bound to it.

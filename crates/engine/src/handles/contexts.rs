@@ -11,8 +11,12 @@ use super::own;
 use super::queues::QueueHandle;
 use super::shared::Shared;
 use crate::Transport;
+use crate::bindings::TransmitContext;
+use crate::completions::Outlet;
+use crate::domain::{Domain, Poster};
 use crate::limits::MAX_DEPTH;
-use crate::protocol::{Poster, ReceiveContext, TransmitContext};
+use crate::matcher::Matcher;
+use crate::names::MatcherKey;
 use crate::slab::Id;
 
 pub(super) struct TransmitHandle<T: Transport> {
@@ -27,7 +31,8 @@ impl<T: Transport> TransmitHandle<T> {
             let message = format!("a transmit depth of {depth} is not from 1 to {MAX_DEPTH}");
             return Err(Error::new(ErrorKind::InvalidArgument, message));
         }
-        let id = shared.enter(|state, _| state.transmit_contexts.insert(TransmitContext::new(depth, true)));
+        let id = shared
+            .enter(|domain, _| domain.common.transmit_contexts.insert(TransmitContext::new(depth, true)));
         Ok(Self { shared: Arc::clone(shared), id, depth })
     }
 
@@ -47,14 +52,18 @@ impl<T: Transport> SharedTransmitContext for TransmitHandle<T> {
 
 impl<T: Transport> Drop for TransmitHandle<T> {
     fn drop(&mut self) {
-        self.shared.dispose(|state, _| _ = state.transmit_contexts.remove(self.id));
+        self.shared.dispose(|domain, _| _ = domain.common.transmit_contexts.remove(self.id));
     }
 }
 
-/// Ends a post whose memory an express lane has taken, without the test that dropping the empty rest costs.
+/// Ends a post, which has taken the contents of `memory` if it was accepted.
 #[inline(always)]
-pub(super) fn taken(emptied: Memory) -> Result<(), Refused> {
-    std::mem::forget(emptied);
+pub(super) fn settle(posted: Result<(), Fault>, memory: Memory) -> Result<(), Refused> {
+    match posted {
+        // Dropping what is left would cost a test.
+        Ok(()) => std::mem::forget(memory),
+        Err(fault) => return Err(Refused::new(fault, memory)),
+    }
     Ok(())
 }
 
@@ -67,43 +76,32 @@ pub(super) struct Receiver<T: Transport> {
 impl<T: Transport> Receiver<T> {
     #[inline(always)]
     pub(super) fn recv(&self, mut memory: Memory, options: &RecvOptions) -> Result<(), Refused> {
-        if self.shared.express(
+        let posted = self.shared.post(
+            &mut memory,
             #[inline(always)]
-            |state, _| state.express_recv::<true>(self.poster, &mut memory, options),
-        ) {
-            return taken(memory);
-        }
-        self.recv_fully(memory, options)
-    }
-
-    #[inline(never)]
-    fn recv_fully(&self, mut memory: Memory, options: &RecvOptions) -> Result<(), Refused> {
-        if self.shared.express(
-            #[inline(always)]
-            |state, _| state.express_recv::<false>(self.poster, &mut memory, options),
-        ) {
-            return taken(memory);
-        }
-        self.shared.enter(|state, transport| state.recv(transport, self.poster, memory, options))
+            |domain, _, memory| domain.recv_fast(self.poster, memory, options),
+            |domain, transport, memory| domain.recv(transport, self.poster, memory, options),
+        );
+        settle(posted, memory)
     }
 
     pub(super) fn peek(&self, options: &RecvOptions, action: Peek) -> Result<Option<Envelope>, Fault> {
-        self.shared.enter(|state, transport| {
-            state.progress(transport);
-            let found = state.peek(self.poster, options, action);
-            state.serve(transport);
+        self.shared.enter(|domain, transport| {
+            domain.progress(transport);
+            let found = domain.peek(self.poster, options, action);
+            domain.serve(transport);
             found
         })
     }
 
     pub(super) fn discard(&self, claim: Claim) -> Result<(), Fault> {
-        self.shared.enter(|state, transport| {
-            state.discard(self.poster.context, claim).map(|()| state.serve(transport))
+        self.shared.enter(|domain, transport| {
+            domain.discard(self.poster.matcher, claim).map(|()| domain.serve(transport))
         })
     }
 
     pub(super) fn cancel(&self, context: u64) -> bool {
-        self.shared.enter(|state, _| state.cancel(self.poster, context))
+        self.shared.enter(|domain, _| domain.cancel(self.poster, context))
     }
 }
 
@@ -115,18 +113,19 @@ pub(super) struct ReceiveHandle<T: Transport> {
 impl<T: Transport> ReceiveHandle<T> {
     pub(super) fn open(shared: &Arc<Shared<T>>, unmatched: &Arc<dyn CompletionQueue>) -> Result<Self> {
         let queue = QueueHandle::id_in(shared, unmatched)?;
-        let context = shared
-            .enter(|state, _| state.receive_contexts.insert(ReceiveContext::new(queue, EndpointId::NONE)));
-        let receiver = Receiver { shared: Arc::clone(shared), poster: Poster { context, endpoint: None } };
+        let outlet = Outlet { endpoint: EndpointId::NONE, queue, counter: None };
+        let matcher = shared
+            .enter(|domain, _| domain.common.matchers.insert(Matcher::new(outlet, &domain.common.config)));
+        let receiver = Receiver { shared: Arc::clone(shared), poster: Poster { matcher, endpoint: None } };
         Ok(Self { receiver, _unmatched: Arc::clone(unmatched) })
     }
 
     pub(super) fn id_in(
         shared: &Arc<Shared<T>>,
         context: &Arc<dyn SharedReceiveContext>,
-    ) -> Result<Id<ReceiveContext>> {
+    ) -> Result<MatcherKey> {
         let ours = |context: &Self| Arc::ptr_eq(&context.receiver.shared, shared);
-        Ok(own(&**context, "receive context", ours)?.receiver.poster.context)
+        Ok(own(&**context, "receive context", ours)?.receiver.poster.matcher)
     }
 }
 
@@ -150,14 +149,10 @@ impl<T: Transport> SharedReceiveContext for ReceiveHandle<T> {
 
 impl<T: Transport> Drop for ReceiveHandle<T> {
     fn drop(&mut self) {
-        let context = self.receiver.poster.context;
-        self.receiver.shared.dispose(|state, _| {
-            state.fail_receives(
-                context,
-                Fault::new(ErrorKind::Cancelled, &"its context was closed"),
-                |_, _| true,
-            );
-            state.receive_contexts.remove(context);
+        let closed = Fault::new(ErrorKind::Cancelled, &"its context was closed");
+        self.receiver.shared.dispose(|Domain { common, .. }, _| {
+            let mut matcher = common.matchers.remove(self.receiver.poster.matcher);
+            matcher.fail(None, closed, &mut common.remotes, &mut common.completions);
         });
     }
 }

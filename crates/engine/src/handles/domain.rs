@@ -1,22 +1,23 @@
-//! The domain, its address vectors and its windows.
+//! The domain and its windows.
 
 use std::sync::Arc;
 
 use ferrofab_core::{
-    Access, Address, AddressVector, AtomicOp, CompletionQueue, Counter, Datatype, Domain, Endpoint,
-    EndpointConfig, ErrorKind, Fault, Info, Memory, Peer, Refused, Registration, Result,
-    SharedReceiveContext, SharedTransmitContext, Statistics, Window, WindowConfig, WindowDescriptor, WordOp,
+    Access, AddressVector, AtomicOp, CompletionQueue, Counter, Datatype, Domain, Endpoint, EndpointConfig,
+    ErrorKind, Fault, Info, Memory, Refused, Registration, Result, SharedReceiveContext,
+    SharedTransmitContext, Statistics, Window, WindowConfig, WindowDescriptor, WordOp,
 };
 
 use super::contexts::{ReceiveHandle, TransmitHandle};
 use super::endpoint::EndpointHandle;
-use super::own;
 use super::queues::{CounterHandle, QueueHandle};
 use super::shared::Shared;
+use super::vector::VectorHandle;
+use super::waiting::Source;
 use crate::Transport;
 use crate::limits::MAX_ATOMIC;
-use crate::protocol::{self, State, Vector};
-use crate::slab::{Id, Weak};
+use crate::slab::Weak;
+use crate::windows;
 
 pub(super) struct DomainHandle<T: Transport>(pub(super) Arc<Shared<T>>);
 
@@ -30,8 +31,7 @@ impl<T: Transport> Domain for DomainHandle<T> {
     }
 
     fn address_vector(&self) -> Result<Arc<dyn AddressVector>> {
-        let id = self.0.enter(|state, _| state.vectors.insert(Vector::default()));
-        Ok(Arc::new(VectorHandle { shared: Arc::clone(&self.0), id }))
+        Ok(Arc::new(VectorHandle::open(&self.0)))
     }
 
     fn counter(&self) -> Result<Arc<dyn Counter>> {
@@ -68,8 +68,11 @@ impl<T: Transport> Domain for DomainHandle<T> {
                 memory,
             ));
         };
-        let (id, descriptor) =
-            self.0.enter(|state, transport| state.open_window(transport, memory, config, counter))?;
+        let window = windows::Window::new(memory, config, counter)?;
+        let (id, descriptor) = self.0.enter(|domain, transport| {
+            let window = window.expose(transport, &domain.common.config.profile, config)?;
+            domain.common.windows.open(window, config.key, &mut domain.common.secrets)
+        })?;
         Ok(Arc::new(WindowHandle {
             shared: Arc::clone(&self.0),
             id,
@@ -83,58 +86,22 @@ impl<T: Transport> Domain for DomainHandle<T> {
     }
 
     fn progress(&self) {
-        self.0.enter(State::progress);
+        self.0.progress();
     }
 
     fn statistics(&self) -> Statistics {
         let mut statistics = Statistics::default();
-        self.0.enter(|state, transport| {
-            state.statistics(&mut statistics);
+        self.0.enter(|domain, transport| {
+            domain.common.work.statistics(&mut statistics);
             transport.statistics(&mut statistics);
         });
         statistics
     }
 }
 
-pub(super) struct VectorHandle<T: Transport> {
-    shared: Arc<Shared<T>>,
-    id: Id<Vector>,
-}
-
-impl<T: Transport> VectorHandle<T> {
-    pub(super) fn id_in(shared: &Arc<Shared<T>>, vector: &Arc<dyn AddressVector>) -> Result<Id<Vector>> {
-        Ok(own::<Self>(&**vector, "address vector", |vector| Arc::ptr_eq(&vector.shared, shared))?.id)
-    }
-}
-
-impl<T: Transport> AddressVector for VectorHandle<T> {
-    fn insert(&self, address: &Address) -> Result<Peer> {
-        self.shared.network.info.check_reachable(address)?;
-        self.shared.enter(|state, _| state.insert_address(self.id, address))
-    }
-
-    fn resolve(&self, name: &str) -> Result<Peer> {
-        self.insert(&self.shared.network.info.resolve(name)?)
-    }
-
-    fn remove(&self, peer: Peer) -> Result<()> {
-        self.shared.enter(|state, _| state.remove_address(self.id, peer))
-    }
-
-    fn lookup(&self, peer: Peer) -> Result<Address> {
-        Ok(self.shared.enter(|state, _| state.vectors[self.id].lookup(peer).cloned())?)
-    }
-}
-
-impl<T: Transport> Drop for VectorHandle<T> {
-    fn drop(&mut self) {
-        self.shared.dispose(|state, _| _ = state.vectors.remove(self.id));
-    }
-}
-
 struct WindowHandle<T: Transport> {
     shared: Arc<Shared<T>>,
-    id: Weak<protocol::Window>,
+    id: Weak<windows::Window>,
     descriptor: WindowDescriptor,
     _counter: Option<Arc<dyn Counter>>,
 }
@@ -145,24 +112,24 @@ impl<T: Transport> Window for WindowHandle<T> {
     }
 
     fn read(&self, offset: usize, into: &mut [u8]) -> Result<(), Fault> {
-        self.shared.enter(|state, _| state.window(self.id)?.contents().read(offset, into))
+        self.shared.enter(|domain, _| domain.common.windows.get(self.id)?.contents().read(offset, into))
     }
 
     fn write(&self, offset: usize, bytes: &[u8]) -> Result<(), Fault> {
-        self.shared.enter(|state, _| state.window(self.id)?.contents().write(offset, bytes))
+        self.shared.enter(|domain, _| domain.common.windows.get(self.id)?.contents().write(offset, bytes))
     }
 
     fn word(&self, offset: usize, op: WordOp) -> Result<u64, Fault> {
-        self.shared.enter(|state, _| state.window(self.id)?.contents().word(offset, op))
+        self.shared.enter(|domain, _| domain.common.windows.get(self.id)?.contents().word(offset, op))
     }
 
     fn close(&self) -> Result<Memory> {
-        Ok(self.shared.enter(|state, _| state.close_window(self.id))?)
+        Ok(self.shared.enter(|domain, _| domain.common.windows.close(self.id))?)
     }
 }
 
 impl<T: Transport> Drop for WindowHandle<T> {
     fn drop(&mut self) {
-        self.shared.dispose(|state, _| _ = state.close_window(self.id));
+        self.shared.dispose(|domain, _| _ = domain.common.windows.close(self.id));
     }
 }

@@ -2,7 +2,6 @@
 
 use std::any::Any;
 use std::sync::{Arc, Mutex, PoisonError};
-use std::time::Duration;
 
 use ferrofab_core::{
     Address, Atomic, Claim, ConnectionRequest, Counted, Endpoint, EndpointConfig, EndpointId, EndpointType,
@@ -10,19 +9,24 @@ use ferrofab_core::{
     SendOptions,
 };
 
-use super::contexts::{ReceiveHandle, Receiver, TransmitHandle, taken};
-use super::domain::VectorHandle;
+use super::contexts::{ReceiveHandle, Receiver, TransmitHandle, settle};
 use super::events::{EventHandle, Pending};
 use super::queues::{CounterHandle, QueueHandle};
 use super::shared::Shared;
-use super::waiting::Source;
+use super::vector::VectorHandle;
 use crate::Transport;
-use crate::protocol::{self, Bindings, Count, Poster, ReceiveContext, Role, State, TransmitContext};
+use crate::bindings::{Bindings, TransmitContext};
+use crate::channel::{Contents, Request};
+use crate::completions::{Counter, Outlet};
+use crate::domain::{Domain, Poster};
+use crate::endpoint::Role;
+use crate::matcher::Matcher;
+use crate::names::EndpointKey;
 use crate::slab::Id;
 
 pub(super) struct EndpointHandle<T: Transport> {
     receiver: Receiver<T>,
-    endpoint: Id<protocol::Endpoint>,
+    endpoint: EndpointKey,
     id: EndpointId,
     /// Makes a second `close` wait for the first, so that neither returns while raw memory is in use.
     closing: Mutex<()>,
@@ -38,7 +42,7 @@ fn counter<T: Transport>(
     shared: &Arc<Shared<T>>,
     config: &EndpointConfig,
     what: Counted,
-) -> Result<Option<Id<Count>>> {
+) -> Result<Option<Id<Counter>>> {
     let mut bound = config.counters.iter().filter(|(counted, _)| counted.contains(what));
     match (bound.next(), bound.next()) {
         (_, Some(_)) => Err(invalid(&format!("two counters are bound for {what:?}"))),
@@ -49,30 +53,41 @@ fn counter<T: Transport>(
 impl<T: Transport> EndpointHandle<T> {
     pub(super) fn open(shared: &Arc<Shared<T>>, config: &EndpointConfig) -> Result<Self> {
         let id = shared.network.new_endpoint_id();
-        let transmit_queue = QueueHandle::id_in(shared, &config.transmit_queue)?;
-        let receive_queue = QueueHandle::id_in(shared, &config.receive_queue)?;
+        let count = |what| counter(shared, config, what);
+        let outlet = |queue, what| {
+            Ok::<_, Error>(Outlet {
+                endpoint: id,
+                queue: QueueHandle::id_in(shared, queue)?,
+                counter: count(what)?,
+            })
+        };
+        let sends = outlet(&config.transmit_queue, Counted::SEND)?;
+        let receives = outlet(&config.receive_queue, Counted::RECV)?;
         let transmit = config
             .shared_transmit
             .as_ref()
             .map(|context| TransmitHandle::id_in(shared, context))
             .transpose()?;
-        let receive = config
+        let matcher = config
             .shared_receive
             .as_ref()
             .map(|context| ReceiveHandle::id_in(shared, context))
             .transpose()?;
-        let count = |what| counter(shared, config, what);
-        let (sends, receives, reads) = (count(Counted::SEND)?, count(Counted::RECV)?, count(Counted::READ)?);
-        let (writes, remote_reads, remote_writes) =
-            (count(Counted::WRITE)?, count(Counted::REMOTE_READ)?, count(Counted::REMOTE_WRITE)?);
-        let (role, address, notify) =
+        let reads = count(Counted::READ)?;
+        let writes = count(Counted::WRITE)?;
+        let remote_reads = count(Counted::REMOTE_READ)?;
+        let remote_writes = count(Counted::REMOTE_WRITE)?;
+        let mut address = config.address.clone();
+        let role: Box<dyn FnOnce(Bindings) -> Role> =
             match (config.endpoint_type, &config.address_vector, &config.event_queue) {
                 (EndpointType::Rdm, Some(vector), _) => {
-                    let address = config.address.as_ref().unwrap_or(&shared.network.info.address);
-                    (Role::Rdm(VectorHandle::id_in(shared, vector)?), Some(address.clone()), None)
+                    address.get_or_insert_with(|| shared.network.info.address.clone());
+                    let vector = VectorHandle::id_in(shared, vector)?;
+                    Box::new(move |bindings| Role::Rdm(bindings, vector))
                 }
                 (EndpointType::Msg, _, Some(events)) => {
-                    (Role::Msg, config.address.clone(), Some(EventHandle::bind(events, shared, id)?))
+                    let notify = EventHandle::bind(events, shared, id)?;
+                    Box::new(|bindings| Role::Msg(bindings, notify))
                 }
                 _ => {
                     return Err(invalid(
@@ -80,86 +95,30 @@ impl<T: Transport> EndpointHandle<T> {
                     ));
                 }
             };
-        let (endpoint, context) = shared.enter(|state, transport| {
-            let depth = state.config.transmit_depth;
+        let (endpoint, matcher) = shared.enter(|domain, transport| {
+            let common = &mut domain.common;
+            let depth = common.config.transmit_depth;
             let transmit = transmit
-                .unwrap_or_else(|| state.transmit_contexts.insert(TransmitContext::new(depth, false)));
-            let receive = receive
-                .unwrap_or_else(|| state.receive_contexts.insert(ReceiveContext::new(receive_queue, id)));
-            let bindings = Bindings {
-                id,
-                transmit,
-                receive,
-                transmit_queue,
-                receive_queue,
-                sends,
-                receives,
-                reads,
-                writes,
-                remote_reads,
-                remote_writes,
-            };
-            state
-                .open_endpoint(transport, role, Some(bindings), address, notify)
-                .map(|endpoint| (endpoint, receive))
+                .unwrap_or_else(|| common.transmit_contexts.insert(TransmitContext::new(depth, false)));
+            let matcher =
+                matcher.unwrap_or_else(|| common.matchers.insert(Matcher::new(receives, &common.config)));
+            let bindings =
+                Bindings { transmit, matcher, sends, receives, reads, writes, remote_reads, remote_writes };
+            domain.open_endpoint(transport, role(bindings), address).map(|endpoint| (endpoint, matcher))
         })?;
         let receiver =
-            Receiver { shared: Arc::clone(shared), poster: Poster { context, endpoint: Some(endpoint) } };
+            Receiver { shared: Arc::clone(shared), poster: Poster { matcher, endpoint: Some(endpoint) } };
         Ok(Self { receiver, endpoint, id, closing: Mutex::new(()), _config: config.clone() })
     }
 
     #[inline(always)]
-    fn enter<R>(&self, step: impl FnOnce(&mut State, &mut T) -> R) -> R {
+    fn enter<R>(&self, step: impl FnOnce(&mut Domain, &mut T) -> R) -> R {
         self.receiver.shared.enter(step)
     }
 
-    #[inline(never)]
-    fn send_longer(&self, mut memory: Memory, options: &SendOptions) -> Result<(), Refused> {
-        let shared = &self.receiver.shared;
-        if shared.express(
-            #[inline(always)]
-            |state, transport| {
-                state.burst_send::<false, T>(transport, self.endpoint, &mut memory, options)
-                    || state.express_send(transport, self.endpoint, &mut memory, options)
-            },
-        ) {
-            return taken(memory);
-        }
-        self.send_fully(memory, options)
+    fn request(&self, request: Request<'_>, options: &RmaOptions) -> Result<(), Fault> {
+        self.enter(|domain, transport| domain.request(transport, self.endpoint, request, options))
     }
-
-    #[inline(never)]
-    fn send_fully(&self, memory: Memory, options: &SendOptions) -> Result<(), Refused> {
-        self.enter(|state, transport| state.send(transport, self.endpoint, memory, options))
-    }
-
-    #[inline(never)]
-    fn inject_fully(&self, bytes: &[u8], options: &SendOptions) -> Result<(), Fault> {
-        self.enter(|state, transport| state.inject(transport, self.endpoint, bytes, options))
-    }
-}
-
-fn close<T: Transport>(shared: &Shared<T>, id: Id<protocol::Endpoint>) -> Result<()> {
-    if shared.is_inherited() || !shared.enter(|state, transport| state.start_close(transport, id)) {
-        return Ok(());
-    }
-    while shared.enter(|state, _| state.has_links(id)) {
-        // No descriptor says when bytes have arrived, so this sleeps briefly whatever happens.
-        let nap = Some(Duration::from_micros(500));
-        if shared.skip(nap).is_none() {
-            let _ = ferrofab_os::sleep([shared.descriptor()], nap);
-        }
-        shared.progress_fully();
-    }
-    shared.enter(|state, _| state.finish_close(id))
-}
-
-/// Closes and forgets an endpoint whose handle is going.
-pub(super) fn destroy<T: Transport>(shared: &Shared<T>, id: Id<protocol::Endpoint>) {
-    if let Err(error) = close(shared, id) {
-        tracing::warn!(%error, "an endpoint was dropped");
-    }
-    shared.dispose(|state, _| state.remove_endpoint(id));
 }
 
 impl<T: Transport> Endpoint for EndpointHandle<T> {
@@ -168,29 +127,32 @@ impl<T: Transport> Endpoint for EndpointHandle<T> {
     }
 
     fn address(&self) -> Result<Address> {
-        self.enter(|state, _| state.address(self.endpoint))
+        self.enter(|domain, _| domain.address(self.endpoint))
     }
 
     fn send(&self, mut memory: Memory, options: &SendOptions) -> Result<(), Refused> {
-        let shared = &self.receiver.shared;
-        if shared.express(
+        let posted = self.receiver.shared.post(
+            &mut memory,
             #[inline(always)]
-            |state, transport| state.burst_send::<true, T>(transport, self.endpoint, &mut memory, options),
-        ) {
-            return taken(memory);
-        }
-        self.send_longer(memory, options)
+            |domain, transport, memory| {
+                domain.send_fast(transport, self.endpoint, Contents::Lent(memory), options)
+            },
+            |domain, transport, memory| {
+                domain.send(transport, self.endpoint, Contents::Lent(memory), options)
+            },
+        );
+        settle(posted, memory)
     }
 
     fn inject(&self, bytes: &[u8], options: &SendOptions) -> Result<(), Fault> {
-        let shared = &self.receiver.shared;
-        if shared.express(
+        self.receiver.shared.post(
+            &mut (),
             #[inline(always)]
-            |state, transport| state.express_inject(transport, self.endpoint, bytes, options),
-        ) {
-            return Ok(());
-        }
-        self.inject_fully(bytes, options)
+            |domain, transport, ()| {
+                domain.send_fast(transport, self.endpoint, Contents::Injected(bytes), options)
+            },
+            |domain, transport, ()| domain.send(transport, self.endpoint, Contents::Injected(bytes), options),
+        )
     }
 
     fn recv(&self, memory: Memory, options: &RecvOptions) -> Result<(), Refused> {
@@ -209,67 +171,73 @@ impl<T: Transport> Endpoint for EndpointHandle<T> {
         self.receiver.cancel(context)
     }
 
-    fn read(&self, memory: Memory, len: usize, options: &RmaOptions) -> Result<(), Refused> {
-        self.enter(|state, transport| state.read(transport, self.endpoint, (memory, len), options))
+    fn read(&self, mut memory: Memory, len: usize, options: &RmaOptions) -> Result<(), Refused> {
+        settle(self.request(Request::Read(&mut memory, len), options), memory)
     }
 
-    fn write(&self, memory: Memory, options: &RmaOptions) -> Result<(), Refused> {
-        self.enter(|state, transport| state.write(transport, self.endpoint, memory, options))
+    fn write(&self, mut memory: Memory, options: &RmaOptions) -> Result<(), Refused> {
+        settle(self.request(Request::Write(Contents::Lent(&mut memory)), options), memory)
     }
 
     fn inject_write(&self, bytes: &[u8], options: &RmaOptions) -> Result<(), Fault> {
-        self.enter(|state, transport| state.inject_write(transport, self.endpoint, bytes, options))
+        self.request(Request::Write(Contents::Injected(bytes)), options)
     }
 
     fn atomic(&self, atomic: &Atomic<'_>, options: &RmaOptions) -> Result<(), Fault> {
-        let posted =
-            self.enter(|state, transport| state.atomic(transport, self.endpoint, (atomic, None), options));
-        posted.map_err(|refused| refused.fault)
+        self.request(Request::Atomic(atomic, None), options)
     }
 
-    fn fetch_atomic(&self, atomic: &Atomic<'_>, result: Memory, options: &RmaOptions) -> Result<(), Refused> {
-        self.enter(|state, transport| state.atomic(transport, self.endpoint, (atomic, Some(result)), options))
+    fn fetch_atomic(
+        &self,
+        atomic: &Atomic<'_>,
+        mut result: Memory,
+        options: &RmaOptions,
+    ) -> Result<(), Refused> {
+        settle(self.request(Request::Atomic(atomic, Some(&mut result)), options), result)
     }
 
     fn flush(&self) {
-        self.enter(State::flush);
+        self.enter(Domain::flush);
     }
 
     fn connect(&self, address: &Address, data: &[u8]) -> Result<()> {
         self.receiver.shared.network.info.check_reachable(address)?;
-        self.enter(|state, transport| state.connect(transport, self.endpoint, address, data))
+        self.enter(|domain, transport| domain.connect(transport, self.endpoint, address, data, None))
     }
 
     fn accept(&self, request: ConnectionRequest, data: &[u8]) -> Result<()> {
-        let (from, mut pending) = (request.peer_address.clone(), request.into_pending());
+        let from = request.peer_address.clone();
+        let mut pending = request.into_pending();
         let pending = (&mut *pending as &mut dyn Any).downcast_mut::<Pending<T>>();
         let pending = pending.filter(|pending| pending.came_through(&self.receiver.shared.network));
         let pending = pending.ok_or_else(|| invalid("the request belongs to another fabric"))?;
-        self.enter(|state, _| state.check_connectable(self.endpoint, data))?;
+        self.enter(|domain, _| domain.check_connectable(self.endpoint, data))?;
         let connection = pending.take();
-        self.enter(|state, transport| state.accept(transport, self.endpoint, (connection, &from), data))
+        self.enter(|domain, transport| {
+            domain.connect(transport, self.endpoint, &from, data, Some(connection))
+        })
     }
 
     fn shutdown(&self) -> Result<()> {
-        self.enter(|state, transport| state.shutdown(transport, self.endpoint))
+        self.enter(|domain, transport| domain.shutdown(transport, self.endpoint))
     }
 
     fn peer_address(&self) -> Result<Address> {
-        self.enter(|state, _| state.peer_address(self.endpoint))
+        self.enter(|domain, _| domain.peer_address(self.endpoint))
     }
 
     fn path(&self, peer: Option<Peer>) -> Option<&'static str> {
-        self.enter(|state, _| state.path(self.endpoint, peer))
+        self.enter(|domain, _| domain.path(self.endpoint, peer))
     }
 
     fn close(&self) -> Result<()> {
         let _alone = self.closing.lock().unwrap_or_else(PoisonError::into_inner);
-        close(&self.receiver.shared, self.endpoint)
+        self.receiver.shared.close(self.endpoint)
     }
 }
 
 impl<T: Transport> Drop for EndpointHandle<T> {
     fn drop(&mut self) {
-        destroy(&self.receiver.shared, self.endpoint);
+        self.receiver.shared.destroy(self.endpoint);
     }
 }

@@ -10,14 +10,15 @@ use ferrofab_core::{
     Waitable,
 };
 
-use super::fabric::Network;
+use super::network::Network;
+use super::own;
 use super::shared::Shared;
 use super::waiting::{Source, Sources, Waiters, Wake};
-use super::{endpoint, own};
 use crate::Transport;
+use crate::endpoint::{Notice, Notify, Role};
 use crate::limits::MAX_WAITING_EVENTS;
-use crate::protocol::{Endpoint, Link, Notice, Notify, Role};
-use crate::slab::{self, Id};
+use crate::names::{EndpointKey, LinkKind};
+use crate::slab;
 
 struct Mailbox {
     events: Mutex<VecDeque<Event>>,
@@ -45,8 +46,8 @@ pub(super) struct EventHandle(Arc<Mailbox>);
 
 impl EventHandle {
     pub(super) fn new(spin_time: Duration) -> Result<Self> {
-        let (events, sources) = Default::default();
-        Ok(Self(Arc::new(Mailbox { events, sources, waiters: Waiters::new(spin_time)? })))
+        let waiters = Waiters::new(spin_time)?;
+        Ok(Self(Arc::new(Mailbox { events: Mutex::default(), sources: Mutex::default(), waiters })))
     }
 
     /// Has reads of `queue` progress `domain`, and returns the way to deliver to it.
@@ -130,7 +131,7 @@ impl Drop for EventHandle {
 /// A request that waits in its listener's own domain.
 pub(super) struct Pending<T: Transport> {
     listener: Weak<Shared<T>>,
-    link: Option<slab::Weak<Link>>,
+    link: Option<slab::Weak<LinkKind>>,
 }
 
 impl<T: Transport> Pending<T> {
@@ -142,13 +143,13 @@ impl<T: Transport> Pending<T> {
     /// `None` if the peer or the listener has gone.
     pub(super) fn take(&mut self) -> Option<T::Pending> {
         let link = self.link.take()?;
-        self.listener.upgrade()?.enter(|state, transport| state.take_request(transport, link))
+        self.listener.upgrade()?.enter(|domain, transport| domain.take_request(transport, link))
     }
 
     fn refuse(&mut self, data: &[u8]) -> Result<()> {
         match (self.link.take(), self.listener.upgrade().filter(|listener| !listener.is_inherited())) {
             (Some(link), Some(listener)) => {
-                listener.enter(|state, transport| state.reject(transport, link, data))
+                listener.enter(|domain, transport| domain.reject(transport, link, data))
             }
             _ => Ok(()),
         }
@@ -171,7 +172,7 @@ impl<T: Transport> Drop for Pending<T> {
 /// A passive endpoint is the only endpoint of a domain of its own.
 pub(super) struct ListenerHandle<T: Transport> {
     shared: Arc<Shared<T>>,
-    endpoint: Id<Endpoint>,
+    endpoint: EndpointKey,
     id: EndpointId,
     address: Address,
     _events: Arc<dyn EventQueue>,
@@ -183,12 +184,12 @@ impl<T: Transport> ListenerHandle<T> {
         address: &Address,
         events: &Arc<dyn EventQueue>,
     ) -> Result<Self> {
-        let (shared, id) = (Shared::open(network)?, network.new_endpoint_id());
+        let shared = Shared::open(network)?;
+        let id = network.new_endpoint_id();
         let notify = EventHandle::bind(events, &shared, id)?;
-        let (endpoint, address) = shared.enter(|state, transport| {
-            let endpoint =
-                state.open_endpoint(transport, Role::Passive, None, Some(address.clone()), Some(notify))?;
-            state.address(endpoint).map(|address| (endpoint, address))
+        let (endpoint, address) = shared.enter(|domain, transport| {
+            let endpoint = domain.open_endpoint(transport, Role::Passive(notify), Some(address.clone()))?;
+            domain.address(endpoint).map(|address| (endpoint, address))
         })?;
         Ok(Self { shared, endpoint, id, address, _events: Arc::clone(events) })
     }
@@ -206,6 +207,6 @@ impl<T: Transport> PassiveEndpoint for ListenerHandle<T> {
 
 impl<T: Transport> Drop for ListenerHandle<T> {
     fn drop(&mut self) {
-        endpoint::destroy(&self.shared, self.endpoint);
+        self.shared.destroy(self.endpoint);
     }
 }

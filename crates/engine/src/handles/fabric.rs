@@ -1,39 +1,21 @@
 //! The fabric: what discovery offers, and what opening it gives.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::AtomicU32;
 
 use ferrofab_core::settings::Settings;
 use ferrofab_core::{
-    Address, Capabilities, Domain, DomainConfig, EndpointId, EndpointType, EventQueue, Fabric, Info,
-    PassiveEndpoint, Result,
+    Address, Capabilities, Domain, DomainConfig, EndpointType, EventQueue, Fabric, Info, PassiveEndpoint,
+    Result,
 };
 
 use super::domain::DomainHandle;
 use super::events::{EventHandle, ListenerHandle};
+use super::network::Network;
 use super::shared::Shared;
 use crate::limits::{MAX_ATOMIC, MAX_INJECT, MAX_MESSAGE, MAX_PARTS};
 use crate::settings::Config;
 use crate::{Profile, Transport};
-
-/// One opened fabric.
-pub(super) struct Network<T> {
-    pub(super) info: Info,
-    pub(super) config: Config,
-    pub(super) open_transport: Arc<dyn Fn() -> Result<T> + Send + Sync>,
-    last_endpoint: AtomicU32,
-}
-
-impl<T> Network<T> {
-    pub(super) fn new_endpoint_id(&self) -> EndpointId {
-        loop {
-            let id = EndpointId::from_raw(self.last_endpoint.fetch_add(1, Ordering::Relaxed));
-            if id != EndpointId::NONE {
-                return id;
-            }
-        }
-    }
-}
 
 /// An offer of the whole API over the transports that `open` makes, one for each domain and listener.
 ///
@@ -47,21 +29,30 @@ pub fn offer<T: Transport>(
     settings: &Settings,
     open: impl Fn() -> Result<T> + Send + Sync + 'static,
 ) -> Result<Info> {
-    let (config, open_transport) = (Config::read(settings, profile)?, Arc::new(open));
+    let config = Config::read(settings, profile)?;
+    let open_transport = Arc::new(open);
     let for_fabric = config.clone();
     let mut info = Info::new(provider, device, address, move |info| {
-        let (info, config, last_endpoint) = (info.clone(), for_fabric.clone(), AtomicU32::new(0));
-        let network = Network { info, config, open_transport: open_transport.clone(), last_endpoint };
+        let network = Network {
+            info: info.clone(),
+            config: for_fabric.clone(),
+            open_transport: open_transport.clone(),
+            last_endpoint: AtomicU32::new(0),
+        };
         Ok(Arc::new(FabricHandle(Arc::new(network))))
     });
     let transports = Capabilities::LOCAL_COMM | Capabilities::REMOTE_COMM | Capabilities::ONE_SIDED;
     info.capabilities = (Capabilities::all() - transports) | (config.profile.capabilities & transports);
     info.endpoint_types = vec![EndpointType::Rdm, EndpointType::Msg];
     let limits = &mut info.attributes;
-    (limits.max_message, limits.max_inject, limits.max_atomic) = (MAX_MESSAGE, MAX_INJECT, MAX_ATOMIC);
-    (limits.max_parts, limits.max_private_data) = (MAX_PARTS, config.profile.max_private_data);
+    limits.max_message = MAX_MESSAGE;
+    limits.max_inject = MAX_INJECT;
+    limits.max_atomic = MAX_ATOMIC;
+    limits.max_parts = MAX_PARTS;
+    limits.max_private_data = config.profile.max_private_data;
     limits.max_eager = config.eager_limit.unwrap_or(config.profile.eager_limit);
-    (limits.transmit_depth, limits.receive_depth) = (config.transmit_depth, config.receive_depth);
+    limits.transmit_depth = config.transmit_depth;
+    limits.receive_depth = config.receive_depth;
     limits.bad_access_breaks_link = config.profile.bad_access_breaks_link;
     limits.thresholds = config.profile.thresholds;
     limits.thresholds.extend([config.reserve.bytes].into_iter().chain(config.chunk_size));

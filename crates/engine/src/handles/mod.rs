@@ -1,15 +1,17 @@
-//! The public traits over the protocol: each handle takes its domain's lock and calls in. Waiting, threads and
-//! the clock are here, so that the protocol has none.
+//! The public traits over a domain: each handle takes its domain's lock and calls in. Waiting, threads and
+//! the clock are here, so that the owners below have none.
 
 mod contexts;
-mod courtesy;
 mod domain;
 mod endpoint;
 mod events;
 mod fabric;
+mod network;
 mod queues;
 mod shared;
+mod vector;
 mod waiting;
+mod yielding;
 
 use std::any::Any;
 

@@ -4,14 +4,14 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ferrofab_core::{Completion, CompletionQueue, Counter, Error, ErrorKind, Result, Waitable};
+use ferrofab_core::{Completion, CompletionQueue, Counter, Error, ErrorKind, InPlaceQueue, Result, Waitable};
 
-use super::courtesy::Courtesy;
 use super::own;
 use super::shared::Shared;
 use super::waiting::{Source, Sources, Waiters, Wake};
+use super::yielding::Yielding;
 use crate::Transport;
-use crate::protocol::{Count, Queue};
+use crate::completions::{Counter as Count, Queue};
 use crate::slab::Id;
 
 fn only<T: Transport>(shared: &Arc<Shared<T>>) -> Sources {
@@ -22,7 +22,7 @@ pub(super) struct QueueHandle<T: Transport> {
     shared: Arc<Shared<T>>,
     id: Id<Queue>,
     waiters: Waiters,
-    courtesy: Courtesy,
+    yielding: Yielding,
 }
 
 impl<T: Transport> QueueHandle<T> {
@@ -30,15 +30,33 @@ impl<T: Transport> QueueHandle<T> {
         let waiters = Waiters::new(shared.network.config.spin_time)?;
         Ok(Self {
             shared: Arc::clone(shared),
-            id: shared.enter(|state, _| state.queues.insert(Queue::default())),
-            courtesy: Courtesy::new(shared.network.config.yield_after),
+            id: shared.enter(|domain, _| domain.common.completions.open_queue()),
+            yielding: Yielding::new(shared.network.config.yield_after),
             waiters,
         })
     }
 
+    /// Progresses, and lets `read` take up to `max` entries.
+    #[inline(always)]
+    fn read_with(&self, max: usize, read: impl FnOnce(&mut Queue) -> usize) -> usize {
+        self.shared.enter(
+            #[inline(always)]
+            |domain, transport| domain.read_queue(transport, self.id, max, read),
+        )
+    }
+
     #[inline(never)]
-    fn read_fully(&self, into: &mut Vec<Completion>, max: usize) -> usize {
-        self.shared.enter(|state, transport| state.read_queue(transport, self.id, into, max))
+    fn take(&self, into: &mut Vec<Completion>, max: usize) -> usize {
+        self.read_with(max, |queue| queue.take(into, max))
+    }
+
+    fn with<R>(&self, step: impl FnOnce(&mut Queue) -> R) -> R {
+        self.shared.enter(|domain, _| step(domain.common.completions.queue(self.id)))
+    }
+
+    fn wait_for(&self, timeout: Option<Duration>, mut look: impl FnMut() -> usize) -> Result<usize> {
+        let look = || Some(look()).filter(|count| *count > 0);
+        Ok(self.waiters.wait(timeout, Wake::Entries(self.id), || only(&self.shared), look)?.unwrap_or(0))
     }
 
     pub(super) fn id_in(shared: &Arc<Shared<T>>, queue: &Arc<dyn CompletionQueue>) -> Result<Id<Queue>> {
@@ -56,26 +74,15 @@ impl<T: Transport> Waitable for QueueHandle<T> {
     }
 
     fn arm(&self) -> Result<bool> {
-        let is_empty = || self.shared.enter(|state, _| state.queues[self.id].is_empty());
+        let is_empty = || self.with(|queue| queue.is_empty());
         self.waiters.arm(Wake::Entries(self.id), || only(&self.shared), is_empty)
     }
 }
 
 impl<T: Transport> CompletionQueue for QueueHandle<T> {
-    #[inline(never)]
     fn read(&self, into: &mut Vec<Completion>, max: usize) -> usize {
-        let mut count = 0;
-        let biased = self.shared.express(
-            #[inline(always)]
-            |state, transport| {
-                count = state.read_queue(transport, self.id, into, max);
-                true
-            },
-        );
-        if !biased {
-            count = self.read_fully(into, max);
-        }
-        self.courtesy.after_read(count > 0);
+        let count = self.take(into, max);
+        self.yielding.after_read(count > 0);
         count
     }
 
@@ -83,8 +90,27 @@ impl<T: Transport> CompletionQueue for QueueHandle<T> {
         if max == 0 {
             return Err(Error::new(ErrorKind::InvalidArgument, "cannot wait for at most 0 completions"));
         }
-        let look = || Some(self.read_fully(into, max)).filter(|count| *count > 0);
-        Ok(self.waiters.wait(timeout, Wake::Entries(self.id), || only(&self.shared), look)?.unwrap_or(0))
+        self.wait_for(timeout, || self.take(into, max))
+    }
+
+    fn in_place(self: Arc<Self>) -> Option<Arc<dyn InPlaceQueue>> {
+        Some(self)
+    }
+}
+
+impl<T: Transport> InPlaceQueue for QueueHandle<T> {
+    #[inline(never)]
+    fn consume(&self, reader: &mut dyn FnMut(u64, &mut [Completion]) -> usize) {
+        let count = self.read_with(usize::MAX, |queue| queue.consume(reader));
+        self.yielding.after_read(count > 0);
+    }
+
+    fn wait_for_entry(&self, timeout: Option<Duration>) -> Result<()> {
+        self.wait_for(timeout, || self.read_with(usize::MAX, |_| 1)).map(drop)
+    }
+
+    fn write(&self, entry: Completion) {
+        self.with(|queue| queue.write(entry));
     }
 }
 
@@ -92,7 +118,7 @@ impl<T: Transport> Drop for QueueHandle<T> {
     fn drop(&mut self) {
         if !self.shared.is_inherited() {
             self.waiters.disarm(&*self.shared);
-            drop(self.shared.enter(|state, _| state.queues.remove(self.id)));
+            drop(self.shared.enter(|domain, _| domain.common.completions.close_queue(self.id)));
         }
     }
 }
@@ -108,7 +134,7 @@ impl<T: Transport> CounterHandle<T> {
         let waiters = Waiters::new(shared.network.config.spin_time)?;
         Ok(Self {
             shared: Arc::clone(shared),
-            id: shared.enter(|state, _| state.counts.insert(Count::default())),
+            id: shared.enter(|domain, _| domain.common.completions.open_counter()),
             waiters,
         })
     }
@@ -118,13 +144,13 @@ impl<T: Transport> CounterHandle<T> {
     }
 
     fn change(&self, step: impl FnOnce(&mut Count)) {
-        self.shared.enter(|state, _| step(&mut state.counts[self.id]));
+        self.shared.enter(|domain, _| step(domain.common.completions.counter(self.id)));
     }
 
     fn look<R>(&self, step: impl FnOnce(&mut Count) -> R) -> R {
-        self.shared.enter(|state, transport| {
-            state.progress(transport);
-            step(&mut state.counts[self.id])
+        self.shared.enter(|domain, transport| {
+            domain.progress(transport);
+            step(domain.common.completions.counter(self.id))
         })
     }
 }
@@ -142,7 +168,7 @@ impl<T: Transport> Counter for CounterHandle<T> {
     }
 
     fn add(&self, amount: u64) {
-        self.change(|count| count.add(amount));
+        self.change(|count| count.successes = count.successes.wrapping_add(amount));
     }
 
     fn set(&self, value: u64) {
@@ -154,7 +180,10 @@ impl<T: Transport> Counter for CounterHandle<T> {
     }
 
     fn set_errors(&self, value: u64) {
-        self.change(|count| (count.errors, count.errors_seen) = (value, count.errors_seen.min(value)));
+        self.change(|count| {
+            count.errors = value;
+            count.errors_seen = count.errors_seen.min(value);
+        });
     }
 
     fn wait(&self, threshold: u64, timeout: Option<Duration>) -> Result<u64> {
@@ -176,6 +205,6 @@ impl<T: Transport> Counter for CounterHandle<T> {
 
 impl<T: Transport> Drop for CounterHandle<T> {
     fn drop(&mut self) {
-        self.shared.dispose(|state, _| _ = state.counts.remove(self.id));
+        self.shared.dispose(|domain, _| domain.common.completions.close_counter(self.id));
     }
 }

@@ -1,18 +1,20 @@
-//! What the handles of one domain share: the protocol and its transport under one lock, and who is asleep.
+//! What the handles of one domain share: the domain and its transport under one lock, and who is asleep.
 
-use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::mem::ManuallyDrop;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::{Arc, OnceLock, Weak};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use ferrofab_core::{Error, Result};
+use ferrofab_core::{Error, Fault, Result};
 use ferrofab_os::Bell;
-use ferrofab_os::internal::BiasedLock;
+use ferrofab_os::internal::{Alarm, BiasedLock, run_deferred, spawn_deaf};
 
-use super::fabric::Network;
+use super::network::Network;
 use super::waiting::{Source, Wake};
 use crate::Transport;
-use crate::protocol::State;
+use crate::domain::Domain;
+use crate::names::EndpointKey;
 
 struct Sleeper {
     wake: Wake,
@@ -24,12 +26,14 @@ struct Sleeper {
 struct Core<T> {
     /// Declared first, so that the device stops before any memory is freed.
     transport: T,
-    state: State,
+    domain: Domain,
     sleepers: Vec<Sleeper>,
+    /// Set while a burst gathers. It flushes the domain if the program makes no further call.
+    alarm: Alarm,
 }
 
 pub(super) struct Shared<T: Transport> {
-    core: std::mem::ManuallyDrop<BiasedLock<Core<T>>>,
+    core: ManuallyDrop<BiasedLock<Core<T>>>,
     pub(super) network: Arc<Network<T>>,
     descriptor: RawFd,
     process: u32,
@@ -37,16 +41,35 @@ pub(super) struct Shared<T: Transport> {
 }
 
 impl<T: Transport> Core<T> {
-    /// Sleepers rely on whoever else enters the domain: nothing may stay held back, the descriptor must be
-    /// armed again, and those whose wait is over must be woken.
+    /// Ends a call. It was `fast` if it did nothing but take the fast path of a post.
+    #[inline(always)]
+    fn leave(&mut self, fast: bool) {
+        if !self.sleepers.is_empty() || self.domain.common.agenda.is_gathering() != self.alarm.is_set() {
+            self.attend(fast);
+        }
+    }
+
+    /// Sleepers rely on whoever else enters the domain: nothing that they wait for may stay held back, the descriptor
+    /// must be armed again, and those whose wait is over must be woken. After the fast path, it is still armed.
     #[inline(never)]
-    fn attend(&mut self) {
-        let idle =
-            self.state.prepare_to_sleep(&mut self.transport) & !std::mem::take(&mut self.state.reopened);
-        let (state, next) = (&self.state, self.state.next_deadline());
-        self.sleepers.retain(|sleeper| {
+    fn attend(&mut self, fast: bool) {
+        let Self { transport, domain, sleepers, alarm } = self;
+        let agenda = &domain.common.agenda;
+        let awaited =
+            agenda.is_gathering() && sleepers.iter().any(|sleeper| !matches!(sleeper.wake, Wake::Never));
+        let unchanged = fast && !agenda.is_busy() && !awaited;
+        let mut idle = unchanged || sleepers.is_empty() || domain.prepare_to_sleep(transport);
+        if domain.common.agenda.is_gathering() && !alarm.set() {
+            domain.flush(transport);
+            idle = false;
+        }
+        if !domain.common.agenda.is_gathering() {
+            alarm.clear();
+        }
+        let next = domain.next_deadline();
+        sleepers.retain(|sleeper| {
             let early = next.is_some_and(|next| sleeper.deadline.is_none_or(|own| next < own));
-            let sleeps_on = idle && !early && !sleeper.wake.is_due(state);
+            let sleeps_on = idle && !early && !sleeper.wake.is_due(&mut domain.common.completions);
             if !sleeps_on {
                 sleeper.bell.ring();
             }
@@ -58,39 +81,68 @@ impl<T: Transport> Core<T> {
 impl<T: Transport> Shared<T> {
     pub(super) fn open(network: &Arc<Network<T>>) -> Result<Arc<Self>> {
         let mut transport = (network.open_transport)()?;
-        let secret = transport.entropy().map_err(|error| Error::os("reading random bytes", error))?;
+        let seed = transport.entropy().map_err(|error| Error::os("reading random bytes", error))?;
         let descriptor = transport.descriptor().as_raw_fd();
-        let core =
-            Core { transport, state: State::new(network.config.clone(), secret), sleepers: Vec::new() };
-        Ok(Arc::new(Self {
-            core: std::mem::ManuallyDrop::new(BiasedLock::new(core)),
-            network: Arc::clone(network),
-            descriptor,
-            process: std::process::id(),
-            progress_thread: OnceLock::new(),
+        Ok(Arc::new_cyclic(|this: &Weak<Self>| {
+            let this = this.clone();
+            let alarm =
+                Alarm::new(move || this.upgrade().into_iter().for_each(|shared| shared.enter(Domain::flush)));
+            let core = Core {
+                transport,
+                domain: Domain::new(network.config.clone(), seed),
+                sleepers: Vec::new(),
+                alarm,
+            };
+            Self {
+                core: ManuallyDrop::new(BiasedLock::new(core)),
+                network: Arc::clone(network),
+                descriptor,
+                process: std::process::id(),
+                progress_thread: OnceLock::new(),
+            }
         }))
     }
 
-    /// Runs `step` under the lock.
+    /// Runs `step` under the lock, and then whatever was put off until the lock is free.
     #[inline(always)]
-    pub(super) fn enter<R>(&self, step: impl FnOnce(&mut State, &mut T) -> R) -> R {
-        let mut guard = self.core.lock();
-        let core = guard.get();
-        core.state.end_burst();
-        let result = step(&mut core.state, &mut core.transport);
-        if !core.sleepers.is_empty() {
-            core.attend();
-        }
+    fn locked<R>(&self, step: impl FnOnce(&mut Core<T>) -> R) -> R {
+        let result = step(self.core.lock().get());
+        run_deferred();
         result
     }
 
-    /// Runs an express lane if the lock is this thread's for nothing, and nobody sleeps. Returns whether the
-    /// lane took the work.
+    /// Runs `step` on the domain.
     #[inline(always)]
-    pub(super) fn express(&self, lane: impl FnOnce(&mut State, &mut T) -> bool) -> bool {
-        let Some(mut core) = self.core.lock_if_biased() else { return false };
-        let Core { transport, state, sleepers } = core.get();
-        sleepers.is_empty() && lane(state, transport)
+    pub(super) fn enter<R>(&self, step: impl FnOnce(&mut Domain, &mut T) -> R) -> R {
+        self.locked(
+            #[inline(always)]
+            |core| {
+                let result = step(&mut core.domain, &mut core.transport);
+                core.leave(false);
+                result
+            },
+        )
+    }
+
+    /// Posts `item` by the `fast` path, or by the `full` one if that does not take it.
+    #[inline(always)]
+    pub(super) fn post<I: ?Sized>(
+        &self,
+        item: &mut I,
+        fast: impl FnOnce(&mut Domain, &mut T, &mut I) -> bool,
+        full: impl FnOnce(&mut Domain, &mut T, &mut I) -> Result<(), Fault>,
+    ) -> Result<(), Fault> {
+        let mut guard = self.core.lock();
+        let core = guard.get();
+        if fast(&mut core.domain, &mut core.transport, item) {
+            core.leave(true);
+            return Ok(());
+        }
+        let result = full(&mut core.domain, &mut core.transport, item);
+        core.leave(false);
+        drop(guard);
+        run_deferred();
+        result
     }
 
     /// Whether this is a copy in a forked child. Its links are the parent's, so a child only leaks them.
@@ -99,27 +151,51 @@ impl<T: Transport> Shared<T> {
     }
 
     /// As [`enter`](Self::enter), for a destructor.
-    pub(super) fn dispose(&self, step: impl FnOnce(&mut State, &mut T)) {
+    pub(super) fn dispose(&self, step: impl FnOnce(&mut Domain, &mut T)) {
         if !self.is_inherited() {
             self.enter(step);
         }
     }
 
+    /// Closes an endpoint, once its links have ended.
+    pub(super) fn close(&self, endpoint: EndpointKey) -> Result<()> {
+        if self.is_inherited() || !self.enter(|domain, transport| domain.start_close(transport, endpoint)) {
+            return Ok(());
+        }
+        while self.enter(|domain, _| domain.has_links(endpoint)) {
+            // No descriptor says when bytes have arrived, so this sleeps briefly whatever happens.
+            let nap = Some(Duration::from_micros(500));
+            if self.skip(nap).is_none() {
+                let _ = ferrofab_os::sleep([self.descriptor()], nap);
+            }
+            self.progress_fully();
+        }
+        self.enter(|domain, _| domain.finish_close(endpoint))
+    }
+
+    /// Closes and forgets an endpoint whose handle is going.
+    pub(super) fn destroy(&self, endpoint: EndpointKey) {
+        if let Err(error) = self.close(endpoint) {
+            tracing::warn!(%error, "an endpoint was dropped");
+        }
+        self.dispose(|domain, _| domain.remove_endpoint(endpoint));
+    }
+
     pub(super) fn start_progress_thread(self: &Arc<Self>) -> Result<()> {
         let failed = |error| Error::os("starting the progress thread", error);
-        let (domain, bell) = (Arc::downgrade(self), Arc::new(Bell::new().map_err(failed)?));
+        let domain = Arc::downgrade(self);
+        let bell = Arc::new(Bell::new().map_err(failed)?);
+        let own_bell = Arc::clone(&bell);
         // The thread must not keep the domain alive while it sleeps, so it has a descriptor of its own.
-        let (descriptor, own_bell) =
-            (self.descriptor().try_clone_to_owned().map_err(failed)?, Arc::clone(&bell));
+        let descriptor = self.descriptor().try_clone_to_owned().map_err(failed)?;
         let run = move || {
-            use std::os::fd::AsFd;
             while let Some(timeout) = Self::progress_once(&domain, &own_bell) {
                 if let Err(error) = ferrofab_os::sleep([descriptor.as_fd(), own_bell.as_fd()], timeout) {
                     return tracing::error!(%error, "the progress thread cannot sleep, and stops");
                 }
             }
         };
-        let thread = thread::Builder::new().name("ferrofab-progress".into()).spawn(run).map_err(failed)?;
+        let thread = spawn_deaf("ferrofab-progress", run).map_err(failed)?;
         self.progress_thread.get_or_init(|| (thread, bell));
         Ok(())
     }
@@ -139,28 +215,28 @@ impl<T: Transport> Shared<T> {
 
 impl<T: Transport> Source<Wake> for Shared<T> {
     fn progress(&self) {
-        self.enter(State::progress);
+        self.enter(Domain::progress);
     }
 
     fn progress_fully(&self) {
-        self.enter(|state, transport| {
+        self.enter(|domain, transport| {
             // Arming makes the next poll look at everything.
             transport.arm();
-            state.progress(transport);
+            domain.progress(transport);
         });
     }
 
     fn enlist(&self, wake: Wake, bell: &Arc<Bell>) -> Option<Duration> {
-        let mut guard = self.core.lock();
-        let core = guard.get();
-        let deadline = core.state.next_deadline();
-        core.sleepers.retain(|sleeper| !Arc::ptr_eq(&sleeper.bell, bell));
-        core.sleepers.push(Sleeper { wake, bell: Arc::clone(bell), deadline });
-        core.attend();
-        if !core.sleepers.last().is_some_and(|sleeper| Arc::ptr_eq(&sleeper.bell, bell)) {
-            return Some(Duration::ZERO);
-        }
-        deadline.map(|deadline| deadline.saturating_sub(core.transport.now()))
+        self.locked(|core| {
+            let deadline = core.domain.next_deadline();
+            core.sleepers.retain(|sleeper| !Arc::ptr_eq(&sleeper.bell, bell));
+            core.sleepers.push(Sleeper { wake, bell: Arc::clone(bell), deadline });
+            core.attend(false);
+            if !core.sleepers.last().is_some_and(|sleeper| Arc::ptr_eq(&sleeper.bell, bell)) {
+                return Some(Duration::ZERO);
+            }
+            deadline.map(|deadline| deadline.saturating_sub(core.transport.now()))
+        })
     }
 
     fn skip(&self, most: Option<Duration>) -> Option<Duration> {
@@ -195,6 +271,7 @@ impl<T: Transport> Drop for Shared<T> {
             let _ = thread.join();
         }
         // SAFETY: this is the only place that drops it, and nothing follows.
-        unsafe { std::mem::ManuallyDrop::drop(&mut self.core) };
+        unsafe { ManuallyDrop::drop(&mut self.core) };
+        run_deferred();
     }
 }

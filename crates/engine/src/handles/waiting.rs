@@ -2,7 +2,7 @@
 
 pub(super) use ferrofab_os::internal::{Source, Waiters};
 
-use crate::protocol::{Count, Queue, State};
+use crate::completions::{Completions, Counter, Queue};
 use crate::slab::Id;
 
 pub(super) type Sources = ferrofab_os::internal::Sources<Wake>;
@@ -13,16 +13,16 @@ pub(super) enum Wake {
     /// It only keeps the domain moving.
     Never,
     Entries(Id<Queue>),
-    Reached(Id<Count>, u64),
+    Reached(Id<Counter>, u64),
 }
 
 impl Wake {
-    pub(super) fn is_due(self, state: &State) -> bool {
+    pub(super) fn is_due(self, completions: &mut Completions) -> bool {
         match self {
             Self::Never => false,
-            Self::Entries(queue) => !state.queues[queue].is_empty(),
+            Self::Entries(queue) => !completions.queue(queue).is_empty(),
             Self::Reached(count, threshold) => {
-                let count = &state.counts[count];
+                let count = completions.counter(count);
                 count.successes >= threshold || count.errors != count.errors_seen
             }
         }

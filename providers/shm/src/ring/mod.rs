@@ -137,13 +137,13 @@ impl Place {
 
 /// # Safety
 ///
-/// `to` is writable for both parts.
+/// `body` is readable, and `to` is writable for both parts.
 #[inline(always)]
-unsafe fn copy_both(head: &[u8], body: &[u8], to: *mut u8) {
+unsafe fn copy_both(head: &[u8], body: *const [u8], to: *mut u8) {
     // SAFETY: the caller's promise.
     unsafe {
         ferrofab_os::internal::copy(head.as_ptr(), to, head.len());
-        ferrofab_os::internal::copy(body.as_ptr(), to.add(head.len()), body.len());
+        ferrofab_os::internal::copy(body.cast(), to.add(head.len()), body.len());
     }
 }
 
@@ -199,17 +199,42 @@ impl Writer {
 
     /// Writes all of `head`, which is at most a cache line, and the start of `body`. Returns how much of it.
     /// The reader may not see it before [`flush`](Self::flush).
+    ///
+    /// # Safety
+    ///
+    /// `body` is readable. So it is for the functions that this calls.
     #[inline(always)]
-    pub(crate) fn write(&mut self, head: &[u8], body: &[u8]) -> Option<usize> {
-        let (len, in_burst) =
-            (head.len() + body.len(), self.announced != self.produced || self.batch.left > 0);
-        if !in_burst && len <= INLINE {
-            return self.write_cell(head, body);
+    pub(crate) unsafe fn write_shared(&mut self, head: &[u8], body: *const [u8]) -> Option<usize> {
+        let in_burst = self.announced != self.produced || self.batch.left > 0;
+        // SAFETY: the caller's promise.
+        unsafe {
+            if !in_burst && head.len() + body.len() <= INLINE {
+                self.write_cell(head, body)
+            } else {
+                self.write_arena(head, body, in_burst)
+            }
         }
-        if in_burst && (len < self.batch.left || self.next_batch(len)) && self.append(head, body) {
+    }
+
+    #[cfg(test)]
+    fn write(&mut self, head: &[u8], body: &[u8]) -> Option<usize> {
+        // SAFETY: a slice is readable.
+        unsafe { self.write_shared(head, body) }
+    }
+
+    #[inline(never)]
+    unsafe fn write_arena(&mut self, head: &[u8], body: *const [u8], in_burst: bool) -> Option<usize> {
+        let len = head.len() + body.len();
+        if in_burst && (len < self.batch.left || self.next_batch(len)) && len < self.batch.left {
+            let to = self.place.arena.as_ptr().wrapping_add(self.batch.offset + self.batch.filled);
+            self.batch.filled += len;
+            self.batch.left -= len;
+            // SAFETY: the batch has room, in a range that the reader has finished with.
+            unsafe { copy_both(head, body, to) };
             return Some(body.len());
         }
-        let taken = self.write_pieces(head, body);
+        // SAFETY: the caller's promise.
+        let taken = unsafe { self.write_pieces(head, body) };
         if in_burst && len <= 2 * EXPECTED {
             self.claim_arena(len + LINE);
         }
@@ -222,21 +247,8 @@ impl Writer {
         prefetch::for_writing(self.place.arena.as_ptr().wrapping_add(self.arena.next(len)), len);
     }
 
-    /// Adds to the open batch, if there is one with room.
     #[inline(always)]
-    pub(crate) fn append(&mut self, head: &[u8], body: &[u8]) -> bool {
-        let (len, Batch { offset, filled, left }) = (head.len() + body.len(), self.batch);
-        if len >= left {
-            return false;
-        }
-        (self.batch.filled, self.batch.left) = (filled + len, left - len);
-        // SAFETY: the batch has room, in a range that the reader has finished with.
-        unsafe { copy_both(head, body, self.place.arena.as_ptr().add(offset + filled)) };
-        true
-    }
-
-    #[inline(always)]
-    fn write_cell(&mut self, head: &[u8], body: &[u8]) -> Option<usize> {
+    unsafe fn write_cell(&mut self, head: &[u8], body: *const [u8]) -> Option<usize> {
         if self.produced.wrapping_sub(self.consumed) == CELLS && !self.refresh() {
             return None;
         }
@@ -270,26 +282,27 @@ impl Writer {
         }
     }
 
-    #[inline(never)]
-    fn write_pieces(&mut self, mut head: &[u8], body: &[u8]) -> Option<usize> {
+    unsafe fn write_pieces(&mut self, mut head: &[u8], body: *const [u8]) -> Option<usize> {
         self.close_batch();
         let mut taken = None;
         while taken != Some(body.len()) {
-            let rest = &body[taken.unwrap_or(0)..];
-            let Some((offset, len)) = self.reserve(head.len(), rest.len()) else { break };
+            let done = taken.unwrap_or(0);
+            let Some((offset, len)) = self.reserve(head.len(), body.len() - done) else { break };
+            let piece = std::ptr::slice_from_raw_parts(body.cast::<u8>().wrapping_add(done), len);
             // SAFETY: the arena gave a range for the head and `len` bytes, which the reader has finished with.
             // The bytes after the head start a cache line.
             unsafe {
                 let to = self.place.arena.as_ptr().add(offset);
                 if len < stores::LONG {
-                    copy_both(head, &rest[..len], to);
+                    copy_both(head, piece, to);
                 } else {
                     ferrofab_os::internal::copy(head.as_ptr(), to, head.len());
-                    self.stores.copy(&rest[..len], to.add(head.len()));
+                    self.stores.copy(piece, to.add(head.len()));
                 }
             }
             self.publish(head.len() + len, Some(offset));
-            (head, taken) = (&[], Some(taken.unwrap_or(0) + len));
+            head = &[];
+            taken = Some(done + len);
         }
         taken
     }

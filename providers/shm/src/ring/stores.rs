@@ -46,16 +46,16 @@ impl Stores {
 
     /// # Safety
     ///
-    /// `to` starts a cache line, and is writable for the length of `piece`, which is not empty.
+    /// `to` starts a cache line, and is writable for the length of `piece`, which is readable and not empty.
     #[inline]
-    pub(super) unsafe fn copy(&mut self, piece: &[u8], to: *mut u8) {
+    pub(super) unsafe fn copy(&mut self, piece: *const [u8], to: *mut u8) {
         self.choose(piece.len(), machine::ticks, |streaming| {
             // SAFETY: the caller's promise.
             unsafe {
                 if streaming {
                     machine::stream(piece, to)
                 } else {
-                    to.copy_from_nonoverlapping(piece.as_ptr(), piece.len())
+                    to.copy_from_nonoverlapping(piece.cast(), piece.len())
                 }
             }
         });
@@ -113,19 +113,19 @@ mod machine {
 
     /// # Safety
     ///
-    /// `to` starts a cache line, and is writable for the length of `piece`.
-    pub(super) unsafe fn stream(piece: &[u8], to: *mut u8) {
-        let (lines, rest) = piece.as_chunks::<LINE>();
+    /// `to` starts a cache line, and is writable for the length of `piece`, which is readable.
+    pub(super) unsafe fn stream(piece: *const [u8], to: *mut u8) {
+        let whole = piece.len() / LINE * LINE;
+        let from = piece.cast::<u8>();
         // SAFETY: the stores are aligned and inside the caller's range. The fence comes before any other access
         // to their bytes, and before the store that publishes them.
         unsafe {
-            for (index, line) in lines.iter().enumerate() {
-                let (from, to) = (line.as_ptr().cast::<__m128i>(), to.add(index * LINE).cast::<__m128i>());
-                for part in 0..LINE / size_of::<__m128i>() {
-                    _mm_stream_si128(to.add(part), _mm_loadu_si128(from.add(part)));
+            for line in (0..whole).step_by(LINE) {
+                for at in (line..line + LINE).step_by(size_of::<__m128i>()) {
+                    _mm_stream_si128(to.add(at).cast(), _mm_loadu_si128(from.add(at).cast()));
                 }
             }
-            to.add(piece.len() - rest.len()).copy_from_nonoverlapping(rest.as_ptr(), rest.len());
+            to.add(whole).copy_from_nonoverlapping(from.add(whole), piece.len() - whole);
             _mm_sfence();
         }
     }
@@ -140,10 +140,10 @@ mod machine {
 
     /// # Safety
     ///
-    /// `to` is writable for the length of `piece`.
-    pub(super) unsafe fn stream(piece: &[u8], to: *mut u8) {
+    /// `to` is writable for the length of `piece`, which is readable.
+    pub(super) unsafe fn stream(piece: *const [u8], to: *mut u8) {
         // SAFETY: the caller's promise.
-        unsafe { to.copy_from_nonoverlapping(piece.as_ptr(), piece.len()) }
+        unsafe { to.copy_from_nonoverlapping(piece.cast(), piece.len()) }
     }
 }
 

@@ -94,6 +94,24 @@ fn the_same_seed_replays_the_same_run() {
     assert_eq!(first.len(), 40, "different seeds give different runs");
 }
 
+/// A digest covers every completion, in order and with the time that it was read at.
+#[test]
+fn the_fast_path_changes_no_outcome() {
+    let mut carried = [0; 2];
+    for seed in 0..300 {
+        let [fast, full] = [true, false].map(|fast_path| Run::play_with(seed, false, |_| (), fast_path));
+        assert_eq!(fast.digest, full.digest, "seed {seed}");
+        for (total, name) in carried.iter_mut().zip(["fast_sends", "fast_arrivals"]) {
+            assert_eq!(full.counts.get(name), Some(0));
+            *total += fast.counts.get(name).unwrap();
+        }
+    }
+    assert!(
+        carried.iter().all(|total| *total >= 300),
+        "the workload hardly takes the fast path: {carried:?}"
+    );
+}
+
 #[test]
 fn a_run_frees_all_that_it_allocates() {
     for seed in 0..40 {

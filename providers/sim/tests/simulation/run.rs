@@ -118,8 +118,13 @@ impl Run {
 
     /// Panics at the first broken promise.
     pub fn play(seed: u64, verbose: bool, tamper: Tamper) -> Summary {
+        Self::play_with(seed, verbose, tamper, true)
+    }
+
+    pub fn play_with(seed: u64, verbose: bool, tamper: Tamper, fast_path: bool) -> Summary {
         // After a panic in the engine, closing its endpoints could panic again and hide the first.
         let mut run = ManuallyDrop::new(Self::new(seed, verbose, tamper));
+        run.hints = run.hints.clone().set("fast_path", fast_path);
         run.revive();
         for _ in 0..3 {
             run.round();

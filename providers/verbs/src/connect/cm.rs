@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use ferrofab_core::{Error, ErrorKind, Fault, Result};
 use ferrofab_engine::{LinkId, ListenerId};
+use ferrofab_os::internal::after_unlock;
 use ferrofab_os::{Interest, Poller};
 use hashbrown::{HashMap, HashSet};
 use rdma_mummy_sys::rdma_cm_event_type::*;
@@ -173,7 +174,7 @@ impl Cm {
         let Some((from, id)) = event.request.and_then(|id| Some((id.peer_address()?, id))) else { return };
         let Ok(Hello { buffer_size, payload }) = Hello::decode(&event.data) else {
             if self.warned.insert(listener) {
-                tracing::warn!(%from, cause = %hello::FOREIGN, "refused a connection");
+                after_unlock(move || tracing::warn!(%from, cause = %hello::FOREIGN, "refused a connection"));
             }
             // Another version can tell from our header why it was refused.
             let _ = id.reject(&self.hello(&[], REJECTION_DATA).unwrap_or_default());
@@ -366,7 +367,8 @@ impl Connector for Cm {
             let (link, outcome) = match self.owners.get(&event.key).copied() {
                 None => continue,
                 Some(Owner::Listener(listener)) if removed => {
-                    tracing::warn!(device = self.device.name(), "a listener's RDMA device was removed");
+                    let device = self.device.name().to_owned();
+                    after_unlock(move || tracing::warn!(device, "a listener's RDMA device was removed"));
                     self.unlisten(listener);
                     continue;
                 }

@@ -13,6 +13,7 @@ use std::ptr::NonNull;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU32, Ordering};
 
+use ferrofab_os::internal::after_unlock;
 use rdma_mummy_sys as ffi;
 
 /// How many forks lie between the first process and this one.
@@ -40,6 +41,7 @@ fn prepare_for_forks() -> bool {
     extern "C" fn in_child() {
         FORKS.fetch_add(1, Ordering::Relaxed);
     }
+    const UNSAFE_FORK: &str = "registered memory is not safe from fork; set RDMAV_FORK_SAFE=1";
     static WITHHOLDS: OnceLock<bool> = OnceLock::new();
     // SAFETY: the handler only touches an atomic, and the other calls take no arguments.
     *WITHHOLDS.get_or_init(|| unsafe {
@@ -47,7 +49,7 @@ fn prepare_for_forks() -> bool {
         // Before Linux 5.12, a fork left the device with the child's copy of a registered page.
         ffi::ibv_is_fork_initialized() != ffi::IBV_FORK_UNNEEDED
             && check(ffi::ibv_fork_init())
-                .inspect_err(|error| tracing::warn!(%error, "registered memory is not safe from fork; set RDMAV_FORK_SAFE=1"))
+                .map_err(|error| after_unlock(move || tracing::warn!(%error, "{UNSAFE_FORK}")))
                 .is_ok()
     })
 }
@@ -120,7 +122,8 @@ impl<T> Handle<T> {
             // The kernel answers so once it has taken a removed device's objects away itself.
             Err(error) if error.raw_os_error() == Some(libc::EIO) => true,
             Err(error) => {
-                tracing::warn!(%error, object = std::any::type_name::<T>(), "cannot destroy an RDMA object");
+                let object = std::any::type_name::<T>();
+                after_unlock(move || tracing::warn!(%error, object, "cannot destroy an RDMA object"));
                 false
             }
         }

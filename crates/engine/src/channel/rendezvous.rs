@@ -1,0 +1,238 @@
+//! Long messages: the sender offers, and the receiver pulls once it has a receive.
+//!
+//! Where the device can, the receiver reads the payload itself. Otherwise it asks for `Data` frames.
+
+use ferrofab_core::{Access, ErrorKind, Fault};
+
+use super::input::Target;
+use super::operation::{Op, Phase, Report};
+use super::output::{Source, Stream};
+use super::request::DeviceToken;
+use super::{Common, Step, Turn};
+use crate::amount::Amount;
+use crate::faults::violation;
+use crate::link::Ending;
+use crate::matcher::{Arrival, Message, Payload, Receive, fill};
+use crate::slab::Id;
+use crate::wire::{Header, Kind, flag};
+use crate::{Action, OneSided, Posted, Transport};
+
+/// A matched receive whose payload is still arriving.
+pub(super) struct Landing {
+    receive: Receive,
+    pub(super) arrival: Arrival,
+    /// The bytes that fit the receive.
+    wanted: usize,
+    pub(super) cursor: usize,
+    way: Way,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Way {
+    /// In the frame that is being read.
+    Eager,
+    /// In `Data` frames.
+    Pulled,
+    /// By a one-sided read of this address and key, which has not started.
+    ToRead(u64, u64),
+    Reading,
+}
+
+impl Landing {
+    pub(super) fn destination(&self) -> (*mut u8, usize) {
+        let segment = self.receive.memory.destination(self.cursor);
+        (segment.ptr, segment.len.min(self.wanted - self.cursor))
+    }
+}
+
+impl Common {
+    /// Completes a receive with no help from the sender. An offer outlives its channel, so that its receive fails in
+    /// place of taking the next message.
+    pub(super) fn deliver_locally(&mut self, mut receive: Receive, message: Message) {
+        let mut status = Ok(());
+        if let Payload::Here(bytes) = message.payload {
+            let len = bytes.len().min(receive.memory.capacity());
+            // SAFETY: `len` fits both sides, and a receive's memory is writable.
+            unsafe { fill(&mut receive.memory, bytes.as_ptr(), len) };
+            self.staging.give(bytes);
+        } else {
+            let lost =
+                Fault::new(ErrorKind::PeerLost, &"the link ended while the payload was still at the sender");
+            status = Err(lost.with_peer(&self.remotes.get(message.arrival.origin.remote).address));
+        }
+        self.complete_receive(receive, &message.arrival, status);
+    }
+
+    fn complete_receive(&mut self, receive: Receive, arrival: &Arrival, status: Result<(), Fault>) {
+        let remote = self.remotes.get(arrival.origin.remote);
+        self.matchers[remote.bindings.matcher].complete(
+            (receive, arrival),
+            status,
+            remote,
+            &mut self.completions,
+        );
+    }
+}
+
+impl Turn<'_> {
+    /// Sends the envelope of the message at the front of the backlog. There is credit for it.
+    pub(super) fn offer(&mut self, transport: &mut impl Transport, id: Id<Op>) -> Step {
+        let exposed = self.expose(transport, id);
+        let Op { header, len, .. } = *self.op(id);
+        let flags = header.flags | if exposed.is_some() { flag::EXPOSED } else { 0 };
+        let (address, key) = exposed.unwrap_or_default();
+        let head = Header { kind: Kind::Offer as u8, flags, ..header }.extend([len as u64, address, key]);
+        let step = self.write_bare(transport, head);
+        if step == Step::Advanced {
+            self.channel.allowance.left = self.channel.allowance.left - Amount::message(0);
+            self.set_phase(id, Phase::Offered);
+            self.leave_backlog(id);
+            self.park(id);
+            self.common.work.tally.rendezvous_sends += 1;
+        }
+        step
+    }
+
+    /// The address and key by which the peer can read the payload, if that can be arranged.
+    fn expose(&mut self, transport: &mut impl Transport, id: Id<Op>) -> Option<(u64, u64)> {
+        let op = &mut self.common.work.ops[id];
+        // A short message is offered only to a receiver that is flooded, which may leave it for long.
+        let long = op.report != Report::Inject && op.len > self.link.eager_limit();
+        if !(self.link.path().one_sided && long && op.memory.is_contiguous()) {
+            return None;
+        }
+        let segment = op.memory.source(0);
+        let own = segment.registration.filter(|own| own.issuer() == transport.issuer());
+        let key = match own.or(op.registration.as_deref()) {
+            Some(registration) => registration.remote_key(),
+            None => {
+                // SAFETY: the operation releases the registration before it lets go of the memory.
+                let registration =
+                    unsafe { transport.register(segment.ptr, segment.len, false, Access::READ) }.ok()?;
+                op.registration.insert(Box::new(registration)).remote_key()
+            }
+        };
+        Some((segment.ptr.expose_provenance() as u64, key))
+    }
+
+    pub(super) fn on_pull(&mut self, header: &Header) -> Result<(), Fault> {
+        let id = self.named_op(header.token)?;
+        if self.op(id).phase != Phase::Offered || header.b > self.op(id).len as u64 {
+            return Err(violation(&"a pull of something that was not offered"));
+        }
+        self.set_phase(id, Phase::Streaming);
+        let source = Source::Op { id, last: false };
+        self.channel.streams.push_back(Stream {
+            source,
+            token: header.a as u32,
+            range: 0..header.b as usize,
+        });
+        self.schedule();
+        Ok(())
+    }
+
+    fn land(&mut self, receive: Receive, arrival: Arrival, way: Way) -> Id<Landing> {
+        let wanted = arrival.len.min(receive.memory.capacity());
+        let landing = Landing { receive, arrival, wanted, cursor: 0, way };
+        self.common.work.landings.push(&mut self.channel.landings, |_| landing).0
+    }
+
+    pub(super) fn land_eager(&mut self, receive: Receive, arrival: Arrival) -> Id<Landing> {
+        self.land(receive, arrival, Way::Eager)
+    }
+
+    pub(super) fn land_offer(&mut self, receive: Receive, arrival: Arrival, exposed: Option<(u64, u64)>) {
+        let readable = exposed.filter(|_| self.link.path().one_sided && receive.memory.is_contiguous());
+        let way = readable.map_or(Way::Pulled, |(address, key)| Way::ToRead(address, key));
+        let id = self.land(receive, arrival, way);
+        if self.common.work.landings[id].wanted == 0 {
+            self.reply_done(&arrival);
+            self.finish_landing(id, Ok(()));
+        } else if way == Way::Pulled {
+            self.pull(id);
+        } else {
+            self.channel.reads.push_back(id);
+            self.schedule();
+        }
+    }
+
+    fn pull(&mut self, id: Id<Landing>) {
+        let token = self.common.work.landings.downgrade(id).token();
+        let landing = &mut self.common.work.landings[id];
+        landing.way = Way::Pulled;
+        let header = Header::new(Kind::Pull, 0, landing.arrival.token, token.into(), landing.wanted as u64);
+        self.answer(header, Vec::new());
+    }
+
+    pub(super) fn start_read(&mut self, transport: &mut impl Transport) -> Step {
+        let Some(&id) = self.channel.reads.front() else { return Step::Idle };
+        let landing = &mut self.common.work.landings[id];
+        let Way::ToRead(address, key) = landing.way else { unreachable!("only such landings are queued") };
+        let mut local = landing.receive.memory.destination(0);
+        local.len = landing.wanted;
+        let read =
+            OneSided { action: Action::Read, local, address, key, token: DeviceToken::Landing(id).into() };
+        // SAFETY: the landing keeps the memory until the read has finished or the link is closed.
+        match unsafe { transport.post(self.link.id(), &read) } {
+            Posted::Full => return Step::Blocked,
+            Posted::Emulate => self.pull(id),
+            Posted::Started => {
+                landing.way = Way::Reading;
+                self.common.work.tally.one_sided_operations += 1;
+            }
+        }
+        self.channel.reads.pop_front();
+        Step::Advanced
+    }
+
+    pub(super) fn on_read_end(&mut self, id: Id<Landing>, status: Result<(), Fault>) {
+        let arrival = self.common.work.landings[id].arrival;
+        match status {
+            Ok(()) => self.reply_done(&arrival),
+            Err(fault) => self.link.end(fault, &mut self.common.agenda),
+        }
+        self.finish_landing(id, status.map_err(|fault| fault.with_peer(self.link.address())));
+    }
+
+    pub(super) fn begin_data(&mut self, header: &Header) -> Result<Target, Fault> {
+        let landings = &self.common.work.landings;
+        let fits = |landing: &Landing| {
+            landing.arrival.origin.channel.id() == self.channel.origin.channel.id()
+                && landing.way == Way::Pulled
+                && header.len as usize <= landing.wanted - landing.cursor
+        };
+        let id = landings.redeem(header.token).filter(|id| fits(&landings[*id]));
+        id.map(Target::Landing).ok_or(violation(&"data that was not pulled"))
+    }
+
+    /// A frame for the landing has ended.
+    pub(super) fn continue_landing(&mut self, id: Id<Landing>) {
+        let Landing { arrival, cursor, wanted, .. } = self.common.work.landings[id];
+        if cursor == wanted {
+            if arrival.wants_reply {
+                self.reply_done(&arrival);
+            }
+            self.finish_landing(id, Ok(()));
+        }
+    }
+
+    /// Success means that all the wanted bytes were written.
+    fn finish_landing(&mut self, id: Id<Landing>, status: Result<(), Fault>) {
+        let Landing { mut receive, arrival, wanted, .. } =
+            self.common.work.landings.remove_from(&mut self.channel.landings, id);
+        // SAFETY: see above.
+        unsafe { receive.memory.set_filled(status.map_or(0, |()| wanted)) };
+        self.common.complete_receive(receive, &arrival, status);
+    }
+
+    /// Fails every landing, once the transport has closed the link.
+    pub(super) fn fail_landings(&mut self, ending: Ending) {
+        while let Some(id) = self.channel.landings.first() {
+            let landing = &mut self.common.work.landings[id];
+            if !ending.quiet && landing.way == Way::Reading {
+                std::mem::forget(std::mem::take(&mut landing.receive.memory));
+            }
+            self.finish_landing(id, Err(ending.fault));
+        }
+    }
+}

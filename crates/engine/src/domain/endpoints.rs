@@ -1,0 +1,215 @@
+//! Opening, connecting and closing endpoints, and naming their peers.
+
+use ferrofab_core::{Address, Error, ErrorKind, Fault, Peer, Result};
+
+use super::Domain;
+use crate::amount::Amount;
+use crate::endpoint::{Endpoint, Role};
+use crate::faults::CLOSED;
+use crate::link::{Identity, Listens};
+use crate::names::{EndpointKey, LinkKind, Origin, RemoteKey};
+use crate::slab::{Id, Weak};
+use crate::vector::Vector;
+use crate::{ListenerId, Transport};
+
+fn wrong_state(why: &str) -> Error {
+    Error::new(ErrorKind::WrongState, why)
+}
+
+impl Domain {
+    /// An endpoint that is not MSG listens at `address`.
+    pub(crate) fn open_endpoint(
+        &mut self,
+        transport: &mut impl Transport,
+        role: Role,
+        address: Option<Address>,
+    ) -> Result<EndpointKey> {
+        let listens = match role {
+            Role::Rdm(..) => Listens::Rdm,
+            Role::Msg(..) => Listens::Not,
+            Role::Passive(_) => Listens::Msg,
+        };
+        let everywhere =
+            address.as_ref().and_then(Address::socket).is_some_and(|socket| socket.ip().is_unspecified());
+        let incarnation = u64::from_le_bytes(self.common.secrets.draw());
+        let key = self.common.config.proof_key;
+        let endpoint = self.endpoints.insert_with(|weak| {
+            let identity = Identity {
+                endpoint: weak.id(),
+                listens,
+                address: address.clone(),
+                everywhere,
+                incarnation,
+                key,
+            };
+            Endpoint::new(role, identity)
+        });
+        if let Some(address) = address.filter(|_| listens != Listens::Not) {
+            let bound = transport.listen(ListenerId(endpoint.number()), &address);
+            self.endpoints[endpoint].identity.address =
+                Some(bound.inspect_err(|_| self.remove_endpoint(endpoint))?);
+        }
+        Ok(endpoint)
+    }
+
+    pub(crate) fn address(&self, key: EndpointKey) -> Result<Address> {
+        let address = self.endpoints[key].identity.address.clone();
+        address.ok_or_else(|| wrong_state("a MSG endpoint has no address until it is connected"))
+    }
+
+    pub(crate) fn peer_address(&mut self, key: EndpointKey) -> Result<Address> {
+        let partner =
+            self.endpoints[key].partner().ok_or_else(|| wrong_state("the endpoint has no connection"))?;
+        Ok(self.common.remotes.get(partner).address.clone())
+    }
+
+    pub(crate) fn path(&mut self, key: EndpointKey, peer: Option<Peer>) -> Option<&'static str> {
+        let remote = match self.endpoints[key].vector() {
+            Some(vector) => self.common.remotes.find(key, self.common.vectors[vector].lookup(peer?).ok()?)?,
+            None => self.endpoints[key].partner()?,
+        };
+        self.channels.path(self.common.remotes.get(remote).channel?)
+    }
+
+    fn check_private_data(&self, data: &[u8]) -> Result<()> {
+        let limit = self.common.config.profile.max_private_data;
+        let message = || format!("{} bytes of private data; this provider takes {limit}", data.len());
+        if data.len() > limit { Err(Error::new(ErrorKind::TooLarge, message())) } else { Ok(()) }
+    }
+
+    pub(crate) fn check_connectable(&self, key: EndpointKey, data: &[u8]) -> Result<()> {
+        let endpoint = &self.endpoints[key];
+        if !endpoint.is_msg() {
+            Err(wrong_state("an RDM endpoint makes its own links; only a MSG endpoint connects or accepts"))
+        } else if endpoint.partner().is_some() || endpoint.is_closed() {
+            Err(wrong_state("a MSG endpoint connects or accepts once; open a new one"))
+        } else {
+            self.check_private_data(data)
+        }
+    }
+
+    /// Dials `peer`, or else takes the connection that was `accepted` from it. A request whose peer has gone is
+    /// accepted all the same, and fails in an event like any other.
+    pub(crate) fn connect<T: Transport>(
+        &mut self,
+        transport: &mut T,
+        key: EndpointKey,
+        peer: &Address,
+        data: &[u8],
+        accepted: Option<Option<T::Pending>>,
+    ) -> Result<()> {
+        self.check_connectable(key, data)?;
+        self.channels.pair(transport, (key, peer, data), accepted, &mut self.endpoints, &mut self.common);
+        self.serve(transport);
+        Ok(())
+    }
+
+    pub(crate) fn take_request<T: Transport>(
+        &mut self,
+        transport: &mut T,
+        link: Weak<LinkKind>,
+    ) -> Option<T::Pending> {
+        self.channels.take_request(transport, link, &mut self.endpoints, &mut self.common)
+    }
+
+    pub(crate) fn reject(
+        &mut self,
+        transport: &mut impl Transport,
+        link: Weak<LinkKind>,
+        data: &[u8],
+    ) -> Result<()> {
+        let fits = self.check_private_data(data);
+        self.channels.reject(link, if fits.is_ok() { data } else { &[] }, &mut self.common);
+        self.serve(transport);
+        fits
+    }
+
+    pub(crate) fn shutdown(&mut self, transport: &mut impl Transport, key: EndpointKey) -> Result<()> {
+        let endpoint = &mut self.endpoints[key];
+        if endpoint.partner().is_none() || endpoint.is_closed() {
+            return Err(wrong_state("the endpoint has no connection to shut down"));
+        }
+        endpoint.end(Fault::new(ErrorKind::WrongState, &"the connection was shut down"));
+        self.close_links(transport, key);
+        Ok(())
+    }
+
+    /// Returns whether it was open. [`finish_close`](Self::finish_close) follows once it has no links.
+    pub(crate) fn start_close(&mut self, transport: &mut impl Transport, key: EndpointKey) -> bool {
+        let endpoint = &mut self.endpoints[key];
+        if !endpoint.start_close() {
+            return false;
+        } else if !endpoint.is_msg() {
+            transport.unlisten(ListenerId(key.number()));
+        }
+        self.common.fail_receives_of(endpoint, CLOSED);
+        self.close_links(transport, key);
+        true
+    }
+
+    fn close_links(&mut self, transport: &mut impl Transport, key: EndpointKey) {
+        if self.has_links(key) {
+            self.channels.close_links(transport, key, &mut self.common);
+        }
+        self.flush(transport);
+    }
+
+    pub(crate) fn has_links(&self, key: EndpointKey) -> bool {
+        self.endpoints[key].links > 0
+    }
+
+    /// Drops what is kept from the endpoint's peers.
+    pub(crate) fn finish_close(&mut self, key: EndpointKey) -> Result<()> {
+        let common = &mut self.common;
+        if let Some(bindings) = self.endpoints[key].bindings() {
+            let remotes = common.remotes.of(key);
+            let ours = |origin: &Origin| {
+                remotes.binary_search_by_key(&origin.remote.number(), |id| id.number()).is_ok()
+            };
+            for message in common.matchers[bindings.matcher].extract(|message| ours(&message.arrival.origin))
+            {
+                self.channels.deliver_kept(None, message, common);
+            }
+            for origin in common.completions.queue(bindings.receives.queue).refund(ours) {
+                self.channels.release(origin, Amount::message(0), common);
+            }
+        }
+        common.remotes.forget_endpoint(key);
+        self.endpoints[key].finish_close()
+    }
+
+    /// Forgets a closed endpoint, and its own contexts.
+    pub(crate) fn remove_endpoint(&mut self, key: EndpointKey) {
+        let Some(bindings) = self.endpoints.remove(key).bindings().copied() else { return };
+        if !self.common.transmit_contexts[bindings.transmit].shared {
+            self.common.transmit_contexts.remove(bindings.transmit);
+        }
+        if !self.common.matchers[bindings.matcher].is_shared() {
+            self.common.matchers.remove(bindings.matcher);
+        }
+    }
+
+    /// The records that the endpoints of an address vector have of the peer at `address`.
+    fn remotes_at(&self, vector: Id<Vector>, address: &Address) -> Vec<RemoteKey> {
+        let users = self.endpoints.select(|endpoint| endpoint.vector() == Some(vector));
+        users.into_iter().filter_map(|endpoint| self.common.remotes.find(endpoint, address)).collect()
+    }
+
+    pub(crate) fn insert_address(&mut self, vector: Id<Vector>, address: &Address) -> Result<Peer> {
+        let peer = self.common.vectors[vector].insert(address)?;
+        for remote in self.remotes_at(vector, address) {
+            self.channels.name_remote(remote, Some(peer), &mut self.common);
+        }
+        Ok(peer)
+    }
+
+    pub(crate) fn remove_address(&mut self, vector: Id<Vector>, peer: Peer) -> Result<()> {
+        let address = self.common.vectors[vector].remove(peer)?;
+        for remote in self.remotes_at(vector, &address) {
+            self.common.fail_directed(remote, Fault::new(ErrorKind::Cancelled, &"its peer was removed"));
+            self.endpoints[self.common.remotes.get(remote).endpoint].set_route(peer, None);
+            self.channels.name_remote(remote, None, &mut self.common);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,142 @@
+//! Receives, peeks and cancels go to their matcher, and the messages that they take go to their channel.
+
+use ferrofab_core::{Claim, Envelope, Fault, Memory, Peek, RecvOptions};
+
+use super::Domain;
+use crate::Transport;
+use crate::faults::{check_destination, invalid};
+use crate::matcher::{Pattern, Receive};
+use crate::names::{EndpointKey, MatcherKey, RemoteKey};
+
+/// Who a receive is posted through.
+#[derive(Clone, Copy)]
+pub(crate) struct Poster {
+    pub(crate) matcher: MatcherKey,
+    pub(crate) endpoint: Option<EndpointKey>,
+}
+
+impl Domain {
+    /// The fast path of a receive. Takes `memory` if it posts it.
+    #[inline(always)]
+    pub(crate) fn recv_fast(&mut self, poster: Poster, memory: &mut Memory, options: &RecvOptions) -> bool {
+        let source = match (poster.endpoint.and_then(|key| self.endpoints.get(key)), options.peer) {
+            (Some(endpoint), _) if endpoint.has_ended() => return false,
+            (_, None) => None,
+            (endpoint, Some(peer)) => {
+                match endpoint.and_then(|endpoint| self.channels.routed_source(endpoint, peer)) {
+                    None => return false,
+                    source => source,
+                }
+            }
+        };
+        let plain = options.is_plain()
+            && memory.is_contiguous()
+            && memory.is_writable()
+            && self.common.config.fast_path;
+        let Some(matcher) = self.common.matchers.get_mut(poster.matcher).filter(|_| plain) else {
+            return false;
+        };
+        matcher.post_if_first(Pattern::new(options, source), memory, options)
+    }
+
+    /// What a receive matches, and the sender that it names, if any.
+    fn pattern(
+        &mut self,
+        poster: Poster,
+        options: &RecvOptions,
+    ) -> Result<(Pattern, Option<RemoteKey>), Fault> {
+        let closed = poster.endpoint.map(|key| &self.endpoints[key]).filter(|endpoint| endpoint.is_closed());
+        closed.and_then(|endpoint| endpoint.ended()).map_or(Ok(()), Err)?;
+        let remote = match (poster.endpoint, options.peer) {
+            (_, None) => None,
+            (Some(key), Some(peer)) => self.remote_of(key, peer)?,
+            (None, _) => {
+                return Err(invalid(
+                    &"a shared context has no peers; post a directed receive through an endpoint",
+                ));
+            }
+        };
+        Ok((Pattern::new(options, remote.map(|remote| self.common.remotes.get(remote).source)), remote))
+    }
+
+    /// Takes `memory` if it accepts the receive.
+    #[inline(never)]
+    pub(crate) fn recv(
+        &mut self,
+        transport: &mut impl Transport,
+        poster: Poster,
+        memory: &mut Memory,
+        options: &RecvOptions,
+    ) -> Result<(), Fault> {
+        check_destination(memory, 0, options.silent)?;
+        if options.multi.is_some()
+            && (!memory.is_contiguous() || memory.capacity() == 0 || options.claim.is_some())
+        {
+            return Err(invalid(&"a multi-receive takes one buffer that is not empty, and no claim"));
+        }
+        let (pattern, remote) = self.pattern(poster, options)?;
+        let Self { channels, endpoints, common, .. } = self;
+        let matcher = &mut common.matchers[poster.matcher];
+        if let Some(claim) = options.claim {
+            let message = matcher.take_claimed(claim)?;
+            channels.deliver_kept(Some(Receive::new(memory, options)), message, common);
+            return Ok(());
+        }
+        let ended = poster.endpoint.filter(|_| !matcher.is_shared()).and_then(|key| endpoints[key].ended());
+        matcher.admit(&pattern, ended)?;
+        let mut left = matcher.open(memory, options);
+        while let Some((receive, message)) =
+            common.matchers[poster.matcher].post(pattern, &mut left, ended, &mut common.completions)
+        {
+            channels.deliver_kept(Some(receive), message, common);
+        }
+        // Only a link can tell that the peer has died.
+        if let Some(remote) = remote {
+            if common.remotes.get(remote).channel.is_some() {
+                channels.channel_to(remote, endpoints, common);
+            } else if common.matchers[poster.matcher].waits_for(remote) {
+                channels.channel_to(remote, endpoints, common);
+                self.serve(transport);
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn peek(
+        &mut self,
+        poster: Poster,
+        options: &RecvOptions,
+        action: Peek,
+    ) -> Result<Option<Envelope>, Fault> {
+        let (pattern, _) = self.pattern(poster, options)?;
+        let matcher = &mut self.common.matchers[poster.matcher];
+        let Some(arrival) = matcher.peek(&pattern) else { return Ok(None) };
+        let mut envelope = Envelope::default();
+        envelope.len = arrival.len;
+        envelope.tag = arrival.tag.unwrap_or(0);
+        envelope.data = arrival.data;
+        envelope.peer = self.common.remotes.get(arrival.origin.remote).peer;
+        if action != Peek::Look {
+            self.claims += 1;
+            let claim = Claim::from_raw(self.claims);
+            matcher.claim(&pattern, claim);
+            match action {
+                Peek::Claim => envelope.claim = Some(claim),
+                _ => self.discard(poster.matcher, claim)?,
+            }
+        }
+        Ok(Some(envelope))
+    }
+
+    pub(crate) fn discard(&mut self, matcher: MatcherKey, claim: Claim) -> Result<(), Fault> {
+        let message = self.common.matchers[matcher].take_claimed(claim)?;
+        self.channels.deliver_kept(None, message, &mut self.common);
+        Ok(())
+    }
+
+    pub(crate) fn cancel(&mut self, poster: Poster, context: u64) -> bool {
+        let common = &mut self.common;
+        common.matchers[poster.matcher].cancel(context, &mut common.remotes, &mut common.completions)
+            || poster.endpoint.is_some_and(|key| self.channels.cancel(key, context, common))
+    }
+}

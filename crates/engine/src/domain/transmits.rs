@@ -1,0 +1,97 @@
+//! Sends, RMA and atomics go to the channel of their peer.
+
+use ferrofab_core::{ErrorKind, Fault, Peer, RmaOptions, SendOptions};
+
+use super::Domain;
+use crate::Transport;
+use crate::channel::{Contents, Request, Turn};
+use crate::faults::{check_inject, check_source, invalid};
+use crate::names::{EndpointKey, RemoteKey};
+
+impl Domain {
+    /// The peer that a post names on an RDM endpoint.
+    pub(super) fn remote_of(&mut self, key: EndpointKey, peer: Peer) -> Result<Option<RemoteKey>, Fault> {
+        let endpoint = &self.endpoints[key];
+        let Some(vector) = endpoint.vector() else { return Ok(None) };
+        if let Some(source) = self.channels.routed_source(endpoint, peer) {
+            return Ok(RemoteKey::new((source >> 32) as u32));
+        }
+        let address = self.common.vectors[vector].lookup(peer)?.clone();
+        Ok(Some(self.common.remote_at(endpoint, &address)))
+    }
+
+    /// Runs `post` on the channel to a peer, which is dialled if there is none.
+    fn transmit<T: Transport>(
+        &mut self,
+        transport: &mut T,
+        (key, peer): (EndpointKey, Option<Peer>),
+        inject: bool,
+        post: impl FnOnce(Turn<'_>, &mut T) -> Result<(), Fault>,
+    ) -> Result<(), Fault> {
+        let endpoint = &self.endpoints[key];
+        endpoint.ended().map_or(Ok(()), Err)?;
+        let remote = if endpoint.is_msg() {
+            endpoint.partner()
+        } else {
+            self.remote_of(key, peer.ok_or(invalid(&"a post on an RDM endpoint must name its peer"))?)?
+        };
+        let remote = remote.ok_or(Fault::new(ErrorKind::WrongState, &"connect or accept first"))?;
+        let Self { channels, endpoints, common, .. } = self;
+        let channel = match inject {
+            true => channels.channel_for_inject(remote, endpoints, common),
+            false => Ok(channels.channel_to(remote, endpoints, common)),
+        };
+        let linked = channel.is_ok_and(|channel| channels.path(channel).is_some());
+        let posted = channel.and_then(|channel| post(channels.turn(channel, common), transport));
+        if !linked {
+            self.serve(transport);
+        }
+        posted
+    }
+
+    /// The fast path of a send. Returns whether it took it.
+    #[inline(always)]
+    pub(crate) fn send_fast(
+        &mut self,
+        transport: &mut impl Transport,
+        key: EndpointKey,
+        contents: Contents<'_>,
+        options: &SendOptions,
+    ) -> bool {
+        let Some(endpoint) = self.endpoints.get(key) else { return false };
+        let Some(mut turn) = self.channels.routed(endpoint, options.peer, &mut self.common) else {
+            return false;
+        };
+        turn.send_fast(transport, contents, options)
+    }
+
+    #[inline(never)]
+    pub(crate) fn send(
+        &mut self,
+        transport: &mut impl Transport,
+        key: EndpointKey,
+        contents: Contents<'_>,
+        options: &SendOptions,
+    ) -> Result<(), Fault> {
+        let inject = match &contents {
+            Contents::Lent(memory) => check_source(memory, options.silent).map(|()| false),
+            Contents::Injected(bytes) => check_inject(bytes).map(|()| true),
+        }?;
+        self.transmit(transport, (key, options.peer), inject, |mut turn, transport| {
+            turn.send(transport, contents, options)
+        })
+    }
+
+    pub(crate) fn request(
+        &mut self,
+        transport: &mut impl Transport,
+        key: EndpointKey,
+        request: Request<'_>,
+        options: &RmaOptions,
+    ) -> Result<(), Fault> {
+        request.check(options)?;
+        self.transmit(transport, (key, options.peer), request.is_inject(), |mut turn, transport| {
+            turn.request(transport, request, options)
+        })
+    }
+}

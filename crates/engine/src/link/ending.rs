@@ -1,0 +1,216 @@
+//! The end of a link: deadlines, refusals, closing in good order, and dialling again.
+
+use std::time::Duration;
+
+use ferrofab_core::{ErrorKind, Fault};
+
+use super::handshake::Listens;
+use super::{Agenda, Link, Stage};
+use crate::Transport;
+use crate::faults::CLOSED;
+use crate::limits::MAX_STRANGERS;
+use crate::names::{LinkKey, LinkKind};
+use crate::slab::Slab;
+use crate::wire::Refusal;
+
+/// How many handshakes a listener may drop before a dial fails.
+const MAX_DROPPED: u32 = 16;
+/// How long a stranger may take over its handshake while descriptors are short.
+const CROWDED_GRACE: Duration = Duration::from_millis(50);
+/// How often a closing link asks whether its bytes have arrived, which no descriptor announces.
+const CLOSING_TICK: Duration = Duration::from_millis(1);
+/// How long a closing link waits for its goodbye to arrive, where closing would lose it.
+const GOODBYE_TIME: Duration = Duration::from_millis(500);
+
+/// How a link ended.
+#[derive(Clone, Copy)]
+pub(crate) struct Ending {
+    pub(crate) fault: Fault,
+    pub(crate) was_established: bool,
+    /// The device no longer touches the memory that was posted on it.
+    pub(crate) quiet: bool,
+    /// It was closed with every completed send and inject in the hands of the peer's kernel or device.
+    pub(crate) kept_promises: bool,
+}
+
+impl Ending {
+    pub(crate) fn is_orderly(&self) -> bool {
+        matches!(self.fault.kind(), ErrorKind::Cancelled | ErrorKind::PeerClosed)
+    }
+}
+
+/// What waits for a link that is being dialled.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Interest {
+    None,
+    Posts,
+    /// A directed receive, which may have been posted before its peer is up.
+    Receives,
+}
+
+/// Acts on the deadlines that have passed. A stranger has `timeout` for its handshake.
+#[cold]
+pub(crate) fn run_timers(
+    links: &mut Slab<Link, LinkKind>,
+    now: Duration,
+    timeout: Duration,
+    agenda: &mut Agenda,
+) {
+    while let Some((deadline, key)) = agenda.next_deadline().filter(|(deadline, _)| *deadline <= now) {
+        let link = &mut links[key];
+        link.set_deadline(None, agenda);
+        match link.stage {
+            Stage::Resting => link.stage = Stage::Undialled,
+            Stage::Closing | Stage::Refusing => {}
+            // A stranger's first timer only tells it the time.
+            _ if deadline.is_zero() => link.set_deadline(Some(now + timeout), agenda),
+            _ => link.end(Fault::new(ErrorKind::TimedOut, &"the peer did not finish its handshake"), agenda),
+        }
+        link.schedule(agenda);
+    }
+    // The oldest strangers past their limit go. With descriptors short, real peers may be queueing behind any number
+    // of them, so every one goes that has had time to prove itself.
+    let excess = agenda.strangers.saturating_sub(MAX_STRANGERS);
+    let crowded = std::mem::take(&mut agenda.crowded);
+    if excess == 0 && !crowded {
+        return;
+    }
+    let overdue = |deadline| crowded && deadline + CROWDED_GRACE <= now + timeout;
+    let by_age =
+        agenda.timers.iter().filter_map(|&(deadline, number)| Some((deadline, LinkKey::new(number)?)));
+    let strangers = by_age.filter(|(_, key)| links[*key].stranger).enumerate();
+    let evicted =
+        strangers.map_while(|(older, (deadline, key))| (older < excess || overdue(deadline)).then_some(key));
+    for key in Vec::from_iter(evicted) {
+        links[key].end(
+            Fault::new(ErrorKind::Exhausted, &"a newer connection needed this stranger's place"),
+            agenda,
+        );
+    }
+}
+
+impl Link {
+    /// Stops all input and output. The link is closed when it is next served.
+    pub(crate) fn end(&mut self, fault: Fault, agenda: &mut Agenda) {
+        if self.is_listening() {
+            if let Some(handshake) = &mut self.handshake {
+                handshake.reached = self.stage;
+            }
+            self.stage = Stage::Ended;
+            self.fault = Some(fault);
+            self.schedule(agenda);
+        }
+    }
+
+    pub(super) fn send_refusal(&mut self, transport: &mut impl Transport, agenda: &mut Agenda) {
+        let parting = std::mem::take(&mut self.output.prelude);
+        let accepted = matches!(self.handshake().reached, Stage::Challenged | Stage::Parked);
+        if !accepted {
+            transport.reject(self.id(), &parting);
+        } else if !parting.is_empty() {
+            // A new link has room for this. If it does not arrive, the dialler still sees the end.
+            transport.send(self.id(), &[], &parting);
+            transport.flush(self.id());
+        }
+        // Where closing would lose the refusal, the dialler would take the end for a reason to dial again.
+        if accepted && !transport.path(self.id()).lingers && transport.in_transit(self.id()) > 0 {
+            let now = transport.now();
+            if now < *self.closing_since.get_or_insert(now) + GOODBYE_TIME {
+                return self.set_deadline(Some(now + CLOSING_TICK), agenda);
+            }
+        }
+        self.stage = Stage::Ended;
+    }
+
+    pub(crate) fn start_closing(&mut self, now: Duration, agenda: &mut Agenda) {
+        match self.stage {
+            Stage::Closing => {}
+            Stage::Requested => self.refuse(Refusal::Rejected, &[], agenda),
+            Stage::Established => {
+                self.stage = Stage::Closing;
+                self.closing_since = Some(now);
+                self.schedule(agenda);
+            }
+            _ => self.end(CLOSED, agenda),
+        }
+    }
+
+    /// Ends a closing link once the peer's side holds every completed send, or after `timeout`. Its channel says
+    /// whether it `may_part`. If it ends, returns whether every promise was kept.
+    pub(crate) fn continue_closing(
+        &mut self,
+        transport: &mut impl Transport,
+        may_part: bool,
+        timeout: Duration,
+        agenda: &mut Agenda,
+    ) -> Option<bool> {
+        let now = transport.now();
+        let in_transit = transport.in_transit(self.id()) as u64;
+        let waited = now.saturating_sub(self.closing_since.unwrap_or(now));
+        let kept = may_part && self.output.written.saturating_sub(in_transit) >= self.output.promised;
+        let parted =
+            self.path.lingers || (self.output.said_goodbye && in_transit == 0) || waited >= GOODBYE_TIME;
+        if waited >= timeout || (kept && parted) {
+            self.end(CLOSED, agenda);
+            return Some(kept);
+        } else if self.deadline.is_none() {
+            self.set_deadline(Some(now + CLOSING_TICK), agenda);
+        }
+        None
+    }
+
+    /// Has the transport close a link that has ended.
+    pub(crate) fn close(
+        &mut self,
+        transport: &mut impl Transport,
+        kept_promises: bool,
+        agenda: &mut Agenda,
+    ) -> Ending {
+        let mut fault = self.fault.take().unwrap_or(CLOSED);
+        if fault.kind() != ErrorKind::Cancelled {
+            fault = fault.with_peer(&self.address);
+        }
+        let quiet = !std::mem::take(&mut self.attached) || transport.close(self.id());
+        self.stop_timing(agenda);
+        Ending { fault, was_established: self.handshake.is_none(), quiet, kept_promises }
+    }
+
+    /// The private data that the listener refused it with.
+    pub(crate) fn take_refusal_data(&mut self) -> Vec<u8> {
+        std::mem::take(&mut self.handshake().refusal_data)
+    }
+
+    /// Decides what follows a handshake that failed. Returns whether the link will dial again, after a rest.
+    pub(crate) fn try_again(
+        &mut self,
+        cause: ErrorKind,
+        interest: Interest,
+        now: Duration,
+        timeout: Duration,
+        agenda: &mut Agenda,
+    ) -> bool {
+        let handshake = self.handshake();
+        let again = if cause == ErrorKind::PeerLost {
+            // A listener rightly drops a dialler that is too busy to answer, however often that happens.
+            let slow = handshake.dials > 0 && now >= handshake.dialled_at + timeout / 2;
+            handshake.dropped = if slow { 1 } else { handshake.dropped + 1 };
+            let connected = handshake.identity.listens == Listens::Not;
+            let wanted =
+                if connected { handshake.reached == Stage::Dialling } else { interest != Interest::None };
+            wanted && handshake.dropped <= MAX_DROPPED
+        } else {
+            // A peer that was there and has gone is lost.
+            let early = handshake.dropped == 0 && handshake.since.is_some_and(|since| now < since + timeout);
+            cause == ErrorKind::Unreachable && interest == Interest::Receives && early
+        };
+        if again {
+            let rest = Duration::from_millis(1 << handshake.dials.min(7));
+            handshake.heard.clear();
+            self.output = Default::default();
+            self.stage = Stage::Resting;
+            self.to_admit = false;
+            self.set_deadline(Some(now + rest), agenda);
+        }
+        again
+    }
+}

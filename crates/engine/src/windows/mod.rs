@@ -1,0 +1,198 @@
+//! The memory that peers may reach: its keys, and the rights that each gives.
+//!
+//! A device, another domain or the owner of raw memory may write a window at any time, so its bytes are reached only
+//! through raw pointers.
+
+mod atomic;
+
+use ferrofab_core::{
+    Access, Atomic, Capabilities, Contents, ErrorKind, Fault, Memory, Refused, Registration, WindowConfig,
+    WindowDescriptor,
+};
+use ferrofab_os::internal::after_unlock;
+use hashbrown::HashMap;
+
+use crate::completions::Counter;
+use crate::secrets::Secrets;
+use crate::slab::{Id, Slab, Weak};
+use crate::wire::Verdict;
+use crate::{Profile, Transport};
+
+const CLOSED: Fault = Fault::new(ErrorKind::WrongState, &"the window is closed");
+
+pub(crate) struct Window {
+    /// Declared before the memory, so that it is dropped first.
+    registration: Registration,
+    memory: Memory,
+    descriptor: WindowDescriptor,
+    counter: Option<Id<Counter>>,
+}
+
+impl Window {
+    /// Memory for the engine to serve, until it is exposed to a device. It gets its key when it is opened.
+    pub(crate) fn new(
+        memory: Memory,
+        config: &WindowConfig,
+        counter: Option<Id<Counter>>,
+    ) -> Result<Self, Refused> {
+        if let Err(fault) = config.check(&memory) {
+            return Err(Refused::new(fault, memory));
+        }
+        let descriptor = WindowDescriptor::new(0, memory.len() as u64, config.access);
+        Ok(Self { registration: Registration::default(), memory, descriptor, counter })
+    }
+
+    /// Registers it, if the device can serve all that `config` asks for.
+    pub(crate) fn expose(
+        mut self,
+        transport: &mut impl Transport,
+        profile: &Profile,
+        config: &WindowConfig,
+    ) -> Result<Self, Refused> {
+        let Self { memory, counter, .. } = &self;
+        let one_sided = profile.capabilities.contains(Capabilities::ONE_SIDED)
+            && !(config.engine_served || config.key.is_some() || counter.is_some() || memory.is_empty())
+            && !config.access.contains(Access::ATOMIC)
+            && (profile.device_atomics || !config.access.contains(Access::WORD_ATOMIC));
+        if !one_sided {
+            return Ok(self);
+        }
+        // SAFETY: the window releases the registration before it lets go of the memory.
+        match unsafe {
+            transport.register(memory.as_ptr(), memory.len(), memory.is_writable(), config.access)
+        } {
+            Ok(registration) => self.registration = registration,
+            Err(error) => {
+                let reason =
+                    &"the device could not register the window; raise `ulimit -l`, or make it engine-served";
+                let fault = Fault::new(error.kind(), reason);
+                after_unlock(move || tracing::warn!(%error, "a window could not be registered"));
+                return Err(Refused::new(fault, self.memory));
+            }
+        }
+        let address = self.memory.as_ptr().expose_provenance() as u64;
+        self.descriptor.set_device_access(Some((address, self.registration.remote_key())));
+        Ok(self)
+    }
+
+    /// Where the byte at `offset` is.
+    pub(crate) fn at(&self, offset: usize) -> *mut u8 {
+        self.memory.as_ptr().wrapping_add(offset)
+    }
+
+    pub(crate) fn counter(&self) -> Option<Id<Counter>> {
+        self.counter
+    }
+
+    pub(crate) fn contents(&self) -> Contents<'_> {
+        // SAFETY: the window owns its memory and lends no slice, and the domain's lock keeps other threads out. A
+        // device is no thread, and whoever gives sim its devices vouches for those.
+        unsafe { Contents::new(&self.memory) }
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Windows {
+    table: Slab<Window>,
+    by_key: HashMap<u64, Id<Window>>,
+}
+
+impl Windows {
+    /// Gives the window `key`, or else one that nobody can guess.
+    pub(crate) fn open(
+        &mut self,
+        mut window: Window,
+        key: Option<u64>,
+        secrets: &mut Secrets,
+    ) -> Result<(Weak<Window>, WindowDescriptor), Refused> {
+        let mut draw = || u64::from_le_bytes(secrets.draw());
+        window.descriptor.key = key.unwrap_or_else(&mut draw);
+        while self.by_key.contains_key(&window.descriptor.key) {
+            if key.is_some() {
+                return Err(Refused::new(
+                    Fault::new(ErrorKind::InUse, &"another window has that key"),
+                    window.memory,
+                ));
+            }
+            window.descriptor.key = draw();
+        }
+        let descriptor = window.descriptor;
+        let id = self.table.insert(window);
+        self.by_key.insert(descriptor.key, id);
+        Ok((self.table.downgrade(id), descriptor))
+    }
+
+    pub(crate) fn get(&self, window: Weak<Window>) -> Result<&Window, Fault> {
+        self.table.upgrade(window).map(|id| &self.table[id]).ok_or(CLOSED)
+    }
+
+    pub(crate) fn close(&mut self, window: Weak<Window>) -> Result<Memory, Fault> {
+        let Window { registration, memory, descriptor, .. } =
+            self.table.remove(self.table.upgrade(window).ok_or(CLOSED)?);
+        self.by_key.remove(&descriptor.key);
+        if !registration.release() {
+            std::mem::forget(memory);
+            let reason = &"the device would not let go of the window, so its memory is leaked";
+            return Err(Fault::new(ErrorKind::Device, reason));
+        }
+        Ok(memory)
+    }
+
+    /// The window with `key`, if it gives `right` to `len` bytes at `offset`.
+    pub(crate) fn authorise(
+        &self,
+        key: u64,
+        right: Access,
+        offset: u64,
+        len: u64,
+    ) -> Result<Weak<Window>, Verdict> {
+        let id = *self.by_key.get(&key).ok_or(Verdict::BadKey)?;
+        match self.table[id].descriptor.permits(right, offset, len) {
+            Ok(()) => Ok(self.table.downgrade(id)),
+            Err(fault) if fault.kind() == ErrorKind::OutOfRange => Err(Verdict::OutOfRange),
+            Err(_) => Err(Verdict::AccessDenied),
+        }
+    }
+
+    /// Applies a peer's atomic operation if it is allowed, and appends the elements as they were to `old`.
+    ///
+    /// # Safety
+    ///
+    /// The operation passed its check.
+    pub(crate) unsafe fn apply(
+        &self,
+        key: u64,
+        offset: u64,
+        request: &Atomic<'_>,
+        old: Option<&mut Vec<u8>>,
+    ) -> Result<&Window, Verdict> {
+        let window = &self.table[*self.by_key.get(&key).ok_or(Verdict::BadKey)?];
+        self.authorise(key, request.right(window.descriptor.access), offset, request.operands.len() as u64)?;
+        if window.descriptor.device_access().is_some() {
+            return Err(Verdict::DeviceAtomics);
+        }
+        // SAFETY: the range is in a window that gives a right to change it, so its memory is writable, or else
+        // the operation is a read, which writes nothing.
+        unsafe { atomic::apply(request, window.at(offset as usize), old) };
+        Ok(window)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_key_gives_its_rights_to_its_range_until_it_is_closed() {
+        let (mut windows, mut secrets) = (Windows::default(), Secrets::new([0; 32]));
+        let new = || Window::new(vec![0; 16].into(), &WindowConfig::new(Access::READ), None).unwrap();
+        let (window, _) = windows.open(new(), Some(7), &mut secrets).unwrap();
+        assert_eq!(windows.open(new(), Some(7), &mut secrets).err().unwrap().fault.kind(), ErrorKind::InUse);
+        assert_eq!(windows.authorise(7, Access::READ, 8, 8).err(), None);
+        assert_eq!(windows.authorise(7, Access::READ, 9, 8).err(), Some(Verdict::OutOfRange));
+        assert_eq!(windows.authorise(7, Access::WRITE, 0, 1).err(), Some(Verdict::AccessDenied));
+        assert_eq!(windows.close(window).unwrap().len(), 16);
+        assert_eq!(windows.authorise(7, Access::READ, 0, 1).err(), Some(Verdict::BadKey));
+        assert!(windows.get(window).is_err());
+    }
+}
