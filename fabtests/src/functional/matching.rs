@@ -1,9 +1,9 @@
 //! Which receive takes which message.
 
-use ferrofab_core::{CompletionLevel, ErrorKind, Operation, Peek, Peer};
+use ferrofab_core::{CompletionLevel, ErrorKind, Operation, Peek, Peer, SharedReceiveContext};
 
 use super::support::{First, eager_and_rendezvous, every_path, iterations};
-use crate::{Failure, Outcome, Side};
+use crate::{Failure, Link, Outcome, Side};
 
 const TOP: u64 = 1 << 63;
 
@@ -61,21 +61,48 @@ pub fn ignore_masks(side: &Side) -> Outcome {
     })
 }
 
-/// Two client endpoints send to the server's first: messages 0 to 2 from the one, then 3 to 5 from the other.
 pub fn directed(side: &Side) -> Outcome {
+    let links = side.links(2, |_, config| config)?;
+    two_senders(&links, [0, 0], None)
+}
+
+/// The senders reach the context through one of its endpoints, and then each through its own.
+pub fn directed_on_shared_context(side: &Side) -> Outcome {
+    let context = side.domain.shared_receive_context(&side.queue()?.raw)?;
+    let links = side.links(2, |_, config| config.shared_receive(&context))?;
+    two_senders(&links, [0, 0], Some(&*context))?;
+    two_senders(&links, [0, 1], Some(&*context)).map_err(|failure| failure.during("through two endpoints"))
+}
+
+/// Two client endpoints send, each to the server's endpoint that `destinations` gives it: messages 0 to 2 from
+/// the one, then 3 to 5 from the other. A directed receive is posted through the endpoint that its sender reaches,
+/// and any other to `shared`, if there is one.
+fn two_senders(
+    links: &[Link<'_>],
+    destinations: [usize; 2],
+    shared: Option<&dyn SharedReceiveContext>,
+) -> Outcome {
     /// The sender that each receive names, in the order posted, and the message that it must take.
     const RECEIVES: [(Option<usize>, u64); 6] =
         [(Some(1), 3), (None, 0), (Some(0), 1), (Some(1), 4), (None, 2), (None, 5)];
-    let mut links = side.links(2, |_, config| config)?;
+    let side = links[0].side;
     let senders = [links[0].peer, links[1].peer];
-    links[1].peer = links[0].peer;
+    let mut links = links.to_vec();
+    if side.is_client() {
+        links[0].peer = senders[destinations[0]];
+        links[1].peer = senders[destinations[1]];
+    }
     let link = &links[0];
     let round = |size: usize, first: First, tag: Option<u64>| -> Outcome {
         let post = || {
             RECEIVES.into_iter().try_for_each(|(sender, id)| {
                 let mut options = link.any().peer(sender.and_then(|sender| senders[sender]));
                 options.tag = tag;
-                link.recv_numbered(id, size, options)
+                let Some(shared) = shared.filter(|_| sender.is_none()) else {
+                    let through = &links[sender.map_or(0, |sender| destinations[sender])];
+                    return through.recv_numbered(id, size, options);
+                };
+                Ok(side.post(Vec::with_capacity(size), |memory| shared.recv(memory, &options.context(id)))??)
             })
         };
         if side.is_server() && first == First::Receives {

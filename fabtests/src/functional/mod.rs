@@ -3,8 +3,10 @@
 mod atomic;
 mod atomic_model;
 mod basic;
+mod burst;
 mod completion;
 mod connection;
+mod deep_queues;
 mod flow;
 mod matching;
 mod multi_recv;
@@ -89,6 +91,9 @@ cases! { __functional;
     tagged_ignore: tagged(matching::ignore_masks);
     /// Directed and any-source receives share out two senders' messages in order.
     rdm_directed_recv: tagged(matching::directed).rdm().needs(Can::DIRECTED_RECV | Can::SOURCE);
+    /// A directed receive on a shared receive context takes only its source's messages.
+    directed_on_shared_context: tagged(matching::directed_on_shared_context).rdm()
+        .needs(Can::DIRECTED_RECV | Can::SOURCE | Can::SHARED_RECEIVE);
     /// A connection ignores the peer that a post names.
     msg_directed_recv: tagged(matching::peer_is_ignored).msg();
     /// Peek, claim and discard work on eager and rendezvous messages.
@@ -97,8 +102,14 @@ cases! { __functional;
     msg_tagged_peek: tagged(matching::peek_claim_discard).msg().needs(Can::REMOTE_DATA);
     /// Messages that came before their receives can be taken in any order.
     unexpected_msg: tagged(matching::unexpected);
+    /// Among thousands of receives with mixed masks and sources, each message takes the oldest that fits.
+    masked_posted: tagged(deep_queues::masked_posted).rdm().needs(Can::DIRECTED_RECV | Can::SOURCE);
+    /// Among thousands of unexpected messages, receives with mixed masks and sources take the oldest that fits.
+    masked_unexpected: tagged(deep_queues::masked_unexpected).rdm().needs(Can::DIRECTED_RECV | Can::SOURCE);
     /// A cancelled receive gives its buffer back, and the next one takes the message.
     recv_cancel: tagged(matching::cancel_receive);
+    /// Cancels anywhere in a deep queue each take the oldest receive of their context, and the rest still match.
+    cancel_many: tagged(deep_queues::cancel_many);
     /// A send that has not started can be cancelled, and never arrives.
     send_cancel: plain(matching::cancel_send).needs(Can::FENCE | Can::MATCH_COMPLETE);
     /// A multi-receive buffer packs eager and rendezvous messages, and is released once, after the last.
@@ -125,6 +136,10 @@ cases! { __functional;
     level_matched: tagged(completion::matched).needs(Can::MATCH_COMPLETE);
     /// Posts flagged "more" leave on a flush, the next inject or progress.
     more_flag: plain(completion::more);
+    /// A burst of sends arrives while its sender makes no further call.
+    burst_then_compute: tagged(burst::sends).polling();
+    /// A burst of injects arrives while its sender makes no further call.
+    inject_burst_then_compute: tagged(burst::injects).polling();
     /// A fenced send waits for every earlier one, and later ones wait behind it.
     fence: tagged(completion::fence).needs(Can::FENCE | Can::MATCH_COMPLETE);
     /// Counters count each kind of local operation, silent and injected ones too, and failures apart.

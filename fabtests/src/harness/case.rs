@@ -33,13 +33,22 @@ pub struct Case {
     pub(crate) endpoint_types: &'static [EndpointType],
     pub(crate) needs: Capabilities,
     pub(crate) settings: Vec<(&'static str, &'static str)>,
+    pub(crate) polls: bool,
 }
 
 impl Case {
     /// A case for both endpoint types that needs no capability.
     pub fn new(body: fn(&Side) -> Outcome) -> Self {
         let endpoint_types = &[EndpointType::Rdm, EndpointType::Msg];
-        Self { name: "", about: "", body, endpoint_types, needs: Capabilities::empty(), settings: Vec::new() }
+        Self {
+            name: "",
+            about: "",
+            body,
+            endpoint_types,
+            needs: Capabilities::empty(),
+            settings: Vec::new(),
+            polls: false,
+        }
     }
 
     /// Names it.
@@ -78,6 +87,11 @@ impl Case {
     pub fn set(mut self, name: &'static str, value: &'static str) -> Self {
         self.settings.push((name, value));
         self
+    }
+
+    /// Makes its waits poll, so that its domains are never armed, as in a program that spins.
+    pub(crate) fn polling(self) -> Self {
+        Self { polls: true, ..self }
     }
 
     /// Its name.

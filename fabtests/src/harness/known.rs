@@ -48,6 +48,7 @@ const KNOWN: &[(&str, &[&str], &str, &str)] = &[
             "chunked_scatter_gather",
             "tagged_ignore",
             "unexpected_msg",
+            "masked_unexpected",
             "level_delivered",
         ],
         "waiting for a message to peek at",

@@ -33,6 +33,7 @@ pub struct Side {
     /// This side's fabric.
     pub fabric: Arc<dyn Fabric>,
     role: Role,
+    pub(super) polls: bool,
     pub(crate) line: Arc<Line>,
     /// For each domain, a queue that nothing completes on, to progress it and to sleep on.
     pub(super) idle: Mutex<Vec<Arc<dyn CompletionQueue>>>,
@@ -57,7 +58,21 @@ impl Side {
         let domain = fabric.domain()?;
         let (idle, kept) = (Mutex::new(vec![domain.completion_queue()?]), Mutex::default());
         let provider = target.provider;
-        Ok(Self { provider, hints, info, endpoint_type, options, domain, fabric, role, line, idle, kept })
+        let polls = case.polls || options.measure;
+        Ok(Self {
+            provider,
+            hints,
+            info,
+            endpoint_type,
+            options,
+            domain,
+            fabric,
+            role,
+            polls,
+            line,
+            idle,
+            kept,
+        })
     }
 
     /// This side again, in a fabric that is opened with further settings. The two do not progress each other.

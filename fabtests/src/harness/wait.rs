@@ -75,9 +75,10 @@ impl Side {
         self.line.advanced.store(true, Relaxed);
     }
 
-    /// A provider may work harder for a domain that has ever slept, so one that is measured never does.
+    /// A provider may work harder for a domain that has ever slept, so one that is measured never does,
+    /// nor one whose case asks to poll.
     pub(super) fn only_polls(&self) -> bool {
-        self.options.measure
+        self.polls
     }
 
     /// Progresses each of this side's domains once.
@@ -106,7 +107,6 @@ impl Side {
         } else {
             readable(&descriptors, most);
         }
-        // Reading disarms, so the provider does not go on believing that somebody sleeps.
         if progress {
             self.progress();
         }
