@@ -48,7 +48,7 @@ pub fn on_host(list: &mut Checklist, fabtest: &Path) {
         tally::all_ran(&run.bounded(LIMIT).tee()?)
     });
     list.step("suite on ofi:tcp under libfabric 2.6", || {
-        let Some(prefix) = plugin::conda_prefix()? else { return Ok(()) };
+        let Some(prefix) = plugin::conda_prefix(plugin::MPICH)? else { return Ok(()) };
         // Some of its known failures are waits that never end.
         passes(
             run(fabtest, "ofi:tcp").args(["--timeout", "10s"]).env("LD_LIBRARY_PATH", prefix.join("lib")),

@@ -11,7 +11,7 @@ use xtask::{apt, command};
 
 use crate::checklist::Checklist;
 use crate::plugin::{self, Plugin};
-use crate::{device, ofi, tally};
+use crate::{device, mpi, ofi, tally};
 
 /// A step that takes this long has hung.
 pub const LIMIT: Duration = Duration::from_secs(20 * 60);
@@ -69,11 +69,12 @@ fn on_host(
     }
     if let Some(plugin) = plugin.filter(|_| parts.contains(&"plugin")) {
         plugin::test(list, plugin, &fabtest);
+        mpi::test(list, plugin);
     }
     if parts.contains(&"jobs") {
         list.step("examples under mpiexec", || examples(built));
         list.step("jobs under MPICH 5", || {
-            let Some(prefix) = plugin::conda_prefix()? else { return Ok(()) };
+            let Some(prefix) = plugin::conda_prefix(plugin::MPICH)? else { return Ok(()) };
             let mut jobs = command!(built.test("faults")?, "auto::job_");
             tally::all_ran(&jobs.env("MPIEXEC", prefix.join("bin/mpiexec")).bounded(LIMIT).tee()?)
         });

@@ -110,11 +110,12 @@ static void collectives(void)
 	}
 }
 
+/* The windows are the program's own memory, since Open MPI shares what MPI_Win_allocate gives within a host. */
 static void put_and_get(void)
 {
+	static int exposed[MOST];
 	MPI_Win window;
-	int *exposed;
-	MPI_Win_allocate(MOST * sizeof(int), sizeof(int), MPI_INFO_NULL, WORLD, &exposed, &window);
+	MPI_Win_create(exposed, sizeof exposed, sizeof(int), MPI_INFO_NULL, WORLD, &window);
 	for (int round = 1; round < SIZES; round++) {
 		int count = counts[round];
 		fill(round, count);
@@ -132,12 +133,11 @@ static void put_and_get(void)
 static void atomics(void)
 {
 	enum { TURNS = 50 };
-	struct { long tickets, owner; double total; } *shared;
+	struct { long tickets, owner; double total; } shared = { .owner = -1 };
 	MPI_Win window;
 	long one = 1, ticket, sum = 0, all, nobody = -1, me = rank, before, won, winners;
 	double half = 0.5;
-	MPI_Win_allocate(sizeof *shared, 8, MPI_INFO_NULL, WORLD, &shared, &window);
-	shared->tickets = 0, shared->owner = nobody, shared->total = 0;
+	MPI_Win_create(&shared, sizeof shared, 8, MPI_INFO_NULL, WORLD, &window);
 	MPI_Barrier(WORLD);
 	MPI_Win_lock_all(0, window);
 	for (int turn = 0; turn < TURNS; turn++) {
@@ -153,7 +153,7 @@ static void atomics(void)
 	MPI_Allreduce(&won, &winners, 1, MPI_LONG, MPI_SUM, WORLD);
 	long tickets = TURNS * size;
 	CHECK(all == tickets * (tickets - 1) / 2 && winners == 1);
-	CHECK(rank != 0 || (shared->tickets == tickets && shared->total == half * tickets));
+	CHECK(rank != 0 || (shared.tickets == tickets && shared.total == half * tickets));
 	MPI_Win_free(&window);
 }
 

@@ -1,0 +1,113 @@
+//! MPI programs on the plug-in, under MPICH and Open MPI.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+use xtask::command;
+
+use crate::checklist::Checklist;
+use crate::plugin::{self, Plugin, TRANSPORTS};
+use crate::statistics::{self, Statistics};
+
+const RANKS: [usize; 2] = [2, 4];
+
+/// These leave Open MPI no way between two ranks but libfabric, and no provider but ours.
+const OPEN_MPI_PARAMETERS: [[&str; 2]; 5] = [
+    ["opal_common_ofi_provider_include", "ferrofab"],
+    ["pml", "cm"],
+    ["mtl", "ofi"],
+    ["btl", "self,ofi"],
+    ["osc", "rdma"],
+];
+
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Mpich,
+    OpenMpi,
+}
+
+/// An installed MPI, and the programs that were built for it.
+struct Mpi {
+    kind: Kind,
+    prefix: PathBuf,
+    calls: PathBuf,
+    halo: PathBuf,
+}
+
+impl Mpi {
+    fn prepare(kind: Kind) -> Result<Option<Self>> {
+        let package = match kind {
+            Kind::Mpich => plugin::MPICH,
+            Kind::OpenMpi => "openmpi=5.0",
+        };
+        let Some(prefix) = plugin::conda_prefix(package)? else { return Ok(None) };
+        let flags = ["-I{}/include", "-L{}/lib", "-Wl,-rpath,{}/lib", "-lmpi"];
+        let flags = flags.map(|flag| flag.replace("{}", &prefix.to_string_lossy()));
+        let compile = |name| plugin::compile(name, &format!("{name}-{}", package.replace('=', "")), &flags);
+        Ok(Some(Self { kind, calls: compile("mpi")?, halo: compile("halo")?, prefix }))
+    }
+
+    fn launcher(&self) -> Command {
+        let mut job = command!(self.prefix.join("bin/mpiexec"));
+        match self.kind {
+            Kind::Mpich => {
+                job.args(["-launcher", "fork", "-hosts", "127.0.0.1"]);
+                job.env("MPIR_CVAR_CH4_NETMOD", "ofi");
+                job.env("MPIR_CVAR_NOLOCAL", "1");
+                job.env("MPIR_CVAR_DEBUG_SUMMARY", "1");
+            }
+            Kind::OpenMpi => {
+                job.args(["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]);
+                for parameter in OPEN_MPI_PARAMETERS {
+                    job.arg("--mca").args(parameter);
+                }
+            }
+        }
+        job
+    }
+
+    /// Runs a program that checks its own results. Returns the statistics that its ranks printed.
+    fn run(&self, plugin: &Plugin, program: &Path, transport: &str, ranks: usize) -> Result<String> {
+        let mut job = self.launcher();
+        job.args(["-n", &ranks.to_string()]).arg(program);
+        let said = plugin.carries(transport, ranks, &mut job)?;
+        let out = said.output;
+        ensure!(out.contains(&format!("{ranks} ranks passed")), "the program did not finish\n{out}");
+        if self.kind == Kind::Mpich {
+            for feature in ["TAGGED", "RMA", "ATOMICS"] {
+                let native = out.contains(&format!("MPIDI_OFI_ENABLE_{feature}: 1"));
+                ensure!(native, "MPICH emulates {feature}\n{out}");
+            }
+        }
+        if transport == "auto" {
+            statistics::senders(&said.diagnostics, transport)
+                .iter()
+                .try_for_each(Statistics::used_no_socket)?;
+        }
+        Ok(said.diagnostics)
+    }
+
+    fn halo(&self, plugin: &Plugin, transport: &str, ranks: usize) -> Result<()> {
+        print!("{}", self.run(plugin, &self.halo, transport, ranks)?);
+        Ok(())
+    }
+}
+
+pub fn test(list: &mut Checklist, plugin: &Plugin) {
+    for (kind, name) in [(Kind::Mpich, "MPICH"), (Kind::OpenMpi, "Open MPI")] {
+        let Some(mpi) = list.step(format!("building for {name}"), || Mpi::prepare(kind)).flatten() else {
+            continue;
+        };
+        for transport in TRANSPORTS {
+            list.step(format!("{name} on the plug-in over {transport}"), || {
+                RANKS
+                    .into_iter()
+                    .try_for_each(|ranks| mpi.run(plugin, &mpi.calls, transport, ranks).map(drop))
+            });
+            list.step(format!("halo exchange and allreduce under {name} over {transport}"), || {
+                RANKS.into_iter().try_for_each(|ranks| mpi.halo(plugin, transport, ranks))
+            });
+        }
+    }
+}
