@@ -5,15 +5,22 @@
 //! *bias*, and then enters with plain loads and stores. Another thread revokes the bias with `membarrier`,
 //! which runs on every core the fence that the owner left out.
 
-use std::cell::UnsafeCell;
-use std::ptr;
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize, Ordering, compiler_fence};
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+#[cfg(all(test, loom))]
+mod model;
+#[cfg_attr(all(test, loom), path = "modelled.rs")]
+mod system;
 
-use rustix::thread::{MembarrierCommand, membarrier};
+use std::ptr;
+use std::sync::PoisonError;
+use std::sync::atomic::Ordering;
+
+use system::{
+    AtomicBool, AtomicPtr, AtomicUsize, Mutex, MutexGuard, UnsafeCell, can_revoke, compiler_fence,
+    fence_every_thread, this_thread, yield_now,
+};
 
 /// Acquisitions in a row that earn the bias. Revoking it costs about as much as this many.
-const STREAK: u32 = 1024;
+const STREAK: u32 = if cfg!(all(test, loom)) { 2 } else { 1024 };
 /// Threads that can ever hold one lock's bias.
 const SEATS: usize = 8;
 
@@ -42,33 +49,6 @@ pub struct BiasedLock<T> {
 
 // SAFETY: a guard is the only way to the value, and at most one exists at a time.
 unsafe impl<T: Send> Sync for BiasedLock<T> {}
-
-/// A number that no other live thread has.
-///
-/// In a shared library the address of a thread-local costs a call, so this reads the thread pointer.
-#[inline(always)]
-#[cfg(all(target_arch = "x86_64", not(miri)))]
-fn this_thread() -> usize {
-    let pointer;
-    // SAFETY: the ELF TLS ABI keeps the thread pointer at `fs:0`, and it never changes within a thread.
-    unsafe {
-        std::arch::asm!("mov {}, fs:0", out(reg) pointer, options(nostack, preserves_flags, pure, nomem))
-    };
-    pointer
-}
-
-/// A number that no other live thread has.
-#[inline]
-#[cfg(not(all(target_arch = "x86_64", not(miri))))]
-fn this_thread() -> usize {
-    thread_local!(static ANCHOR: u8 = const { 0 });
-    ANCHOR.with(|anchor| ptr::from_ref(anchor).addr())
-}
-
-fn can_revoke() -> bool {
-    static REGISTERED: OnceLock<bool> = OnceLock::new();
-    !cfg!(miri) && *REGISTERED.get_or_init(|| membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok())
-}
 
 impl<T> BiasedLock<T> {
     /// An open lock with no bias.
@@ -122,13 +102,10 @@ impl<T> BiasedLock<T> {
         // SAFETY: the pointer is null or into `seats`.
         let Some(seat) = (unsafe { self.bias.load(Ordering::Relaxed).as_ref() }) else { return };
         self.bias.store(ptr::null_mut(), Ordering::SeqCst);
-        // Registration succeeded, so only a passing lack of kernel memory can fail this.
-        while membarrier(MembarrierCommand::PrivateExpedited).is_err() {
-            std::thread::yield_now();
-        }
+        fence_every_thread();
         // Pairs with the release in the owner's `BiasGuard::drop`.
         while seat.inside.load(Ordering::Acquire) {
-            std::thread::yield_now();
+            yield_now();
         }
     }
 }
@@ -196,7 +173,7 @@ impl<T> Guard<'_, T> {
     }
 }
 
-#[cfg(test)]
+#[cfg(all(test, not(loom)))]
 mod tests {
     use std::hint::black_box;
     use std::thread;
