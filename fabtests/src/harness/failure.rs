@@ -53,7 +53,7 @@ pub(crate) enum Weight {
     Echo,
     /// The provider does not claim what the case needs.
     Unclaimed,
-    /// What a failure of the other side would also look like: a wait that ran out, or a lost link.
+    /// What a failure of the other side would also look like: a wait that ran out, or a lost or refused link.
     Symptom,
     Cause,
 }
@@ -156,7 +156,7 @@ macro_rules! library_errors {
             #[cold]
             #[track_caller]
             fn from(error: $ty) -> Self {
-                let lost = matches!(HasKind::kind(&error), ErrorKind::PeerLost | ErrorKind::PeerClosed);
+                let lost = matches!(HasKind::kind(&error), ErrorKind::PeerLost | ErrorKind::PeerClosed | ErrorKind::Unreachable);
                 Self::here(if lost { Weight::Symptom } else { Weight::Cause }, error)
             }
         }
