@@ -17,10 +17,13 @@ const PROTOCOL: u64 = 0xf << 60;
 const ANY_TAG: u64 = PROTOCOL | 0xffff_ffff;
 /// The messages that one sender sends before the other has its turn.
 const TURN: usize = 250;
+/// The cost of the plan grows with the square of the depth.
+const DEEPEST: u64 = 30_000;
 
 /// How many entries a queue gets. Both sides call it.
 fn depth(side: &Side) -> Outcome<usize> {
-    least(side, side.info.attributes.receive_depth.min(iterations(side, 2000) as usize))
+    let asked = iterations(side, 2000).min(DEEPEST) as usize;
+    least(side, side.info.attributes.receive_depth.min(asked))
 }
 
 #[derive(Clone, Copy)]

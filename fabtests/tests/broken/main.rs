@@ -60,6 +60,23 @@ fn reordered_messages_are_caught() {
 }
 
 #[test]
+fn a_receive_that_ignores_its_source_is_caught() {
+    assert_caught(
+        Defect::IgnoresSources,
+        &[
+            ("masked_posted", "tag and source"),
+            ("masked_unexpected", "tag and source"),
+            ("directed_on_shared_context", "byte 0 of"),
+        ],
+    );
+}
+
+#[test]
+fn a_cancel_that_takes_too_much_is_caught() {
+    assert_caught(Defect::CancelsAll, &[("cancel_many", "could not be cancelled")]);
+}
+
+#[test]
 fn one_wrong_bit_is_caught() {
     assert_caught(Defect::Corrupts, &[("msg", "byte 4096 of"), ("rdm", "byte 4096 of")]);
 }

@@ -31,6 +31,10 @@ pub enum Defect {
     NeverArms,
     /// Address vectors remove nothing.
     KeepsPeers,
+    /// A directed receive takes any sender's message.
+    IgnoresSources,
+    /// A cancel ends every receive with its context.
+    CancelsAll,
 }
 
 /// `inner` is what the real provider made.
@@ -277,10 +281,8 @@ impl Endpoint for Sender {
         id() -> EndpointId;
         address() -> Result<Address>;
         inject(bytes: &[u8], options: &SendOptions) -> Result<(), Fault>;
-        recv(memory: Memory, options: &RecvOptions) -> Result<(), Refused>;
         peek(options: &RecvOptions, action: Peek) -> Result<Option<Envelope>, Fault>;
         discard(claim: Claim) -> Result<(), Fault>;
-        cancel(context: u64) -> bool;
         read(memory: Memory, len: usize, options: &RmaOptions) -> Result<(), Refused>;
         inject_write(bytes: &[u8], options: &RmaOptions) -> Result<(), Fault>;
         atomic(atomic: &Atomic<'_>, options: &RmaOptions) -> Result<(), Fault>;
@@ -292,6 +294,17 @@ impl Endpoint for Sender {
         peer_address() -> Result<Address>;
         path(peer: Option<Peer>) -> Option<&'static str>;
         close() -> Result<()>;
+    }
+
+    fn recv(&self, memory: Memory, options: &RecvOptions) -> Result<(), Refused> {
+        let source = options.peer.filter(|_| self.state.defect != Defect::IgnoresSources);
+        self.inner.recv(memory, &options.peer(source))
+    }
+
+    fn cancel(&self, context: u64) -> bool {
+        let found = self.inner.cancel(context);
+        while self.state.defect == Defect::CancelsAll && self.inner.cancel(context) {}
+        found
     }
 
     fn write(&self, memory: Memory, options: &RmaOptions) -> Result<(), Refused> {
