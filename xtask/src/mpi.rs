@@ -99,7 +99,8 @@ pub fn test(list: &mut Checklist, plugin: &Plugin) {
         let Some(mpi) = list.step(format!("building for {name}"), || Mpi::prepare(kind)).flatten() else {
             continue;
         };
-        for transport in TRANSPORTS {
+        // Open MPI refuses a provider that reaches no other host.
+        for transport in TRANSPORTS.into_iter().filter(|it| kind == Kind::Mpich || *it != "shm") {
             list.step(format!("{name} on the plug-in over {transport}"), || {
                 RANKS
                     .into_iter()
