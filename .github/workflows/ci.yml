@@ -24,7 +24,7 @@ jobs:
     steps:
       - uses: actions/checkout@v5
         with:
-          # cargo cannot install from a shallow repository.
+          # The tests build an earlier release, and cargo cannot install from a shallow repository.
           fetch-depth: 0
           persist-credentials: false
       - uses: mamba-org/setup-micromamba@v2

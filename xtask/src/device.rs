@@ -12,7 +12,7 @@ use xtask::{command, vm};
 
 use crate::checklist::Checklist;
 use crate::plugin::Plugin;
-use crate::test::{LIMIT, suite};
+use crate::test::{LIMIT, shared_ctx, suite};
 use crate::{ofi, tally};
 
 /// The hidden chore that runs [`run`] in a guest.
@@ -117,9 +117,7 @@ pub fn run(half: &str, programs: &[PathBuf]) -> Result<()> {
     let plugin = Plugin { folder: folder.clone(), calls: calls.clone() };
     list.step("the plug-in on verbs", || plugin.try_calls("verbs", None));
     ofi::on_device(&mut list, fabtest);
-    list.step("shared_ctx on verbs", || {
-        command!(fabtest, "shared_ctx", "--ep-count", "8", "-p", "verbs").bounded(LIMIT).run()
-    });
+    list.step("shared_ctx on verbs", || shared_ctx(fabtest, "verbs").run());
     list.finish()
 }
 

@@ -7,10 +7,12 @@ mod checklist;
 mod device;
 mod install;
 mod lint;
+mod miri;
 mod mpi;
 mod ofi;
 mod package;
 mod plugin;
+mod release;
 mod sim;
 mod soak;
 mod statistics;
@@ -35,7 +37,8 @@ const HELP: &str = "\
 Usage: cargo xtask CHORE
 
   test [PART...]              Install missing packages and run every test.
-      PART                    Only this: workspace, suite, loom, plugin, jobs, ofi or verbs
+      PART                    Only this: workspace, suite, release, loom, miri, plugin, jobs, ofi
+                              or verbs
 
   lint                        Run rustfmt, clippy and rustdoc, and check the default build, the
                               dependencies and the snapshot.
@@ -203,7 +206,7 @@ mod tests {
         assert!(matches!(parsed("Test VERBS"), Ok(Chore::Test(parts)) if parts == ["verbs"]));
         assert_eq!(
             parsed("test verb").err().unwrap(),
-            "\"verb\" is none of workspace, suite, loom, plugin, jobs, ofi, verbs"
+            "\"verb\" is none of workspace, suite, release, loom, miri, plugin, jobs, ofi, verbs"
         );
     }
 }

@@ -1,6 +1,7 @@
 //! `cargo xtask test`: every test, on the host and on an RDMA device.
 
 use std::path::Path;
+use std::process::Command;
 use std::thread;
 use std::time::Duration;
 
@@ -11,7 +12,7 @@ use xtask::{apt, command};
 
 use crate::checklist::Checklist;
 use crate::plugin::{self, Plugin};
-use crate::{device, mpi, ofi, tally};
+use crate::{device, miri, mpi, ofi, release, tally};
 
 /// A step that takes this long has hung.
 pub const LIMIT: Duration = Duration::from_secs(20 * 60);
@@ -23,7 +24,8 @@ const BUILD: &str = "--workspace --all-features --profile checked";
 const PACKAGES: &[&str] = &["iproute2", "libfabric-bin", "libfabric-dev", "mpich", "nftables", "util-linux"];
 
 /// The parts that can be asked for by name.
-pub const PARTS: [&str; 7] = ["workspace", "suite", "loom", "plugin", "jobs", "ofi", "verbs"];
+pub const PARTS: [&str; 9] =
+    ["workspace", "suite", "release", "loom", "miri", "plugin", "jobs", "ofi", "verbs"];
 
 pub fn run(parts: &[&str]) -> Result<()> {
     apt::install(&[apt::VERBS, PACKAGES].concat())?;
@@ -54,18 +56,30 @@ fn on_host(
     plugin: Option<&Plugin>,
 ) -> Result<()> {
     let fabtest = built.binary("fabtest")?;
+    let needs_release = parts.contains(&"workspace") || parts.contains(&"release");
+    let released =
+        needs_release.then(|| list.step("building the release", || release::build(workspace))).flatten();
     if parts.contains(&"workspace") {
-        let tests = cargo(&format!("test {BUILD} --tests --no-fail-fast --exclude ferrofab-verbs"));
+        let mut tests = cargo(&format!("test {BUILD} --tests --no-fail-fast --exclude ferrofab-verbs"));
+        tests.envs(released.iter().map(|folder| ("FERROFAB_RELEASE_DIR", folder)));
         list.step("workspace tests", || tests.bounded(LIMIT).run());
         list.step("doctests", || cargo(&format!("test {BUILD} --doc")).bounded(LIMIT).run());
     }
     if parts.contains(&"suite") {
         for provider in workspace.host_providers() {
             list.step(format!("suite on {provider}"), || suite(&fabtest, provider));
+            list.step(format!("shared_ctx on {provider}"), || shared_ctx(&fabtest, provider).run());
         }
     }
-    if parts.contains(&"loom") && workspace.host_providers().contains(&"shm") {
-        list.step("loom", || loom(workspace));
+    if let Some(released) = released.filter(|_| parts.contains(&"release")) {
+        release::test(list, &released, &fabtest);
+    }
+    if parts.contains(&"loom") {
+        list.step("loom on the ring", || loom(workspace, "ferrofab-shm", "ring::model"));
+        list.step("loom on the biased lock", || loom(workspace, "ferrofab-os", "lock::model"));
+    }
+    if parts.contains(&"miri") {
+        list.step("the engine under Miri", miri::test);
     }
     if let Some(plugin) = plugin.filter(|_| parts.contains(&"plugin")) {
         plugin::test(list, plugin, &fabtest);
@@ -89,6 +103,11 @@ pub fn suite(fabtest: &Path, provider: &str) -> Result<()> {
     tally::all_ran(&command!(fabtest, "run", "-p", provider).bounded(LIMIT).tee()?)
 }
 
+/// The first command that the manual gives. It fails on a provider that cannot run it.
+pub fn shared_ctx(fabtest: &Path, provider: &str) -> Command {
+    command!(fabtest, "shared_ctx", "--ep-count", "8", "-p", provider).bounded(LIMIT)
+}
+
 /// Each checks its own results.
 fn examples(built: &Built) -> Result<()> {
     for (provider, ranks) in [("tcp", "3"), ("shm", "2"), ("auto", "7")] {
@@ -103,8 +122,8 @@ fn examples(built: &Built) -> Result<()> {
     Ok(())
 }
 
-fn loom(workspace: &Workspace) -> Result<()> {
-    let mut tests = cargo("test --package ferrofab-shm --lib");
+fn loom(workspace: &Workspace, package: &str, models: &str) -> Result<()> {
+    let mut tests = cargo(&format!("test --package {package} --lib {models}"));
     // Other flags would make cargo rebuild everything in a shared folder, each time.
     tests.env("RUSTFLAGS", "--cfg loom").arg("--target-dir").arg(workspace.target.join("loom"));
     tally::all_ran(&tests.bounded(LIMIT).tee()?)
