@@ -1,12 +1,14 @@
-//! Windows of sends that each owe a completion, with one acknowledgement a window.
+//! Windows of messages, with one acknowledgement a window.
 
 use std::{mem, thread};
 
-use ferrofab_core::{Completion, Domain, DomainConfig, Endpoint, Operation, RecvOptions, SendOptions};
+use ferrofab_core::{Completion, Domain, DomainConfig, Endpoint, Operation};
 
 use super::buffers::{self, Slots};
 use super::driver::{self, Exercise, Plan};
 use super::poller::Poller;
+use super::traffic::{Posts, Tags};
+use crate::harness::Traffic;
 use crate::{Link, Outcome, Side};
 
 const DATA: u64 = 1;
@@ -62,8 +64,9 @@ struct Stream<'a> {
     slots: Slots,
     /// Empty between rounds. It changes places with the poller's list, so that neither is allocated again.
     spent: Vec<Completion>,
-    send: SendOptions,
-    recv: RecvOptions,
+    /// The slots of a client that injects. They get no completion to live in.
+    injected: Vec<Completion>,
+    posts: Posts,
 }
 
 impl<'a> Stream<'a> {
@@ -75,53 +78,65 @@ impl<'a> Stream<'a> {
         tagged: bool,
     ) -> Outcome<Self> {
         let mut poller = Poller::new(side, link, plan.window + 1);
-        let (slots, outgoing, incoming) = if side.is_client() {
+        let mut injected = Vec::new();
+        let (slots, tags) = if side.is_client() {
             poller.done.push(buffers::slot(Operation::Recv, buffers::one(domain, 1)?));
-            (Slots::outgoing(side, domain, plan.size, plan.window, &mut poller.done)?, DATA, ACKNOWLEDGEMENT)
+            let injects =
+                side.options.traffic == Traffic::Mpi && plan.size <= side.info.attributes.max_inject;
+            let home = if injects { &mut injected } else { &mut poller.done };
+            let slots = Slots::outgoing(side, domain, plan.size, plan.window, home)?;
+            (slots, Tags { outgoing: DATA, incoming: ACKNOWLEDGEMENT })
         } else {
-            (Slots::incoming(side, domain, plan.size, plan.window, &mut poller.done)?, ACKNOWLEDGEMENT, DATA)
+            let slots = Slots::incoming(side, domain, plan.size, plan.window, &mut poller.done)?;
+            (slots, Tags { outgoing: ACKNOWLEDGEMENT, incoming: DATA })
         };
-        let (mut send, mut recv) = (link.to(), link.any());
-        (send.tag, recv.tag) = (tagged.then_some(outgoing), tagged.then_some(incoming));
+        let posts = Posts::on(link, tagged.then_some(tags));
         let spent = Vec::with_capacity(plan.window + 1);
-        Ok(Self { side, endpoint: &*link.endpoint, poller, slots, spent, send, recv })
+        Ok(Self { side, endpoint: &*link.endpoint, poller, slots, spent, injected, posts })
     }
 
     #[inline(never)]
     fn send_windows(&mut self, count: u64) -> Outcome {
-        let Self { endpoint, send, recv, .. } = *self;
-        let owed = self.poller.done.len();
+        let Self { endpoint, poller, spent, injected, posts, .. } = self;
+        let owed = poller.done.len();
         for _ in 0..count {
-            mem::swap(&mut self.spent, &mut self.poller.done);
-            for last in &mut self.spent {
+            mem::swap(spent, &mut poller.done);
+            for last in &mut *spent {
                 last.status?;
                 if last.operation == Operation::Send {
-                    self.poller.post(mem::take(&mut last.memory), |memory| endpoint.send(memory, &send))?;
+                    let send = posts.next_send();
+                    poller.post(mem::take(&mut last.memory), |memory| endpoint.send(memory, send))?;
                 } else {
-                    self.poller.post(mem::take(&mut last.memory), |memory| endpoint.recv(memory, &recv))?;
+                    let recv = posts.next_recv(0);
+                    poller.post(mem::take(&mut last.memory), |memory| endpoint.recv(memory, recv))?;
                 }
             }
-            self.spent.clear();
-            self.poller.fill(owed)?;
+            spent.clear();
+            for slot in &*injected {
+                let bytes = slot.memory.as_slice().unwrap_or_default();
+                let send = posts.next_send();
+                poller.inject(|| endpoint.inject(bytes, send))?;
+            }
+            poller.fill(owed)?;
         }
         Ok(())
     }
 
     #[inline(never)]
     fn receive_windows(&mut self, count: u64) -> Outcome {
-        let Self { endpoint, send, mut recv, .. } = *self;
-        let owed = self.poller.done.len();
+        let Self { endpoint, poller, spent, posts, .. } = self;
+        let owed = poller.done.len();
         for _ in 0..count {
-            mem::swap(&mut self.spent, &mut self.poller.done);
-            recv.context = 0;
-            for last in &mut self.spent {
+            mem::swap(spent, &mut poller.done);
+            for (nth, last) in (0..).zip(&mut *spent) {
                 last.status?;
-                self.poller.post(mem::take(&mut last.memory), |memory| endpoint.recv(memory, &recv))?;
-                recv.context += 1;
+                let recv = posts.next_recv(nth);
+                poller.post(mem::take(&mut last.memory), |memory| endpoint.recv(memory, recv))?;
             }
-            self.spent.clear();
-            self.poller.fill(owed)?;
-            self.poller.inject(|| endpoint.inject(&[0], &send))?;
+            spent.clear();
+            poller.fill(owed)?;
+            let send = posts.next_send();
+            poller.inject(|| endpoint.inject(&[0], send))?;
         }
         Ok(())
     }
@@ -129,7 +144,8 @@ impl<'a> Stream<'a> {
 
 impl Exercise for Stream<'_> {
     fn stamp(&mut self, id: u64) -> Outcome {
-        self.slots.stamp(self.side, id, &mut self.poller.done)
+        let slots = if self.injected.is_empty() { &mut self.poller.done } else { &mut self.injected };
+        self.slots.stamp(self.side, id, slots)
     }
 
     fn rounds(&mut self, count: u64) -> Outcome {
@@ -140,6 +156,7 @@ impl Exercise for Stream<'_> {
         if self.side.is_client() {
             return Ok(self.poller.done.iter().try_for_each(|done| done.status)?);
         }
-        self.slots.check(self.side, id, &mut self.poller.done)
+        self.slots.check(self.side, id, &mut self.poller.done)?;
+        self.posts.check(&self.poller.done)
     }
 }

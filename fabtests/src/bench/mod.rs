@@ -9,6 +9,7 @@ mod driver;
 mod pingpong;
 mod poller;
 mod rma;
+mod traffic;
 
 use ferrofab_core::Capabilities as Can;
 

@@ -4,13 +4,13 @@ use std::mem;
 use std::sync::Arc;
 
 use ferrofab_core::{
-    Access, Counted, Counter, Endpoint, Memory, Operation, RecvOptions, RmaOptions, SendOptions, Window,
-    WindowConfig,
+    Access, Counted, Counter, Endpoint, Memory, Operation, RmaOptions, Window, WindowConfig,
 };
 
 use super::buffers;
 use super::driver::{self, Exercise, Plan};
 use super::poller::Poller;
+use super::traffic::{Posts, Tags};
 use crate::{Link, Outcome, Pattern, Side};
 
 /// Above this size each side has one buffer and not two, and the server sends back what it got.
@@ -48,8 +48,7 @@ struct Rally<'a> {
     echoes: bool,
     outgoing: Memory,
     incoming: Memory,
-    send: SendOptions,
-    recv: RecvOptions,
+    posts: Posts,
     /// This side's window, and the way to the other's.
     rma: Option<(Arc<dyn Window>, RmaOptions)>,
     /// The counter, and what it will have reached once all that is posted has completed.
@@ -78,9 +77,7 @@ impl<'a> Rally<'a> {
         } else if !echoes {
             incoming = buffer(size)?;
         }
-        let (mut send, mut recv) = (link.to(), link.any());
-        send.tag = (style == Style::Tagged).then_some(1);
-        recv.tag = send.tag;
+        let tags = (style == Style::Tagged).then_some(Tags { outgoing: 1, incoming: 1 });
         Ok(Self {
             side,
             endpoint: &*link.endpoint,
@@ -90,8 +87,7 @@ impl<'a> Rally<'a> {
             echoes,
             outgoing: buffer(size)?,
             incoming,
-            send,
-            recv,
+            posts: Posts::on(link, tags),
             rma,
             counter: counter.map(|counter| (counter, counter.read())),
             owed: 0,
@@ -101,7 +97,8 @@ impl<'a> Rally<'a> {
 
     #[inline(always)]
     fn transmit(&mut self) -> Outcome {
-        let Self { endpoint, send, rma, poller, outgoing, .. } = self;
+        let Self { endpoint, posts, rma, poller, outgoing, .. } = self;
+        let send = posts.next_send();
         if let Some((_, due)) = &mut self.counter {
             *due += 1;
         }
@@ -126,8 +123,8 @@ impl<'a> Rally<'a> {
             *due += 1;
         }
         if self.rma.is_none() {
-            self.poller
-                .post(mem::take(&mut self.incoming), |memory| self.endpoint.recv(memory, &self.recv))?;
+            let recv = self.posts.next_recv(0);
+            self.poller.post(mem::take(&mut self.incoming), |memory| self.endpoint.recv(memory, recv))?;
         }
         self.settle()
     }
@@ -143,9 +140,15 @@ impl<'a> Rally<'a> {
             while let Some(done) = self.poller.done.pop() {
                 done.status?;
                 match done.operation {
-                    Operation::Recv => (self.incoming, self.arrivals) = (done.memory, self.arrivals + 1),
+                    Operation::Recv => {
+                        self.incoming = done.memory;
+                        self.arrivals += 1;
+                    }
                     Operation::RemoteWrite => self.arrivals += 1,
-                    _ => (self.outgoing, self.owed) = (done.memory, self.owed - 1),
+                    _ => {
+                        self.outgoing = done.memory;
+                        self.owed -= 1;
+                    }
                 }
             }
         }

@@ -83,7 +83,8 @@ impl Exercise for Initiator<'_> {
             mem::swap(&mut self.spent, &mut self.poller.done);
             for (nth, last) in (0..).zip(self.spent.drain(..)) {
                 last.status?;
-                (target.context, target.offset) = (nth, nth * stride);
+                target.context = nth;
+                target.offset = nth * stride;
                 self.poller.post(last.memory, |memory| {
                     if reads { endpoint.read(memory, size, &target) } else { endpoint.write(memory, &target) }
                 })?;

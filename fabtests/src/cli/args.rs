@@ -7,6 +7,7 @@ use clap::Parser;
 use ferrofab_core::settings::Value;
 use ferrofab_core::{EndpointType, Hints};
 
+use crate::harness::Traffic;
 use crate::{Options, RmaOperation};
 
 const USAGE: &str = "\
@@ -80,6 +81,10 @@ pub struct Args {
     /// Transfers in flight in a bandwidth test [default: 64]
     #[arg(short = 'W', long, value_name = "N", value_parser = within::<1, { 1 << 20 }>, help_heading = "Transfers")]
     pub window: Option<u64>,
+    /// What a benchmark posts: mpi (directed and masked receives, varying tags, injects with remote data) or
+    /// rpc (any source, one tag, sends with completions) [default: mpi]
+    #[arg(long, value_name = "KIND", value_parser = traffic, help_heading = "Transfers")]
+    pub traffic: Option<Traffic>,
     /// Check every byte of a benchmark, and not only its last round
     #[arg(short, long, help_heading = "Transfers")]
     pub verify: bool,
@@ -151,6 +156,7 @@ impl Args {
             shared_transmit: !self.no_tx_shared_ctx,
             shared_receive: !self.no_rx_shared_ctx,
             rma_operation: self.operation,
+            traffic: self.traffic.unwrap_or(usual.traffic),
             verify: self.verify,
             owned_buffers: self.owned_buffers,
             percentiles: self.percentiles,
@@ -179,6 +185,7 @@ pub fn flags(options: &Options) -> Vec<String> {
         ("-W", options.window.map(|it| it.to_string())),
         ("--ep-count", options.endpoints.map(|it| it.to_string())),
         ("-o", options.rma_operation.map(|it| format!("{it:?}").to_lowercase())),
+        ("--traffic", (options.traffic == Traffic::Rpc).then(|| "rpc".to_owned())),
         ("--seed", (options.seed != Options::default().seed).then(|| options.seed.to_string())),
     ];
     let switches = [
@@ -206,6 +213,14 @@ fn rma_operation(text: &str) -> Result<RmaOperation, String> {
         "read" => Ok(RmaOperation::Read),
         "writedata" => Ok(RmaOperation::WriteData),
         _ => Err("the operations are write, read and writedata".into()),
+    }
+}
+
+fn traffic(text: &str) -> Result<Traffic, String> {
+    match text.trim().to_ascii_lowercase().as_str() {
+        "mpi" => Ok(Traffic::Mpi),
+        "rpc" => Ok(Traffic::Rpc),
+        _ => Err("the kinds of traffic are mpi and rpc".into()),
     }
 }
 
@@ -262,7 +277,7 @@ mod tests {
     fn the_printed_flags_give_the_same_options() {
         let typed = options(
             "-S 8,4K,1mib -I 1k -w 0 -W 3 -n 5 -o Write-Data --seed 0x10 -v --no-tx-shared-ctx \
-             --no-rx-shared-ctx --owned-buffers --percentiles",
+             --no-rx-shared-ctx --owned-buffers --percentiles --traffic RPC",
         );
         assert_eq!((&typed.sizes[..], typed.iterations), (&[8, 4096, 1 << 20][..], Some(1024)));
         assert_eq!(options(&flags(&typed).join(" ")), typed);

@@ -88,9 +88,11 @@ impl Server<'_> {
         let other_type = differs(&format!("-e {usual_type}"), &format!("-e {}", request.endpoint));
         let (case, endpoint_type) =
             named.find(|(_, it)| it.to_string() == request.endpoint).ok_or(other_type)?.clone();
-        if plan.options != (Options { timeout: plan.options.timeout, ..request.options.clone() }) {
+        // The client chooses the traffic, since an older one can post only one kind.
+        let options = Options { traffic: request.options.traffic, ..plan.options.clone() };
+        if options != (Options { timeout: options.timeout, ..request.options.clone() }) {
             let typed = |options| [vec![case.name().to_owned()], flags(options)].concat().join(" ");
-            return Err(differs(&typed(&plan.options), &typed(&request.options)));
+            return Err(differs(&typed(&options), &typed(&request.options)));
         }
 
         let unsupported = |why: String| Failure::plain(Weight::Unclaimed, why);
@@ -109,6 +111,6 @@ impl Server<'_> {
                 Err(error) => Err(unsupported(error.message().into())),
             }
         });
-        Ok(Job { case, target: target.clone()?, endpoint_type, options: plan.options.clone() })
+        Ok(Job { case, target: target.clone()?, endpoint_type, options })
     }
 }

@@ -21,7 +21,7 @@ pub(crate) use case::canonical;
 pub use failure::{Failure, Outcome, Verdict};
 pub use link::Link;
 pub use options::Options;
-pub(crate) use options::{Measurement, Percentiles, RmaOperation};
+pub(crate) use options::{Measurement, Percentiles, RmaOperation, Traffic};
 pub use pattern::Pattern;
 pub use queue::Queue;
 pub use side::Side;

@@ -28,6 +28,9 @@ pub struct Options {
     pub(crate) shared_receive: bool,
     /// The operation of `rma_bw`.
     pub(crate) rma_operation: Option<RmaOperation>,
+    /// What a benchmark's messages imitate.
+    #[serde(default = "Traffic::of_older_clients")]
+    pub(crate) traffic: Traffic,
     /// Whether a benchmark checks every byte.
     pub verify: bool,
     /// Whether a bandwidth test receives large messages into a window of owned buffers.
@@ -51,6 +54,7 @@ impl Default for Options {
             shared_transmit: true,
             shared_receive: true,
             rma_operation: None,
+            traffic: Traffic::Mpi,
             verify: false,
             owned_buffers: false,
             percentiles: false,
@@ -69,6 +73,23 @@ pub(crate) enum RmaOperation {
     Read,
     /// Writes it with remote completion data.
     WriteData,
+}
+
+/// The kind of program whose messages a benchmark imitates.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Traffic {
+    /// Receives are directed and masked, tags vary, messages carry remote data, and what fits is injected.
+    Mpi,
+    /// Receives take one exact tag from any source, and each send of a window owes a completion.
+    Rpc,
+}
+
+impl Traffic {
+    /// What a client posts if its version has no such option.
+    fn of_older_clients() -> Self {
+        Self::Rpc
+    }
 }
 
 /// What a benchmark found at one size.

@@ -27,6 +27,10 @@ fn every_benchmark_measures_each_size() {
         "rdm_tagged_bw",
         "rdm_tagged_bw --owned-buffers",
         "rdm_tagged_bw -v",
+        "rdm_tagged_bw --traffic rpc",
+        "rdm_tagged_bw --traffic rpc -v",
+        "rdm_tagged_pingpong --traffic rpc",
+        "msg_bw --traffic rpc",
         "rdm_cntr_pingpong",
         "rdm_bw_mt -n 1",
         "rma_pingpong",
@@ -50,8 +54,11 @@ fn a_benchmark_sweeps_the_sizes_unless_told_one() {
 
 #[test]
 fn a_window_may_be_deeper_than_the_transmit_context() {
-    let mut deep = command("rdm_tagged_bw -p tcp -S 8,100k -I 100 -W 50 -v");
-    Running::start(deep.env("FERROFAB_TRANSMIT_DEPTH", "8")).wait().exited(0).said("usec/xfer");
+    for traffic in ["mpi", "rpc"] {
+        let mut deep =
+            command(&format!("rdm_tagged_bw -p tcp -S 8,100k -I 100 -W 50 -v --traffic {traffic}"));
+        Running::start(deep.env("FERROFAB_TRANSMIT_DEPTH", "8")).wait().exited(0).said("usec/xfer");
+    }
 }
 
 #[test]

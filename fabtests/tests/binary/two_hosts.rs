@@ -29,6 +29,14 @@ fn a_server_of_the_suite_runs_the_part_that_its_client_picks() {
 }
 
 #[test]
+fn a_server_posts_the_traffic_that_its_client_picks() {
+    let line = "rdm_tagged_bw -p tcp -S 8 -I 8 -W 4 --json";
+    let (server, address) = Running::server(line, "127.0.0.1");
+    assert_eq!(run(&format!("{line} {address} --traffic rpc")).exited(0).column("status"), ["passed"]);
+    assert_eq!(server.wait().exited(0).column("status"), ["passed"]);
+}
+
+#[test]
 fn different_command_lines_fail_on_both_sides() {
     for (client, difference) in [
         ("rdm", "`shared_ctx` and the client with `rdm`"),

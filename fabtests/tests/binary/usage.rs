@@ -55,6 +55,7 @@ fn bad_usage_exits_2_and_names_the_cause() {
         ("shared_ctx 127.0.0.1:99999", "127.0.0.1:99999"),
         ("msg_bw -e rdm", "msg_bw cannot run on rdm endpoints"),
         ("msg_bw -S 4x", "such as 4096, 4k or 1MiB"),
+        ("msg_bw --traffic http", "mpi and rpc"),
         ("msg_bw -I 0", "at least 1"),
         ("msg_bw --timeout 0", "more than zero"),
         ("msg_bw --pin-core 0,1023", "may not run on [1023]"),
