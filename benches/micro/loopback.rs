@@ -85,7 +85,8 @@ unsafe impl Transport for Loopback {
 
     fn close(&mut self, link: LinkId) -> bool {
         if let Some(other) = self.detach(link).and_then(|other| self.ends.get_mut(other.0)) {
-            (other.other, other.closed) = (None, true);
+            other.other = None;
+            other.closed = true;
         }
         true
     }

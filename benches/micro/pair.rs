@@ -9,12 +9,17 @@ use ferrofab::{
 
 use crate::loopback;
 
+/// The bits that MPI keeps for its protocol, and ignores in every receive.
+pub const PROTOCOL: u64 = 0xf << 60;
+/// Stands for the sender's rank, which MPI sends as remote data.
+const RANK: u64 = 1;
+
 pub struct Pair {
-    pub sender: Arc<dyn Endpoint>,
+    sender: Arc<dyn Endpoint>,
     pub receiver: Arc<dyn Endpoint>,
-    pub sent: Arc<dyn CompletionQueue>,
+    sent: Arc<dyn CompletionQueue>,
     pub received: Arc<dyn CompletionQueue>,
-    pub to: SendOptions,
+    to: SendOptions,
     /// The sender, as the receiver knows it.
     pub source: Peer,
     done: Vec<Completion>,
@@ -32,7 +37,7 @@ impl Pair {
         let (receivers, senders) = (sending.address_vector()?, receiving.address_vector()?);
         let sender = sending.endpoint(&EndpointConfig::rdm(&receivers, &sent))?;
         let receiver = receiving.endpoint(&EndpointConfig::rdm(&senders, &received))?;
-        let to = SendOptions::to(receivers.insert(&receiver.address()?)?);
+        let to = SendOptions::to(receivers.insert(&receiver.address()?)?).data(RANK);
         let source = senders.insert(&sender.address()?)?;
         let mut pair = Self { sender, receiver, sent, received, to, source, done: Vec::new() };
         pair.receiver.recv(Memory::empty(), &RecvOptions::new())?;
@@ -54,32 +59,16 @@ impl Pair {
 
     /// Hands the next `count` completions of receives to `each`.
     #[inline]
-    pub fn receive(&mut self, count: usize, each: impl FnMut(Completion)) {
-        collect(&*self.received, &*self.sent, &mut self.done, count, each);
-    }
-
-    /// As [`receive`](Self::receive), for sends.
-    #[inline]
-    pub fn reap(&mut self, count: usize, each: impl FnMut(Completion)) {
-        collect(&*self.sent, &*self.received, &mut self.done, count, each);
-    }
-}
-
-#[inline]
-fn collect(
-    queue: &dyn CompletionQueue,
-    other_end: &dyn CompletionQueue,
-    done: &mut Vec<Completion>,
-    count: usize,
-    mut each: impl FnMut(Completion),
-) {
-    while done.len() < count {
-        if queue.read(done, count - done.len()) == 0 {
-            other_end.read(done, 0);
+    pub fn receive(&mut self, count: usize, mut each: impl FnMut(Completion)) {
+        while self.done.len() < count {
+            let missing = count - self.done.len();
+            if self.received.read(&mut self.done, missing) == 0 {
+                self.sent.read(&mut self.done, 0);
+            }
         }
-    }
-    for completion in done.drain(..) {
-        completion.status.unwrap();
-        each(completion);
+        for completion in self.done.drain(..) {
+            completion.status.unwrap();
+            each(completion);
+        }
     }
 }

@@ -4,26 +4,32 @@ use criterion::measurement::WallTime;
 use criterion::{BenchmarkGroup, BenchmarkId, Criterion, Throughput};
 use ferrofab::{Hints, Memory, RecvOptions};
 
-use crate::pair::Pair;
+use crate::pair::{PROTOCOL, Pair};
 
 const WINDOW: usize = 64;
 
-/// Times `window` sends of `size` bytes into posted receives, until every buffer is back.
+/// Times `window` injects of `size` bytes into receives as MPI posts them, until every buffer is back.
 fn messages(
     group: &mut BenchmarkGroup<'_, WallTime>,
     (name, size): (&str, usize),
     window: usize,
     open: impl Fn() -> ferrofab::Result<Pair>,
 ) {
-    let buffers = || Vec::from_iter((0..window).map(|_| Memory::from(vec![1; size])));
-    let (mut pair, mut outgoing, mut incoming) = (None, buffers(), buffers());
+    let outgoing = vec![1; size];
+    let mut incoming = Vec::from_iter((0..window).map(|_| Memory::from(vec![0; size])));
+    let mut pair = None;
+    let mut first_tag = 0;
     group.throughput(Throughput::Elements(window as u64));
     group.bench_function(BenchmarkId::new(name, size), |bencher| {
         let pair = pair.get_or_insert_with(|| open().unwrap());
+        let wanted = RecvOptions::new().peer(pair.source).ignore(PROTOCOL);
         bencher.iter(|| {
-            incoming.drain(..).for_each(|memory| pair.receiver.recv(memory, &RecvOptions::new()).unwrap());
-            outgoing.drain(..).for_each(|memory| pair.sender.send(memory, &pair.to).unwrap());
-            pair.reap(window, |done| outgoing.push(done.memory));
+            let tags = first_tag..first_tag + window as u64;
+            first_tag = tags.end;
+            for (tag, memory) in tags.clone().zip(incoming.drain(..)) {
+                pair.receiver.recv(memory, &wanted.tag(tag)).unwrap();
+            }
+            tags.for_each(|tag| pair.inject(&outgoing, Some(tag)));
             pair.receive(window, |done| {
                 assert_eq!(done.len, size);
                 incoming.push(done.memory);
