@@ -89,8 +89,9 @@ impl Mpi {
     }
 
     fn halo(&self, plugin: &Plugin, transport: &str, ranks: usize) -> Result<()> {
-        print!("{}", self.run(plugin, &self.halo, transport, ranks)?);
-        Ok(())
+        let diagnostics = self.run(plugin, &self.halo, transport, ranks)?;
+        print!("{diagnostics}");
+        statistics::senders(&diagnostics, transport).iter().try_for_each(Statistics::took_the_fast_path)
     }
 }
 

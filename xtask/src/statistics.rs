@@ -15,6 +15,16 @@ impl Statistics<'_> {
         ensure!(self.count("socket_writes")? == 0, "traffic went through a socket: {}", self.0);
         Ok(())
     }
+
+    /// For a program that receives as many short messages as it sends, and posts each receive in time.
+    pub fn took_the_fast_path(&self) -> Result<()> {
+        let sends = self.count("eager_sends")?;
+        for (name, percent) in [("fast_sends", 80), ("fast_arrivals", 50)] {
+            let enough = 100 * self.count(name)? >= percent * sends;
+            ensure!(enough, "{name} is under {percent}% of eager_sends: {}", self.0);
+        }
+        Ok(())
+    }
 }
 
 /// The domains that say in `diagnostics` that they sent messages over `transport`.
@@ -37,6 +47,18 @@ mod tests {
             ferrofab: statistics of shm: eager_sends=3 links_lost=3\n";
         let found: Vec<_> = senders(diagnostics, "tcp").iter().map(|domain| domain.0).collect();
         assert_eq!(found, ["eager_sends=10 links_lost=0"]);
+    }
+
+    #[test]
+    fn the_fast_path_must_carry_most_sends_and_half_the_arrivals() {
+        let complaint = |counts| Statistics(counts).took_the_fast_path().unwrap_err().to_string();
+        Statistics("eager_sends=1000 fast_sends=800 fast_arrivals=500").took_the_fast_path().unwrap();
+        assert!(complaint("eager_sends=1000 fast_sends=799 fast_arrivals=1000").starts_with("fast_sends is"));
+        assert!(
+            complaint("eager_sends=1000 fast_sends=1000 fast_arrivals=499").starts_with("fast_arrivals is")
+        );
+        assert!(complaint("eager_sends=1000 fast_sends=1000").starts_with("no fast_arrivals"));
+        assert!(complaint("eager_sends=9 fast_sends_lost=9 not_fast_sends=9").starts_with("no fast_sends"));
     }
 
     #[test]
