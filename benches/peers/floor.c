@@ -9,7 +9,6 @@
  */
 #include "pair.h"
 
-#include <errno.h>
 #include <fcntl.h>
 #include <stdatomic.h>
 #include <sys/mman.h>

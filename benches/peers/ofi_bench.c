@@ -1,12 +1,8 @@
-/* The work of fabtest's tagged benchmarks, on a provider of libfabric. pair.h has the usage.
- *
- *   lat       ping-pong, half the round trip; messages that fit are injected
- *   bw        windows of 64 sends, each owing a completion, into one buffer; one acknowledgement a window
- *   bw-owned  the same, into 64 buffers
+/* tagged.h's work on a provider of libfabric. pair.h has the usage.
  *
  * With the one argument --version, it prints the version of the libfabric that it loaded.
  */
-#include "pair.h"
+#include "tagged.h"
 
 #include <rdma/fabric.h>
 #include <rdma/fi_cm.h>
@@ -17,16 +13,15 @@
 
 #define CHECK(call) check(call, #call)
 
-enum { DATA_TAG = 1, ACK_TAG = 2, LINE = 64 };
+/* The bits that MPI keeps for its protocol, and ignores in every receive. */
+#define PROTOCOL_BITS (0xfULL << 60)
 
-/* Memory, and its registration if the provider wants one. */
+/* A buffer's registration, if the provider wants one. */
 struct region {
-	char *bytes;
 	struct fid_mr *mr;
 	void *descriptor;
 };
 
-static struct pair pair;
 static struct fi_info *info;
 static struct fid_fabric *fabric;
 static struct fid_domain *domain;
@@ -34,9 +29,7 @@ static struct fid_av *av;
 static struct fid_cq *cq;
 static struct fid_ep *ep;
 static fi_addr_t peer;
-static struct region out, in;
-static size_t stride; /* From one receive buffer of a window to the next. */
-static long owed;
+static struct region out_region, in_region;
 
 static inline void check(long rc, const char *what)
 {
@@ -49,14 +42,17 @@ static inline void check(long rc, const char *what)
 static void open_endpoint(void)
 {
 	struct fi_info *hints = fi_allocinfo();
-	hints->caps = FI_TAGGED;
+	hints->caps = FI_TAGGED | (pair.mpi ? FI_DIRECTED_RECV : 0);
+	hints->domain_attr->cq_data_size = pair.mpi ? sizeof(int) : 0;
 	hints->ep_attr->type = FI_EP_RDM;
 	hints->domain_attr->threading = FI_THREAD_DOMAIN;
 	hints->domain_attr->mr_mode = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
 	hints->tx_attr->msg_order = hints->rx_attr->msg_order = FI_ORDER_SAS;
 	hints->fabric_attr->prov_name = strdup(pair.provider);
 	const char *source = strcmp(pair.provider, "shm") ? pair.own_address : NULL;
-	CHECK(fi_getinfo(FI_VERSION(1, 17), source, NULL, source ? FI_SOURCE : 0, hints, &info));
+	check(fi_getinfo(FI_VERSION(1, 17), source, NULL, source ? FI_SOURCE : 0, hints, &info),
+	      pair.mpi ? "finding the provider, with directed receives and remote data (--traffic rpc needs neither)"
+		       : "finding the provider");
 	fi_freeinfo(hints);
 
 	struct fi_av_attr av_attr = { .type = FI_AV_TABLE };
@@ -77,12 +73,12 @@ static void open_endpoint(void)
 	CHECK(fi_av_insert(av, name, 1, &peer, 0, NULL) == 1 ? 0 : -FI_EINVAL);
 }
 
-static struct region open_region(size_t size, char byte)
+static struct region open_region(char *bytes, size_t size)
 {
 	static uint64_t key;
-	struct region region = { .bytes = filled(size, byte) };
+	struct region region = { 0 };
 	if (info->domain_attr->mr_mode & FI_MR_LOCAL) {
-		CHECK(fi_mr_reg(domain, region.bytes, size, FI_SEND | FI_RECV, 0, ++key, 0, &region.mr, NULL));
+		CHECK(fi_mr_reg(domain, bytes, size, FI_SEND | FI_RECV, 0, ++key, 0, &region.mr, NULL));
 		region.descriptor = fi_mr_desc(region.mr);
 	}
 	return region;
@@ -91,9 +87,9 @@ static struct region open_region(size_t size, char byte)
 static void close_all(void)
 {
 	CHECK(fi_close(&ep->fid));
-	if (out.mr) {
-		CHECK(fi_close(&out.mr->fid));
-		CHECK(fi_close(&in.mr->fid));
+	if (out_region.mr) {
+		CHECK(fi_close(&out_region.mr->fid));
+		CHECK(fi_close(&in_region.mr->fid));
 	}
 	CHECK(fi_close(&cq->fid));
 	CHECK(fi_close(&av->fid));
@@ -115,65 +111,34 @@ static void reap(void)
 	owed -= count;
 }
 
-static void settle(void)
-{
-	while (owed > 0)
-		reap();
-}
-
 static void post_recv(char *buffer, size_t size, uint64_t tag)
 {
+	fi_addr_t source = pair.mpi ? peer : FI_ADDR_UNSPEC;
+	uint64_t ignore = pair.mpi ? PROTOCOL_BITS : 0;
 	ssize_t rc;
-	while ((rc = fi_trecv(ep, buffer, size, in.descriptor, FI_ADDR_UNSPEC, tag, 0, buffer)) == -FI_EAGAIN)
+	while ((rc = fi_trecv(ep, buffer, size, in_region.descriptor, source, tag, ignore, buffer)) == -FI_EAGAIN)
 		reap();
 	check(rc, "fi_trecv");
 	owed++;
+}
+
+static inline ssize_t try_send(size_t size, uint64_t tag, bool inject)
+{
+	if (inject)
+		return pair.mpi ? fi_tinjectdata(ep, out, size, RANK, peer, tag) : fi_tinject(ep, out, size, peer, tag);
+	if (pair.mpi)
+		return fi_tsenddata(ep, out, size, out_region.descriptor, RANK, peer, tag, out);
+	return fi_tsend(ep, out, size, out_region.descriptor, peer, tag, out);
 }
 
 static void post_send(size_t size, uint64_t tag, bool may_inject)
 {
 	bool inject = may_inject && size <= info->tx_attr->inject_size;
 	ssize_t rc;
-	while ((rc = inject ? fi_tinject(ep, out.bytes, size, peer, tag)
-			    : fi_tsend(ep, out.bytes, size, out.descriptor, peer, tag, out.bytes)) == -FI_EAGAIN)
+	while ((rc = try_send(size, tag, inject)) == -FI_EAGAIN)
 		reap();
-	check(rc, "fi_tsend");
+	check(rc, "a send");
 	owed += !inject;
-}
-
-static void round_trip(long step)
-{
-	(void)step;
-	if (pair.leader)
-		post_send(pair.size, DATA_TAG, true);
-	post_recv(in.bytes, pair.size, DATA_TAG);
-	settle();
-	if (!pair.leader)
-		post_send(pair.size, DATA_TAG, true);
-}
-
-static void window(long step)
-{
-	(void)step;
-	if (pair.leader)
-		post_recv(in.bytes, 1, ACK_TAG);
-	for (int i = 0; i < WINDOW; i++) {
-		if (pair.leader)
-			post_send(pair.size, DATA_TAG, false);
-		else
-			post_recv(in.bytes + i * stride, pair.size, DATA_TAG);
-	}
-	settle();
-	if (!pair.leader)
-		post_send(1, ACK_TAG, true);
-}
-
-static bool arrived(void)
-{
-	for (int i = 0; i < WINDOW; i++)
-		if (in.bytes[i * stride] != 'L' || in.bytes[i * stride + pair.size - 1] != 'L')
-			return false;
-	return true;
 }
 
 int main(int argc, char **argv)
@@ -182,25 +147,12 @@ int main(int argc, char **argv)
 		printf("%u.%u\n", FI_MAJOR(fi_version()), FI_MINOR(fi_version()));
 		return 0;
 	}
-	pair = pair_up(argc, argv);
+	prepare(argc, argv);
 	open_endpoint();
-	stride = pair.owned && !pair.leader ? (pair.size + LINE - 1) / LINE * LINE : 0;
-	out = open_region(pair.size, pair.leader ? 'L' : 'F');
-	in = open_region((WINDOW - 1) * stride + pair.size, 0);
-
-	double microseconds = pair.latency ? measure(&pair, round_trip) : measure(&pair, window);
-	settle();
-
-	/* The server's last message may need progress until the leader has it. */
-	char byte = 0;
-	while (!pair.leader && recv(pair.link, &byte, 1, MSG_DONTWAIT | MSG_PEEK) < 0)
-		reap();
-	swap(&pair, &byte, 1);
+	out_region = open_region(out, pair.size);
+	in_region = open_region(in, in_size);
+	double microseconds = work();
 	close_all();
-	if (!pair.leader && !arrived()) {
-		fputs("the received bytes are wrong\n", stderr);
-		return 1;
-	}
 	report(&pair, microseconds);
 	return 0;
 }

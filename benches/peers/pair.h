@@ -1,11 +1,12 @@
 /* What the peer benchmarks share: their arguments, a socket between their two sides, and the report.
  *
- *   PROGRAM PROVIDER lat|bw|bw-owned SIZE ITERATIONS CPU OWN_ADDRESS PORT [SERVER_ADDRESS]
+ *   PROGRAM [--traffic mpi|rpc] PROVIDER lat|bw|bw-owned SIZE ITERATIONS CPU OWN_ADDRESS PORT [SERVER_ADDRESS]
  *
  * Without SERVER_ADDRESS it is the server, and waits on OWN_ADDRESS and PORT. The client leads: it sends
  * first, keeps the time, and prints one line of JSON.
  */
 #define _GNU_SOURCE
+#include <errno.h>
 #include <netdb.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
@@ -25,6 +26,7 @@ struct pair {
 	const char *own_address;
 	bool latency;
 	bool owned; /* Each receive of a window has a buffer of its own. */
+	bool mpi; /* The traffic is mpi, which is the default. */
 	bool leader;
 	size_t size;
 	long iterations;
@@ -88,9 +90,18 @@ static inline int join(const char *own_address, const char *port, const char *se
 /* Reads the arguments, pins this process and meets the other side. */
 static inline struct pair pair_up(int argc, char **argv)
 {
-	if (argc < 8 || argc > 9 || atol(argv[3]) < 1 || atol(argv[4]) < 1) {
-		fprintf(stderr, "usage: %s PROVIDER lat|bw|bw-owned SIZE ITERATIONS CPU OWN_ADDRESS PORT [SERVER_ADDRESS]\n",
-			argv[0]);
+	const char *program = argv[0], *traffic = "mpi";
+	if (argc > 2 && !strcmp(argv[1], "--traffic")) {
+		traffic = argv[2];
+		argc -= 2;
+		argv += 2;
+	}
+	bool mpi = !strcmp(traffic, "mpi");
+	if (argc < 8 || argc > 9 || atol(argv[3]) < 1 || atol(argv[4]) < 1 || (!mpi && strcmp(traffic, "rpc"))) {
+		fprintf(stderr,
+			"usage: %s [--traffic mpi|rpc] PROVIDER lat|bw|bw-owned SIZE ITERATIONS CPU OWN_ADDRESS PORT"
+			" [SERVER_ADDRESS]\n",
+			program);
 		exit(2);
 	}
 	cpu_set_t cpus;
@@ -102,6 +113,7 @@ static inline struct pair pair_up(int argc, char **argv)
 		.own_address = argv[6],
 		.latency = !strcmp(argv[2], "lat"),
 		.owned = !strcmp(argv[2], "bw-owned"),
+		.mpi = mpi,
 		.leader = argc == 9,
 		.size = atol(argv[3]),
 		.iterations = atol(argv[4]),

@@ -30,7 +30,7 @@ use crate::remote::{Remote, Ticket};
 use crate::report::Heading;
 use crate::sweep::{Row, Sweep};
 use crate::tools::{Side, Sources, Tools};
-use crate::trial::Provider;
+use crate::trial::{Provider, Traffic};
 
 /// A window of owned buffers of this size takes 4 GiB.
 const LARGEST: u64 = 64 << 20;
@@ -45,6 +45,9 @@ const NOT_FROM_THE_GUEST: &str = "timings from the emulated guest are not publis
 struct Options {
     #[arg(ignore_case = true)]
     provider: Provider,
+    /// What every contestant posts
+    #[arg(long, value_name = "KIND", default_value = "mpi", ignore_case = true)]
+    traffic: Traffic,
     /// Message sizes. A range such as 1k..1M is every doubling in it
     #[arg(long, value_delimiter = ',', value_parser = sizes, default_value = "8,64,512,4k,16k,64k,256k,1M,4M,16M")]
     sizes: Vec<Vec<u64>>,
@@ -120,7 +123,7 @@ impl Options {
 
 fn run(options: Options) -> Result<()> {
     options.check(xtask::vm::inside())?;
-    let Options { provider, rounds, time, cores, .. } = options;
+    let Options { provider, traffic, rounds, time, cores, .. } = options;
     let tools = Tools::prepare(provider, &options.sources)?;
     if let Some(ticket) = &options.follow {
         return remote::follow(ticket, &tools, cores.1);
@@ -147,13 +150,14 @@ fn run(options: Options) -> Result<()> {
     sizes.sort_unstable();
     sizes.dedup();
     let client = Host::new(&tools, Side { address, core: cores.0 });
-    let rows = Sweep { provider, sizes, rounds, time }
+    let rows = Sweep { provider, traffic, sizes, rounds, time }
         .run(|trial| client.lead(trial, &mut *server), |row| println!("{}", report::line(row)))?;
     println!("{}", report::worst(&rows));
 
     let mut describe = command!("git", "-C", workspace::root(), "describe", "--always", "--dirty");
     let heading = Heading {
         provider,
+        traffic,
         command: command!("cargo", "xtask", "bench").args(env::args_os().skip(1)).line(),
         revision: describe.read().map_or("unknown".into(), |revision| revision.trim().into()),
         hosts: machines.into_iter().map(|machine| machine.description).collect(),

@@ -1,11 +1,12 @@
 //! The results as text: a line for each row, and the Markdown page.
 
 use crate::sweep::{Row, Spread};
-use crate::trial::{Contestant, Provider, Work, size_name};
+use crate::trial::{Contestant, Provider, Traffic, Work, size_name};
 
 /// What the page says besides the figures.
 pub struct Heading {
     pub provider: Provider,
+    pub traffic: Traffic,
     pub command: String,
     pub revision: String,
     pub hosts: Vec<String>,
@@ -45,12 +46,20 @@ pub fn plot_file(provider: Provider, name: &str) -> String {
 }
 
 pub fn page(heading: &Heading, rows: &[Row]) -> String {
-    let Heading { provider, command, revision, hosts, rounds, emulated } = heading;
+    let Heading { provider, traffic, command, revision, hosts, rounds, emulated } = heading;
     let mut page = format!("# {} beside libfabric and UCX\n\n", provider.name());
     if *emulated {
         page += "**Run in the emulated test guest. These figures say nothing about any hardware.**\n\n";
     }
     page += &format!("- Command: `{}`\n- Revision: {}\n", inert(command), inert(revision));
+    page += match traffic {
+        Traffic::Mpi => {
+            "- Traffic: MPI's, with directed and masked receives, varying tags, and short messages injected\n"
+        }
+        Traffic::Rpc => {
+            "- Traffic: an RPC layer's, with one tag from any source, and streams of sends with completions\n"
+        }
+    };
     page.extend(hosts.iter().map(|host| format!("- Host: `{}`\n", inert(host))));
     page += &format!(
         "\nEach figure is the median of {rounds} interleaved rounds, with the lowest and the highest in brackets.\n\
@@ -75,13 +84,12 @@ fn section(provider: Provider, rows: &[Row]) -> String {
     let about = match work {
         Work::Latency => "Half the round trip of a tagged ping-pong, in µs. Lower is better.",
         Work::Bandwidth => {
-            "Tagged messages, 64 in flight, in MB/s (10⁶ bytes). Higher is better. The peers receive into one\n\
-             buffer again and again, and so does ferrofab from 64 KiB up. With no library, a message is one\n\
+            "Tagged messages, 64 in flight, in MB/s (10⁶ bytes). Higher is better. From 64 KiB up, each library\n\
+             receives into one buffer again and again. With no library, a message is one\n\
              write to a socket, or in memory a slot of a bare ring if it fits 56 B, and else one core's `memcpy`."
         }
         Work::Owned => {
-            "The same, with a buffer for each of the 64 receives, as a program that keeps its data would have.\n\
-             `ucx_perftest` has no such mode."
+            "The same, with a buffer for each of the 64 receives, as a program that keeps its data would have."
         }
     };
     let names: Vec<_> = rows[0].times.iter().map(|(who, _)| who.name()).collect();
@@ -108,8 +116,15 @@ mod tests {
             row(Work::Bandwidth, 1 << 20, [[128.0; 3], [64.0; 3], [256.0; 3], [32.0; 3]]),
         ];
         let (command, revision, hosts) = ("bench".into(), "abc".into(), vec!["x`\n# y".into()]);
-        let heading =
-            Heading { provider: Provider::Shm, command, revision, hosts, rounds: 3, emulated: false };
+        let heading = Heading {
+            provider: Provider::Shm,
+            traffic: Traffic::Mpi,
+            command,
+            revision,
+            hosts,
+            rounds: 3,
+            emulated: false,
+        };
         let page = page(&heading, &rows);
         assert!(page.contains("| 8 B | 0.200 (0.100–0.400) | 0.800 (0.800–0.800) |"), "{page}");
         assert!(page.contains("| 1 MiB | 8192 (8192–8192) | 16384 (16384–16384) |"), "{page}");

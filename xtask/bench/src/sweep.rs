@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use crate::trial::{Contestant, LARGE, Provider, Trial, WINDOW, Work, size_name};
+use crate::trial::{Contestant, LARGE, Provider, Traffic, Trial, WINDOW, Work, size_name};
 
 /// The times of one kind of work at one size.
 pub struct Row {
@@ -55,6 +55,7 @@ impl Row {
 
 pub struct Sweep {
     pub provider: Provider,
+    pub traffic: Traffic,
     pub sizes: Vec<u64>,
     pub rounds: u32,
     /// How long the timed part of a trial should last.
@@ -82,7 +83,7 @@ impl Sweep {
     fn row(&self, work: Work, size: u64, run: &mut impl FnMut(Trial) -> Result<f64>) -> Result<Row> {
         let contestants = work.contestants(self.provider);
         let mut run = |contestant, iterations| {
-            run(Trial { contestant, work, size, iterations: whole(work, iterations) })
+            run(Trial { contestant, traffic: self.traffic, work, size, iterations: whole(work, iterations) })
         };
         // A contestant's best time so far, at first a short pilot's, tells how many iterations fill the time.
         let pilot = ((32 << 20) / size).min(if work == Work::Latency { 500 } else { 4096 });
@@ -131,7 +132,8 @@ pub mod tests {
     #[test]
     fn contestants_take_turns_with_counts_that_fill_the_time() {
         let time = Duration::from_millis(64);
-        let sweep = Sweep { provider: Provider::Tcp, sizes: vec![8, LARGE], rounds: 2, time };
+        let sweep =
+            Sweep { provider: Provider::Tcp, traffic: Traffic::Rpc, sizes: vec![8, LARGE], rounds: 2, time };
         let mut trials = Vec::new();
         let pretend = |trial: Trial| {
             trials.push(trial);
@@ -143,9 +145,14 @@ pub mod tests {
         assert_eq!(owned.map(|row| row.size).collect::<Vec<_>>(), [LARGE]);
         assert_eq!(
             rows[4].times,
-            [(Contestant::Ferrofab, vec![10.0; 2]), (Contestant::Libfabric, vec![100.0; 2])]
+            [
+                (Contestant::Ferrofab, vec![10.0; 2]),
+                (Contestant::Libfabric, vec![100.0; 2]),
+                (Contestant::Ucx, vec![100.0; 2])
+            ]
         );
         let counts: Vec<_> = trials.iter().filter(|t| t.work == Work::Owned).map(|t| t.iterations).collect();
-        assert_eq!(counts, [512, 512, 6400, 640, 640, 6400]);
+        assert_eq!(counts, [512, 512, 512, 6400, 640, 640, 640, 640, 6400]);
+        assert!(trials.iter().all(|trial| trial.traffic == Traffic::Rpc));
     }
 }

@@ -5,11 +5,11 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use xtask::process::{Run, find};
+use xtask::process::Run;
 use xtask::workspace::{self, Built};
 use xtask::{apt, command};
 
-use crate::trial::{Contestant, Provider, Trial, WINDOW, Work};
+use crate::trial::{Contestant, LARGE, Provider, Trial, WINDOW, Work};
 
 /// The peers that the published figures name.
 const FROM_CONDA: [&str; 2] = ["libfabric=2.6", "ucx=1.22"];
@@ -17,7 +17,7 @@ const FROM_CONDA: [&str; 2] = ["libfabric=2.6", "ucx=1.22"];
 /// Where one host's programs come from.
 #[derive(clap::Args)]
 pub struct Sources {
-    /// A prefix that holds libfabric and UCX, in lib/ and bin/ [default: conda-forge's if micromamba is
+    /// A prefix that holds libfabric and UCX, in lib/ and include/ [default: conda-forge's if micromamba is
     /// here, or else the system's]
     #[arg(long, value_name = "FOLDER")]
     peers: Option<PathBuf>,
@@ -36,7 +36,6 @@ pub struct Side {
 pub struct Tools {
     provider: Provider,
     fabtest: PathBuf,
-    ucx: PathBuf,
     /// Holds the builds of `benches/peers`.
     built: PathBuf,
 }
@@ -49,13 +48,11 @@ impl Tools {
             }
             None => xtask::conda::prefix(&FROM_CONDA)?,
         };
-        let ucx = match &prefix {
-            Some(prefix) => Some(prefix.join("bin/ucx_perftest")).filter(|file| file.exists()),
-            None => from_system()?,
-        };
+        if prefix.is_none() {
+            eprintln!("There is no micromamba here, so the peers are the system's, which may be old.");
+        }
         Ok(Self {
             provider,
-            ucx: ucx.context("no ucx_perftest: install micromamba, or name UCX's prefix with --peers")?,
             built: compile(prefix.as_deref())?,
             fabtest: sources.fabtest.as_ref().map_or_else(|| build_fabtest(provider), |f| Ok(f.clone()))?,
         })
@@ -64,18 +61,17 @@ impl Tools {
     /// The versions that the programs really load.
     pub fn versions(&self) -> Result<String> {
         let libfabric = command!(self.built.join("ofi_bench"), "--version").read()?;
-        let ucx = command!(self.ucx.with_file_name("ucx_info"), "-v").read()?;
-        let mut words = ucx.split([' ', '=', '\n']);
-        let ucx = words.find(|word| word.starts_with(|c: char| c.is_ascii_digit())).unwrap_or("?");
-        Ok(format!("libfabric {}, UCX {ucx}", libfabric.trim()))
+        let ucx = command!(self.built.join("ucx_bench"), "--version").read()?;
+        Ok(format!("libfabric {}, UCX {}", libfabric.trim(), ucx.trim()))
     }
 
     /// What one side of a trial runs.
     pub fn command(&self, trial: Trial, side: Side, role: Role) -> Result<Command> {
         let mut command = match trial.contestant {
             Contestant::Ferrofab => self.fabtest(trial, side, role),
+            Contestant::Libfabric => self.own_program("ofi_bench", trial, side, role),
             Contestant::Ucx => self.ucx(trial, side, role)?,
-            Contestant::Libfabric | Contestant::Floor => self.own_program(trial, side, role),
+            Contestant::Floor => self.own_program("floor", trial, side, role),
         };
         if let Role::Client(server) = role {
             command.arg(server.ip().to_string());
@@ -95,7 +91,8 @@ impl Tools {
         };
         let Trial { size, iterations, .. } = trial;
         let (provider, Side { address, core }) = (self.provider.name(), side);
-        let counts = format!("-S {size} -I {iterations} -w {}", warm_up(trial));
+        let counts =
+            format!("--traffic {} -S {size} -I {iterations} -w {}", trial.traffic.name(), warm_up(trial));
         words(
             &self.fabtest,
             &format!("{test} -p {provider} {counts} --json --pin-core {core} -s {address} {port}"),
@@ -103,11 +100,7 @@ impl Tools {
     }
 
     fn ucx(&self, trial: Trial, side: Side, role: Role) -> Result<Command> {
-        let test = if trial.work == Work::Latency { "tag_lat".into() } else { format!("tag_bw -O {WINDOW}") };
-        let counts = format!("-s {} -n {} -w {}", trial.size, trial.iterations, warm_up(trial));
-        let mut ucx =
-            words(&self.ucx, &format!("-t {test} {counts} -f -v -c {} -p {}", side.core, role.port()));
-        ucx.args(side.address.is_ipv6().then_some("-6"));
+        let mut ucx = self.own_program("ucx_bench", trial, side, role);
         match self.provider {
             Provider::Shm | Provider::Auto => ucx.env("UCX_TLS", "sm,self"),
             Provider::Tcp => ucx.env("UCX_TLS", "tcp").env("UCX_NET_DEVICES", interface(side.address)?),
@@ -116,8 +109,7 @@ impl Tools {
         Ok(ucx)
     }
 
-    fn own_program(&self, trial: Trial, side: Side, role: Role) -> Command {
-        let program = if trial.contestant == Contestant::Floor { "floor" } else { "ofi_bench" };
+    fn own_program(&self, program: &str, trial: Trial, side: Side, role: Role) -> Command {
         let provider = match self.provider {
             Provider::Shm | Provider::Auto => "shm",
             Provider::Tcp => "tcp",
@@ -125,11 +117,12 @@ impl Tools {
         };
         let work = match trial.work {
             Work::Latency => "lat",
-            Work::Bandwidth => "bw",
-            Work::Owned => "bw-owned",
+            Work::Bandwidth if trial.size >= LARGE => "bw",
+            Work::Bandwidth | Work::Owned => "bw-owned",
         };
         let (Trial { size, iterations, .. }, Side { address, core }) = (trial, side);
-        let arguments = format!("{provider} {work} {size} {iterations} {core} {address} {}", role.port());
+        let work = format!("--traffic {} {provider} {work} {size} {iterations}", trial.traffic.name());
+        let arguments = format!("{work} {core} {address} {}", role.port());
         words(&self.built.join(program), &arguments)
     }
 }
@@ -169,40 +162,58 @@ fn interface(address: IpAddr) -> Result<String> {
 
 /// The microseconds a transfer that a client printed.
 pub fn result(contestant: Contestant, output: &str) -> Result<f64> {
-    let read = |line: &str| match contestant {
-        // The fourth column is the mean of the whole run.
-        Contestant::Ucx => line.split(',').nth(3)?.trim().parse().ok(),
-        _ => serde_json::from_str::<serde_json::Value>(line).ok()?["usec_per_xfer"].as_f64(),
-    };
+    let read = |line: &str| serde_json::from_str::<serde_json::Value>(line).ok()?["usec_per_xfer"].as_f64();
     let time = output.lines().rev().find_map(read).filter(|time| time.is_finite() && *time > 0.0);
     time.with_context(|| format!("{} printed no time: {output:?}", contestant.name()))
 }
 
-fn from_system() -> Result<Option<PathBuf>> {
-    eprintln!("There is no micromamba here, so the peers are the system's, which may be old.");
-    if find("ucx_perftest").is_none() {
-        apt::install(&["ucx-utils"])?;
+/// What a program of `benches/peers` is built against.
+struct Library {
+    /// Debian's package of its headers.
+    package: &'static str,
+    header: &'static str,
+    file: &'static str,
+    links: &'static [&'static str],
+}
+
+const LIBFABRIC: Library = Library {
+    package: "libfabric-dev",
+    header: "rdma/fabric.h",
+    file: "libfabric.so.1",
+    links: &["-lfabric"],
+};
+const UCX: Library = Library {
+    package: "libucx-dev",
+    header: "ucp/api/ucp.h",
+    file: "libucp.so.0",
+    links: &["-lucp", "-lucs"],
+};
+
+impl Library {
+    /// The compiler's flags for the one in `prefix`, or else for the system's.
+    fn flags(&self, prefix: Option<&Path>) -> Result<Vec<String>> {
+        let mut flags = Vec::new();
+        match prefix.filter(|prefix| prefix.join("include").join(self.header).exists()) {
+            Some(prefix) => flags.extend(["-isystem{}/include", "-L{}/lib"].map(|flag| with(flag, prefix))),
+            // conda-forge's libfabric comes without headers. Older ones do, since the ABI is stable.
+            None => apt::install(&["build-essential", self.package])?,
+        }
+        if let Some(prefix) = prefix {
+            let library = prefix.join("lib").join(self.file);
+            ensure!(library.exists(), "{} is missing", library.display());
+            flags.push(with("-Wl,--disable-new-dtags,-rpath,{}/lib", prefix));
+        }
+        flags.extend(self.links.iter().map(|link| link.to_string()));
+        Ok(flags)
     }
-    Ok(find("ucx_perftest"))
 }
 
 fn compile(prefix: Option<&Path>) -> Result<PathBuf> {
-    let mut libfabric = Vec::new();
-    match prefix.filter(|prefix| prefix.join("include/rdma/fabric.h").exists()) {
-        Some(prefix) => libfabric.extend(["-I{}/include", "-L{}/lib"].map(|flag| with(flag, prefix))),
-        // conda-forge's library comes without headers. Older ones do, since the ABI is stable.
-        None => apt::install(&["build-essential", "libfabric-dev"])?,
-    }
-    if let Some(prefix) = prefix {
-        let library = prefix.join("lib/libfabric.so.1");
-        ensure!(library.exists(), "{} is missing", library.display());
-        libfabric.push(with("-Wl,--disable-new-dtags,-rpath,{}/lib", prefix));
-    }
-    libfabric.push("-lfabric".into());
-
+    let programs =
+        [("floor", Vec::new()), ("ofi_bench", LIBFABRIC.flags(prefix)?), ("ucx_bench", UCX.flags(prefix)?)];
     let built = workspace::Workspace::read()?.target.join("bench/peers");
     std::fs::create_dir_all(&built)?;
-    for (name, flags) in [("floor", &[][..]), ("ofi_bench", &libfabric)] {
+    for (name, flags) in programs {
         let source = workspace::root().join(format!("benches/peers/{name}.c"));
         command!("cc", "-O2", "-Wall", "-Wextra", source, "-o", built.join(name)).args(flags).run()?;
     }
@@ -224,21 +235,36 @@ fn build_fabtest(provider: Provider) -> Result<PathBuf> {
 
 #[cfg(test)]
 mod tests {
+    use std::net::Ipv4Addr;
+
     use super::*;
+    use crate::trial::Traffic;
 
     #[test]
-    fn times_are_read_from_each_format() {
-        let ucx =
-            "iterations,50.0_percentile_lat,avg_lat,overall_lat,avg_bw\n 640,0.030,0.041,0.044,175.04\n";
-        assert_eq!(result(Contestant::Ucx, ucx).unwrap(), 0.044);
+    fn the_time_is_read_from_among_other_lines() {
         let json = "a warning\n{\"size\": 8, \"usec_per_xfer\": 6.5}\n{\"status\": \"passed\"}\n";
         assert_eq!(result(Contestant::Ferrofab, json).unwrap(), 6.5);
+    }
+
+    #[test]
+    fn every_contestant_is_given_the_traffic_and_as_many_buffers() {
+        let tools = Tools { provider: Provider::Shm, fabtest: "fabtest".into(), built: "peers".into() };
+        let side = Side { address: Ipv4Addr::LOCALHOST.into(), core: 0 };
+        for &contestant in Work::Bandwidth.contestants(Provider::Shm) {
+            let line = |size| {
+                let trial =
+                    Trial { contestant, traffic: Traffic::Rpc, work: Work::Bandwidth, size, iterations: 64 };
+                tools.command(trial, side, Role::Server(1)).unwrap().line()
+            };
+            assert!(line(8).contains("--traffic rpc"), "{}", line(8));
+            assert_eq!(line(8).contains("bw-owned"), contestant != Contestant::Ferrofab, "{}", line(8));
+            assert!(!line(LARGE).contains("owned"), "{}", line(LARGE));
+        }
     }
 
     #[test]
     fn a_missing_or_impossible_time_is_an_error() {
         assert!(result(Contestant::Libfabric, "").is_err());
         assert!(result(Contestant::Ferrofab, "{\"usec_per_xfer\": 0}").is_err());
-        assert!(result(Contestant::Ucx, "1,0,0,inf,0").is_err());
     }
 }

@@ -33,6 +33,24 @@ impl Provider {
     }
 }
 
+/// The kind of program whose messages every contestant imitates.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+pub enum Traffic {
+    /// Directed and masked receives, varying tags, and injects with remote data
+    Mpi,
+    /// One exact tag from any source, and streams of sends with completions
+    Rpc,
+}
+
+impl Traffic {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Mpi => "mpi",
+            Self::Rpc => "rpc",
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Work {
     Latency,
@@ -69,13 +87,9 @@ impl Work {
         if self == Self::Latency { microseconds } else { size as f64 / microseconds }
     }
 
-    /// Who can do this work. `ucx_perftest` has one receive buffer, and verbs has no bare form.
+    /// Who can do this work. With no library there is one receive buffer, and no verbs.
     pub fn contestants(self, provider: Provider) -> &'static [Contestant] {
-        let count = match (self, provider) {
-            (Self::Owned, _) => 2,
-            (_, Provider::Verbs) => 3,
-            _ => 4,
-        };
+        let count = if self == Self::Owned || provider == Provider::Verbs { 3 } else { 4 };
         &[Contestant::Ferrofab, Contestant::Libfabric, Contestant::Ucx, Contestant::Floor][..count]
     }
 }
@@ -103,6 +117,7 @@ impl Contestant {
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Trial {
     pub contestant: Contestant,
+    pub traffic: Traffic,
     pub work: Work,
     pub size: u64,
     /// Round trips or messages.
