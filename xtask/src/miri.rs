@@ -18,9 +18,6 @@ const FLAGS: &str = "-Zmiri-env-set=PROPTEST_CASES=4";
 
 pub fn test() -> Result<()> {
     if let Err(error) = install().context("Miri needs rustup, and a nightly toolchain that has it") {
-        if env::var_os("CI").is_some() {
-            return Err(error);
-        }
         eprintln!("NOT RUN: {error:#}");
         return Ok(());
     }

@@ -27,6 +27,8 @@ mod secrets;
 mod settings;
 mod slab;
 mod staging;
+#[cfg(test)]
+mod testing;
 mod transport;
 mod vector;
 mod windows;

@@ -15,6 +15,8 @@ mod request;
 mod send;
 mod table;
 mod target;
+#[cfg(test)]
+mod tests;
 
 use std::collections::VecDeque;
 

@@ -1,14 +1,12 @@
 //! Holds the matcher to a model that keeps one list and scans it.
 
-use ferrofab_core::settings::Settings;
-use ferrofab_core::{Address, Completion};
+use ferrofab_core::Completion;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
-use crate::Profile;
-use crate::bindings::{Bindings, TransmitContext};
 use crate::slab::Slab;
+use crate::testing::{address, bindings, config};
 use crate::wire::{Header, Kind, flag};
 
 /// Two endpoints of a shared context each hear from two addresses. A sender is an index into all four.
@@ -61,13 +59,10 @@ proptest! {
     fn every_match_and_cancel_is_the_one_that_a_single_list_gives(steps in prop::collection::vec(step(), 0..400)) {
         let (mut completions, mut remotes) = (Completions::default(), Remotes::default());
         let outlet = Outlet { endpoint: EndpointId::NONE, queue: completions.open_queue(), counter: None };
-        let mut matcher = Matcher::new(outlet, &Config::read(&Settings::default(), Profile::default()).unwrap());
-        let (transmit, first) = (Slab::default().insert(TransmitContext::new(1, false)), Id::new(1).unwrap());
-        let (reads, writes, remote_reads, remote_writes) = (None, None, None, None);
-        let bindings = Bindings { transmit, matcher: first, sends: outlet, receives: outlet, reads, writes, remote_reads, remote_writes };
+        let mut matcher = Matcher::new(outlet, &config());
+        let bindings = bindings(Id::new(1).unwrap(), Id::new(1).unwrap(), outlet);
         let senders = Vec::from_iter((0..SENDERS as u32).map(|at| {
-            let address = Address::from(std::net::SocketAddr::from(([127, 0, 0, 1], at as u16 % 2 + 1)));
-            remotes.add(Id::new(at / 2 + 1).unwrap(), bindings, true, &address, None)
+            remotes.add(Id::new(at / 2 + 1).unwrap(), bindings, true, &address(at as u16 % 2 + 1), None)
         }));
         let mut channels = Slab::default();
         let channel = channels.insert(());
