@@ -88,7 +88,8 @@ impl<'a> Group<'a> {
             share_receive.then(|| side.domain.shared_receive_context(&unmatched.raw)).transpose()?;
         let links = side.links(count, |index, mut config| {
             config.transmit_queue = Arc::clone(&sent[index % 2].raw);
-            (config.shared_transmit, config.shared_receive) = (transmit.clone(), receive.clone());
+            config.shared_transmit = transmit.clone();
+            config.shared_receive = receive.clone();
             config.receive_queue(&received[index % 2].raw)
         })?;
         Ok(Self { side, links, transmit, receive, sent, received, unmatched, step: 0 })

@@ -1,7 +1,5 @@
 //! The engine's own tests under Miri, which finds undefined behaviour.
 
-use std::env;
-
 use anyhow::{Context, Result};
 use xtask::command;
 use xtask::process::Run;

@@ -165,7 +165,9 @@ mod tests {
     #[test]
     fn a_failure_names_its_operation_its_peer_and_what_was_lost() {
         let mut done = Completion::new(Operation::Recv, 7, EndpointId::NONE, Memory::empty());
-        (done.peer, done.len, done.lost) = (Some(Peer::from_index(3)), 4, 46);
+        done.peer = Some(Peer::from_index(3));
+        done.len = 4;
+        done.lost = 46;
         done.status = Err(Fault::new(ErrorKind::Truncated, &"why"));
         assert_eq!(
             done.success().unwrap_err().to_string(),

@@ -47,7 +47,13 @@ unsafe impl Transport for Pipe {
 
     fn unlisten(&mut self, _: ListenerId) {}
 
-    fn connect(&mut self, link: LinkId, _: Option<&Address>, _: &Address, greeting: &[u8]) -> Result<(), Fault> {
+    fn connect(
+        &mut self,
+        link: LinkId,
+        _: Option<&Address>,
+        _: &Address,
+        greeting: &[u8],
+    ) -> Result<(), Fault> {
         self.flushed.extend(greeting);
         self.accept(link, ())
     }

@@ -193,13 +193,17 @@ entry! {
         let Held { members, ready, error_data } = &mut *guard;
         let Some(Entry::Failure { about, fault, data }) = ready.front_mut() else { return Err(AGAIN) };
         let member = members.get(about).ok_or(AGAIN)?;
-        (out.fid, out.context, out.data) = (pointer(member.handle).cast(), pointer(member.context), 0);
-        (out.err, out.prov_errno) = (Errno::from(fault.kind()).0, errors::record(*fault));
+        out.fid = pointer(member.handle).cast();
+out.context = pointer(member.context);
+out.data = 0;
+        out.err = Errno::from(fault.kind()).0;
+out.prov_errno = errors::record(*fault);
         // An entry that is used again still names the last error's data, which is freed here.
         let reused = out.err_data == error_data.as_mut_ptr().cast();
         *error_data = std::mem::take(data);
         if reused || out.err_data_size == 0 || out.err_data.is_null() {
-            (out.err_data, out.err_data_size) = (error_data.as_mut_ptr().cast(), error_data.len());
+            out.err_data = error_data.as_mut_ptr().cast();
+out.err_data_size = error_data.len();
             if error_data.is_empty() {
                 out.err_data = std::ptr::null_mut();
             }

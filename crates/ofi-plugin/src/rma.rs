@@ -45,8 +45,10 @@ impl Target {
         window.set_device_access(endpoint.domain.description.is_one_sided().then_some((0, self.key)));
         let mut options =
             RmaOptions::at(&window, self.address).peer(live.peer(self.peer)).context(number(self.context));
-        (options.data, options.silent) = (self.data, live.transmit.is_silent(flags));
-        (options.more, options.fence) = (flags & FI_MORE != 0, flags & FI_FENCE != 0);
+        options.data = self.data;
+        options.silent = live.transmit.is_silent(flags);
+        options.more = flags & FI_MORE != 0;
+        options.fence = flags & FI_FENCE != 0;
         Ok((options, flags))
     }
 }

@@ -82,9 +82,11 @@ unsafe fn post(ep: *mut fid_ep, buffers: Buffers, envelope: Envelope, flags: Opt
     let endpoint = unsafe { Endpoint::at(ep) }?;
     let (live, flags) = (endpoint.live()?, flags.unwrap_or_else(|| endpoint.flags()));
     let mut options = SendOptions::to(live.peer(envelope.to)).context(number(envelope.context));
-    (options.tag, options.data, options.silent) =
-        (envelope.tag, envelope.data, live.transmit.is_silent(flags));
-    (options.more, options.fence) = (flags & FI_MORE != 0, flags & FI_FENCE != 0);
+    options.tag = envelope.tag;
+    options.data = envelope.data;
+    options.silent = live.transmit.is_silent(flags);
+    options.more = flags & FI_MORE != 0;
+    options.fence = flags & FI_FENCE != 0;
     if flags & (DELIVERED | FI_MATCH_COMPLETE) != 0 {
         options.level = if flags & FI_MATCH_COMPLETE == 0 {
             CompletionLevel::Delivered
@@ -108,7 +110,8 @@ unsafe fn post_copy(ep: *mut fid_ep, bytes: *const c_void, len: usize, envelope:
     let (endpoint, bytes) = unsafe { (Endpoint::at(ep)?, array(bytes.cast(), len)?) };
     let live = endpoint.live()?;
     let mut options = SendOptions::to(live.peer(envelope.to));
-    (options.tag, options.data) = (envelope.tag, envelope.data);
+    options.tag = envelope.tag;
+    options.data = envelope.data;
     live.inner.inject(bytes, &options).map(|()| 0).map_err(|fault| endpoint.refusal(fault))
 }
 

@@ -224,6 +224,35 @@ static void shared_multi_receive(void)
 	stop();
 }
 
+/* A source counts on a shared context, even before it has an endpoint, and whichever endpoint its message comes through. */
+static void shared_directed(void)
+{
+	struct fid_ep *srx, *eps[4];
+	fi_addr_t addresses[4];
+	char rooms[2];
+	start(FI_TAGGED | FI_DIRECTED_RECV, FI_EP_RDM, 0);
+	for (int i = 0; i < 2; i++)
+		eps[i] = endpoint(cq, NULL, &addresses[i]);
+	OK(fi_srx_context(domain, info->rx_attr, &srx, NULL));
+	OK(fi_trecv(srx, rooms, 1, NULL, addresses[1], 7, 0, NULL));
+	for (int i = 2; i < 4; i++)
+		eps[i] = endpoint(cq, &srx->fid, &addresses[i]);
+	struct iovec other = { "a", 1 };
+	OK(fi_tsendmsg(eps[0], &(struct fi_msg_tagged){ &other, NULL, 1, addresses[3], 7 }, FI_COMPLETION | FI_DELIVERY_COMPLETE));
+	IS(success().flags, FI_SEND | FI_TAGGED);
+	OK(fi_tsend(eps[1], "b", 1, NULL, addresses[3], 7, NULL));
+	IS(success().buf, rooms);
+	OK(fi_trecvmsg(srx, &(struct fi_msg_tagged){ .addr = addresses[1], .tag = 7 }, FI_PEEK));
+	failure(FI_ENOMSG, "");
+	OK(fi_trecv(srx, rooms + 1, 1, NULL, addresses[0], 7, 0, NULL));
+	IS(success().buf, rooms + 1);
+	OK(memcmp(rooms, "ba", 2));
+	for (int i = 0; i < 4; i++)
+		OK(fi_close(&eps[i]->fid));
+	OK(fi_close(&srx->fid));
+	stop();
+}
+
 /* Each valid pair of datatype and operation is offered and is applied. */
 static void atomics(void)
 {
@@ -420,6 +449,7 @@ int main(void)
 	formats();
 	ignored_pointers();
 	shared_multi_receive();
+	shared_directed();
 	atomics();
 	two_sleepers();
 	rma();

@@ -38,7 +38,9 @@ impl Pace {
         self.slow = now != self.looked_at;
         let due = self.polls_left == 0 || self.idle_polls >= IDLE || self.slow;
         if due {
-            (self.polls_left, self.idle_polls, self.looked_at) = (BUSY, 0, now);
+            self.polls_left = BUSY;
+            self.idle_polls = 0;
+            self.looked_at = now;
         }
         due
     }

@@ -118,6 +118,7 @@ unsafe impl Transport for Sockets {
 
     fn path(&self, link: LinkId) -> Path {
         let mut path = Path::new(crate::NAME);
+        path.gathers = true;
         path.local = self
             .links
             .get(link.0)

@@ -170,7 +170,8 @@ impl Args {
         let from_environment = hints.settings.text(&ferrofab_core::settings::PROVIDER);
         let provider = self.provider.as_ref().unwrap_or(&from_environment).trim().to_ascii_lowercase();
         hints.provider = Some(provider).filter(|name| !name.is_empty());
-        (hints.device, hints.fabric) = (self.device.clone(), self.fabric.clone());
+        hints.device = self.device.clone();
+        hints.fabric = self.fabric.clone();
         hints
     }
 }

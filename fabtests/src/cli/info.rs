@@ -14,7 +14,8 @@ use crate::harness::failure::printable;
 
 pub fn show(args: &Args, providers: &[Arc<dyn Provider>]) -> Result<Status, Stop> {
     let mut hints = args.hints();
-    (hints.source, hints.endpoint_type) = (args.source.clone(), args.endpoint);
+    hints.source = args.source.clone();
+    hints.endpoint_type = args.endpoint;
     let providers = plan::choose(providers, &hints)?;
     let ask = |provider: &Arc<dyn Provider>| match args.markdown {
         // What a local run uses is the same on every host.

@@ -79,7 +79,8 @@ impl<'a> Report<'a> {
     pub fn begin(&mut self, test: &str, provider: &str, endpoint: &str) {
         self.current =
             Title { test: printable(test), provider: printable(provider), endpoint: printable(endpoint) };
-        (self.started, self.measurements) = (Instant::now(), 0);
+        self.started = Instant::now();
+        self.measurements = 0;
         self.bar.set_message(self.current.to_string());
     }
 

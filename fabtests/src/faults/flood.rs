@@ -32,7 +32,10 @@ fn fill(side: &Side, link: &Link, size: usize) -> Outcome<u64> {
     let (mut accepted, mut refusals) = (0, 0);
     while refusals < 20 {
         match link.endpoint.send(side.pattern(accepted).bytes(size).into(), &link.to().tag(FLOOD)) {
-            Ok(()) => (accepted, refusals) = (accepted + 1, 0),
+            Ok(()) => {
+                accepted += 1;
+                refusals = 0;
+            }
             Err(refused) if refused.fault.would_block() => {
                 side.linger(Duration::from_millis(refusals))?;
                 side.progress();

@@ -102,7 +102,8 @@ pub fn remote_data(side: &Side) -> Outcome {
         let send = || {
             messages().try_for_each(|(id, (data, tag))| {
                 let mut options = link.to();
-                (options.data, options.tag) = (data, tag);
+                options.data = data;
+                options.tag = tag;
                 link.send_numbered(id, size, options)
             })
         };

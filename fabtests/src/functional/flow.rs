@@ -74,7 +74,10 @@ pub fn credit_exhaustion(side: &Side) -> Outcome {
     while accepted < MOST && refusals < 5 {
         let (payload, options) = (side.pattern(accepted).bytes(SIZE), flooded.to().tag(1).context(accepted));
         match flooded.endpoint.send(payload.into(), &options) {
-            Ok(()) => (accepted, refusals) = (accepted + 1, 0),
+            Ok(()) => {
+                accepted += 1;
+                refusals = 0;
+            }
             Err(refused) if refused.fault.would_block() => {
                 side.pattern(accepted).check(refused.memory.as_slice().unwrap_or_default(), SIZE)?;
                 refusals += 1;

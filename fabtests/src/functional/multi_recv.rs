@@ -31,7 +31,8 @@ pub fn packing(side: &Side) -> Outcome {
     let sizes: Vec<usize> = plans.iter().flat_map(|plan| plan.messages.clone()).collect();
     for (first, tag) in First::BOTH.into_iter().flat_map(|first| [(first, None), (first, Some(9))]) {
         let (mut to, mut any) = (link.to(), link.any().multi(MIN_FREE));
-        (to.tag, any.tag) = (tag, tag);
+        to.tag = tag;
+        any.tag = tag;
         let send = || (0..).zip(&sizes).try_for_each(|(id, size)| link.send_numbered(id, *size, to.data(id)));
         let receive =
             || (0..).zip(&plans).try_for_each(|(id, plan)| link.recv_numbered(id, plan.capacity, any));

@@ -72,7 +72,8 @@ pub fn many_endpoints(side: &Side) -> Outcome {
     let queues = (0..count).map(|_| side.domain.completion_queue()).collect::<Result<Vec<_>, _>>()?;
     let links = side.links(count, |index, mut config| {
         let queue = &queues[index * (index % 2)];
-        (config.transmit_queue, config.receive_queue) = (Arc::clone(queue), Arc::clone(queue));
+        config.transmit_queue = Arc::clone(queue);
+        config.receive_queue = Arc::clone(queue);
         config
     })?;
     let messages = || (0..count as u64 * BURST).map(|id| (id, &links[(id / BURST) as usize]));

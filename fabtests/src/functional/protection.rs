@@ -75,7 +75,8 @@ impl Attempt {
     /// The descriptor with whatever would let the initiator see the mistake taken out.
     fn edited(&self) -> WindowDescriptor {
         let mut edited = self.theirs;
-        (edited.len, edited.access) = (u64::MAX, Access::all());
+        edited.len = u64::MAX;
+        edited.access = Access::all();
         if self.wrong == Wrong::Key {
             edited.key ^= 0x55;
             edited.set_device_access(edited.device_access().map(|(address, key)| (address, key ^ 0x55)));

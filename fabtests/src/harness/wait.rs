@@ -44,7 +44,8 @@ impl Deadline<'_> {
         }
         let advances = self.line.advances.load(Relaxed);
         if advances != self.advances {
-            (self.advances, self.since) = (advances, Instant::now());
+            self.advances = advances;
+            self.since = Instant::now();
         }
         match self.timeout.saturating_add(self.grace).checked_sub(self.since.elapsed()) {
             Some(left) => Ok(left.min(SLICE)),

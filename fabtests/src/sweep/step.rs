@@ -96,7 +96,8 @@ impl Step {
     pub fn within(mut self, side: &Side) -> Self {
         self.level = self.level.min(side.surest_level());
         if self.report == Report::Silent && !side.claims(Capabilities::FENCE | Capabilities::MATCH_COMPLETE) {
-            (self.report, self.method) = (Report::Counter, Method::Block);
+            self.report = Report::Counter;
+            self.method = Method::Block;
         }
         self
     }
@@ -156,8 +157,10 @@ impl<'a> Rig<'a> {
         let (link, size, operation) = (self.link.clone(), step.size, step.transfer.operation());
         let mut to = link.to().context(CONTEXT).level(step.level);
         let mut at = link.at(&self.windows[usize::from(step.engine_served)].1, step.offset as u64);
-        (to.tag, to.silent) = (step.tag(), step.report != Report::Queue);
-        (at.context, at.silent) = (CONTEXT, to.silent);
+        to.tag = step.tag();
+        to.silent = step.report != Report::Queue;
+        at.context = CONTEXT;
+        at.silent = to.silent;
         let (payload, fetches) =
             (step.payload.bytes(size), matches!(operation, Operation::Read | Operation::Atomic));
         let bytes = if fetches { vec![FILL; size + GUARD] } else { payload.clone() };
@@ -190,7 +193,8 @@ impl<'a> Rig<'a> {
     fn receive(&mut self, step: &Step) -> Outcome {
         let link = self.link.clone();
         let mut options = link.any().context(CONTEXT);
-        (options.tag, options.silent) = (step.tag(), step.report != Report::Queue);
+        options.tag = step.tag();
+        options.silent = step.report != Report::Queue;
         let transfer = |memory: Memory| {
             if step.unexpected {
                 link.side.barrier()?;

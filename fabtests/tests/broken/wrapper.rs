@@ -126,8 +126,10 @@ impl Provider for Wrapped<dyn Provider> {
             let mut info = Info::new(&real.provider, &real.device, real.address, move |_| {
                 Ok(Arc::new(Wrapped::new(opened.open()?, defect)))
             });
-            (info.fabric, info.endpoint_types) = (real.fabric, real.endpoint_types);
-            (info.capabilities, info.attributes) = (real.capabilities, real.attributes);
+            info.fabric = real.fabric;
+            info.endpoint_types = real.endpoint_types;
+            info.capabilities = real.capabilities;
+            info.attributes = real.attributes;
             info
         };
         Ok(self.inner.discover(hints)?.into_iter().map(offer).collect())

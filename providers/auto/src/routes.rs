@@ -76,7 +76,8 @@ unsafe impl<S: Sink> Sink for Tap<'_, S> {
     fn closed(&mut self, link: LinkId, mut fault: Fault) {
         // This kind makes the engine dial again, and that dial can go by the network.
         if let Some((_, failed)) = self.routes.attempts.get_mut(link.0) {
-            (*failed, fault) = (true, fault.with_kind(ErrorKind::PeerLost));
+            *failed = true;
+            fault = fault.with_kind(ErrorKind::PeerLost);
         }
         self.sink.closed(link, fault);
     }

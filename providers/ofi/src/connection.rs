@@ -102,7 +102,8 @@ impl Port {
     ) -> Result<()> {
         self.open_link(shared, description)?;
         let Some(connection) = &mut self.connection else { return Ok(()) };
-        (connection.phase, connection.peer) = (Phase::Connecting, Some(peer));
+        connection.phase = Phase::Connecting;
+        connection.peer = Some(peer);
         for (place, options) in std::mem::take(&mut connection.held) {
             if let Err(fault) = self.post_receive(shared, place, &options, 0) {
                 let pending = self.operations.pending.remove(place);

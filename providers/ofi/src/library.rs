@@ -84,9 +84,11 @@ impl Library {
         unsafe {
             let Some(hints) = Description::own(self, (self.dupinfo)(null())) else { return found };
             let it = &mut *hints.ptr();
-            (it.caps, it.mode) = (demands.caps, FI_CONTEXT | FI_CONTEXT2);
+            it.caps = demands.caps;
+            it.mode = FI_CONTEXT | FI_CONTEXT2;
             (*it.ep_attr).type_ = demands.ep_type;
-            ((*it.tx_attr).msg_order, (*it.rx_attr).msg_order) = (demands.order, demands.order);
+            (*it.tx_attr).msg_order = demands.order;
+            (*it.rx_attr).msg_order = demands.order;
             (*it.tx_attr).op_flags = demands.op_flags;
             (*it.domain_attr).threading = FI_THREAD_SAFE;
             (*it.domain_attr).resource_mgmt = FI_RM_ENABLED;

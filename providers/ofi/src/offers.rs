@@ -51,7 +51,8 @@ fn negotiate(library: &'static Library, name: &str, endpoint_type: EndpointType)
             (demands.caps | caps, demands.order | order, demands.op_flags | op_flags);
         let more = Demands { caps, order, op_flags, ..demands };
         if exactly(library, name, more).iter().any(|each| each.info().caps & caps == caps) {
-            (capabilities, demands) = (capabilities | capability, more);
+            capabilities = capabilities | capability;
+            demands = more;
         }
     }
     if !capabilities.contains(Can::RMA) {
@@ -104,13 +105,16 @@ fn offer(description: Description, terms: &Terms, endpoint_type: EndpointType) -
     limits.max_atomic = if terms.capabilities.contains(Can::ATOMIC) { COPIED / 3 } else { 0 };
     limits.max_parts = it.transmit_parts().min(it.receive_parts()).max(1);
     limits.max_private_data = habits.max_private_data;
-    (limits.transmit_depth, limits.receive_depth) = (it.transmit_depth(), it.receive_depth());
+    limits.transmit_depth = it.transmit_depth();
+    limits.receive_depth = it.receive_depth();
     limits.bad_access_breaks_link = true;
 
     let name = provider.clone();
     let fill = move |mut info: Info| {
-        (info.provider, info.endpoint_types) = (name.clone(), vec![endpoint_type]);
-        (info.capabilities, info.attributes) = (capabilities, limits.clone());
+        info.provider = name.clone();
+        info.endpoint_types = vec![endpoint_type];
+        info.capabilities = capabilities;
+        info.attributes = limits.clone();
         info
     };
     // A program can edit an offer, and libfabric does not check its own limits. So opening fills them in again.

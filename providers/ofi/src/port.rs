@@ -210,7 +210,9 @@ impl Port {
         let sender = || self.vector.as_ref()?.peer(source);
         if entry.flags & FI_REMOTE_WRITE != 0 && failure.is_none() {
             let mut done = Completion::new(Operation::RemoteWrite, 0, self.id, Memory::empty());
-            (done.len, done.data, done.peer) = (entry.len, data, sender());
+            done.len = entry.len;
+            done.data = data;
+            done.peer = sender();
             return self.receive_queue.change(|entries| entries.push_back(done));
         }
         let Some(place) = self.operations.find(entry.op_context) else {
@@ -222,7 +224,10 @@ impl Port {
         };
         if let Fate::Peeked(answer) = &mut self.operations.pending[place].fate {
             let mut found = Envelope::default();
-            (found.len, found.tag, found.data, found.peer) = (entry.len, entry.tag, data, sender());
+            found.len = entry.len;
+            found.tag = entry.tag;
+            found.data = data;
+            found.peer = sender();
             *answer = Some(match failure {
                 None => Ok(Some(found)),
                 // To shm, a peek is a receive that has no room.
@@ -248,9 +253,10 @@ impl Port {
         };
         let truncated = failure.filter(|(code, _)| *code == Errno(FI_ETRUNC));
         if done.operation == Operation::Recv && (status.is_ok() || truncated.is_some()) {
-            (done.len, done.lost) =
-                (entry.len.min(done.memory.capacity()), truncated.map_or(0, |(_, lost)| lost));
-            (done.tag, done.data) = (if done.tagged { entry.tag } else { 0 }, data);
+            done.len = entry.len.min(done.memory.capacity());
+            done.lost = truncated.map_or(0, |(_, lost)| lost);
+            done.tag = if done.tagged { entry.tag } else { 0 };
+            done.data = data;
             done.peer = sender().or(done.peer);
         } else if status.is_err() {
             done.len = 0;

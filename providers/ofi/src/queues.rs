@@ -141,8 +141,10 @@ impl Counter for Handle<Count> {
     }
 
     fn set_errors(&self, value: u64) {
-        self.watched
-            .change(|count| (count.errors, count.errors_seen) = (value, count.errors_seen.min(value)));
+        self.watched.change(|count| {
+            count.errors = value;
+            count.errors_seen = count.errors_seen.min(value);
+        });
     }
 
     fn wait(&self, threshold: u64, timeout: Option<Duration>) -> Result<u64> {

@@ -29,7 +29,8 @@ impl Port {
 
     fn receipt(&self, memory: Memory, options: &RecvOptions, fate: Fate) -> Pending {
         let mut done = Completion::new(Operation::Recv, options.context, self.id, memory);
-        (done.len, done.tagged) = (done.memory.capacity(), options.tag.is_some() || options.claim.is_some());
+        done.len = done.memory.capacity();
+        done.tagged = options.tag.is_some() || options.claim.is_some();
         done.peer = options.peer.filter(|_| self.vector.is_some() && options.claim.is_none());
         Pending::new(done, Counted::RECV, fate)
     }
@@ -153,7 +154,8 @@ impl Port {
         match &mut answer {
             Ok(Some(found)) if action == Peek::Claim => {
                 let peek = &mut self.operations.pending[place];
-                (peek.fate, peek.completion.tag) = (Fate::Claimed, found.tag);
+                peek.fate = Fate::Claimed;
+                peek.completion.tag = found.tag;
                 found.claim = Some(name(place, peek));
             }
             _ => drop(self.operations.pending.remove(place)),

@@ -114,7 +114,8 @@ impl Port {
         fate: Fate,
     ) -> Pending {
         let mut done = Completion::new(operation, context, self.id, memory);
-        (done.len, done.peer) = (done.memory.len(), peer.filter(|_| self.vector.is_some()));
+        done.len = done.memory.len();
+        done.peer = peer.filter(|_| self.vector.is_some());
         let counted = match operation {
             Operation::Send => Counted::SEND,
             Operation::Read => Counted::READ,
@@ -163,8 +164,8 @@ impl Port {
     ) -> Result<(), Refused> {
         let (memory, injected, fate) = payload.open(options.silent);
         let mut pending = self.pending(Operation::Send, (options.context, options.peer), memory, fate);
-        (pending.completion.tagged, pending.completion.tag) =
-            (options.tag.is_some(), options.tag.unwrap_or(0));
+        pending.completion.tagged = options.tag.is_some();
+        pending.completion.tag = options.tag.unwrap_or(0);
         self.submit(pending, |port, place| {
             let mut flags = port.prepare(shared, place, (options.data, options.fence), injected)?;
             flags |= match options.level {
@@ -281,8 +282,8 @@ impl Port {
         let (fetches, len) = (result.is_some(), atomic.operands.len());
         let (memory, _, fate) = Payload::Lent(result.unwrap_or_default()).open(options.silent);
         let mut pending = self.pending(Operation::Atomic, (options.context, options.peer), memory, fate);
-        (pending.completion.len, pending.counted) =
-            (len, if fetches { Counted::READ } else { Counted::WRITE });
+        pending.completion.len = len;
+        pending.counted = if fetches { Counted::READ } else { Counted::WRITE };
         self.submit(pending, |port, place| {
             let addr = port.target(options.peer)?;
             atomic.check()?;

@@ -37,7 +37,8 @@ impl Side {
 fn editing_an_offer_does_not_lift_its_limits() {
     let offered = offer(on_loopback());
     let mut edited = offered.clone();
-    (edited.attributes.max_parts, edited.capabilities) = (1000, Capabilities::all());
+    edited.attributes.max_parts = 1000;
+    edited.capabilities = Capabilities::all();
     let side = Side::open(&edited);
     assert_eq!(side.domain.info().capabilities, offered.capabilities);
     let list: Memory = (0..1000).map(|_| vec![0_u8; 8]).collect();

@@ -118,7 +118,8 @@ impl ShmTransport {
 
     fn activate(&mut self, number: u32) {
         if let Some(link) = self.links.get_mut(number).filter(|link| link.rings.is_some() && !link.active) {
-            (link.active, link.used) = (true, true);
+            link.active = true;
+            link.used = true;
             self.active.push(number);
         }
     }
@@ -264,7 +265,8 @@ unsafe impl Transport for ShmTransport {
 
     fn path(&self, link: LinkId) -> Path {
         let mut path = Path::new("shm");
-        (path.eager_limit, path.lingers) = (Some(EAGER_LIMIT), true);
+        path.eager_limit = Some(EAGER_LIMIT);
+        path.lingers = true;
         path.local = self
             .links
             .get(link.0)

@@ -230,7 +230,8 @@ impl World {
 
     pub(crate) fn hand_over(&mut self, id: EndId, owner: Owner) {
         let end = self.end(id);
-        (end.owner, end.listed) = (owner, false);
+        end.owner = owner;
+        end.listed = false;
         self.report(id);
     }
 

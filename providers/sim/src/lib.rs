@@ -212,7 +212,8 @@ impl Provider for Host {
         profile.capabilities = Capabilities::LOCAL_COMM | Capabilities::REMOTE_COMM;
         profile.capabilities.set(Capabilities::ONE_SIDED, conditions.one_sided);
         profile.bad_access_breaks_link = conditions.one_sided;
-        (profile.device_atomics, profile.thresholds) = (conditions.one_sided, vec![conditions.queue]);
+        profile.device_atomics = conditions.one_sided;
+        profile.thresholds = vec![conditions.queue];
         let (Self { world, ip }, timeouts) = (self.clone(), Timeouts::read(&hints.settings)?);
         let open = move || SimTransport::open(&world, ip, timeouts);
         let mut info =

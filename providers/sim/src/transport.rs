@@ -218,7 +218,8 @@ unsafe impl Transport for SimTransport {
     fn path(&self, link: LinkId) -> Path {
         let mut path = Path::new("sim");
         path.local = self.on_link(link, |world, end| world.end(end).public_address());
-        (path.one_sided, path.lingers) = (self.issuer != 0, self.issuer == 0);
+        path.one_sided = self.issuer != 0;
+        path.lingers = self.issuer == 0;
         path
     }
 

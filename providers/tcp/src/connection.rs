@@ -301,7 +301,8 @@ mod tests {
         unsafe fn received_shared(&mut self, _: LinkId, ptr: *const u8, len: usize) {
             // SAFETY: the connection vouches for the range, which nobody else writes.
             self.place[self.filled..][..len].copy_from_slice(unsafe { std::slice::from_raw_parts(ptr, len) });
-            (self.filled, self.copied) = (self.filled + len, self.copied + len);
+            self.filled = self.filled + len;
+            self.copied = self.copied + len;
         }
 
         fn destination(&mut self, _: LinkId) -> Option<(*mut u8, usize)> {

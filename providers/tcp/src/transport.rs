@@ -171,7 +171,8 @@ impl TcpTransport {
 
     fn favour(&mut self, link: Option<LinkId>) {
         if self.hot != link && self.rejoin() {
-            (self.hot, self.idle_polls) = (link, 0);
+            self.hot = link;
+            self.idle_polls = 0;
         }
     }
 
@@ -277,7 +278,8 @@ impl TcpTransport {
 
     #[inline(never)]
     fn sweep(&mut self, sink: &mut impl Sink) {
-        (self.polls_to_sweep, self.swept_at) = (POLLS_PER_SWEEP, clock::coarse());
+        self.polls_to_sweep = POLLS_PER_SWEEP;
+        self.swept_at = clock::coarse();
         if let Some(connection) = self.hot.and_then(|hot| self.connections.get(hot.0)) {
             self.hot_sweeps = self.hot_sweeps.saturating_add(1);
             if self.hot_sweeps == SWEEPS_TO_LEAVE {
@@ -417,7 +419,8 @@ unsafe impl Transport for TcpTransport {
         if let Some(connection) =
             self.connections.get_mut(hot.0).filter(|connection| connection.full && !connection.has_failed())
         {
-            (connection.full, self.idle_polls) = (false, 0);
+            connection.full = false;
+            self.idle_polls = 0;
         }
         if self.idle_polls > PATIENCE {
             self.favour(None);

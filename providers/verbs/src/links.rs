@@ -150,7 +150,9 @@ impl Links {
     /// Both queue pairs are ready, so the link may send.
     pub(crate) fn establish(&mut self, id: LinkId, local: Option<SocketAddr>, peer_buffer: usize) {
         if let Some(link) = self.table.get_mut(id.0).filter(|link| link.state == State::Connecting) {
-            (link.state, link.local, link.outbox.peer_buffer) = (State::Established, local, peer_buffer);
+            link.state = State::Established;
+            link.local = local;
+            link.outbox.peer_buffer = peer_buffer;
             self.flush(id);
         }
     }

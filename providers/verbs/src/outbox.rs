@@ -232,7 +232,8 @@ impl Outbox {
             if self.buffers == 0 && !self.spare_in_use && self.spare.len() >= MAX_HEAD {
                 let work = Work::new(Verb::Send, self.spare.as_mut_ptr(), 0, None);
                 self.push(work);
-                (self.room, self.spare_in_use) = (self.spare.len().min(self.peer_buffer), true);
+                self.room = self.spare.len().min(self.peer_buffer);
+                self.spare_in_use = true;
                 return Ok(true);
             }
         }

@@ -340,7 +340,8 @@ unsafe impl Transport for VerbsTransport {
         if self.polls_left == 0 && !self.armed {
             self.schedule(clock::now());
         }
-        (self.armed, self.polls_left) = (true, 0);
+        self.armed = true;
+        self.polls_left = 0;
         self.links.as_mut().is_none_or(Links::arm)
     }
 

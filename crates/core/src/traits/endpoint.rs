@@ -24,7 +24,7 @@ pub trait Endpoint: Any + Send + Sync {
     /// The address that peers insert. A MSG endpoint has one once it connects or accepts.
     fn address(&self) -> Result<Address>;
 
-    /// Sends the contents of `memory`. In a burst, all but the first send may wait for the next progress.
+    /// Sends the contents of `memory`. Given a link, credit and room, it leaves within about 200 µs with no further call.
     fn send(&self, memory: Memory, options: &SendOptions) -> Result<(), Refused>;
 
     /// Sends a copy of `bytes`, with no completion unless it is lost.
@@ -45,8 +45,6 @@ pub trait Endpoint: Any + Send + Sync {
 
     /// Cancels the oldest unmatched receive with this context, or else an operation that has not started.
     /// Returns whether there was one. It completes as [`Cancelled`](crate::ErrorKind::Cancelled).
-    ///
-    /// The cost grows with the number of operations that are posted.
     fn cancel(&self, context: u64) -> bool;
 
     /// Reads `len` bytes of a peer's window into `memory`.

@@ -22,9 +22,14 @@ struct Side {
 
 impl Side {
     fn new(port: u16, bite: Option<usize>) -> Self {
-        let (mut domain, mut pipe) = (Domain::new(config(), [port as u8; 32]), Pipe { bite, ..Pipe::default() });
+        let (mut domain, mut pipe) =
+            (Domain::new(config(), [port as u8; 32]), Pipe { bite, ..Pipe::default() });
         let common = &mut domain.common;
-        let outlet = Outlet { endpoint: EndpointId::from_raw(1), queue: common.completions.open_queue(), counter: None };
+        let outlet = Outlet {
+            endpoint: EndpointId::from_raw(1),
+            queue: common.completions.open_queue(),
+            counter: None,
+        };
         let matcher = common.matchers.insert(Matcher::new(outlet, &common.config));
         let transmit = common.transmit_contexts.insert(TransmitContext::new(64, false));
         let vector = common.vectors.insert(Vector::default());
@@ -35,20 +40,24 @@ impl Side {
     }
 
     fn send(&mut self, bytes: Vec<u8>, options: SendOptions) {
-        let (key, options, memory) = (self.poster.endpoint.unwrap(), options.peer(self.peer), &mut bytes.into());
+        let (key, options, memory) =
+            (self.poster.endpoint.unwrap(), options.peer(self.peer), &mut bytes.into());
         if !self.domain.send_fast(&mut self.pipe, key, Contents::Lent(memory), &options) {
             self.domain.send(&mut self.pipe, key, Contents::Lent(memory), &options).unwrap();
         }
     }
 
     fn request(&mut self, request: Request<'_>, options: RmaOptions) {
-        self.domain.request(&mut self.pipe, self.poster.endpoint.unwrap(), request, &options.peer(self.peer)).unwrap();
+        self.domain
+            .request(&mut self.pipe, self.poster.endpoint.unwrap(), request, &options.peer(self.peer))
+            .unwrap();
     }
 
     fn tell(&mut self, other: &mut Self) {
         self.domain.progress(&mut self.pipe);
         for piece in std::mem::take(&mut self.pipe.flushed).chunks(self.pipe.bite.unwrap_or(usize::MAX)) {
-            let link = *other.pipe.link.get_or_insert_with(|| other.domain.incoming(ListenerId(1), address(9)));
+            let link =
+                *other.pipe.link.get_or_insert_with(|| other.domain.incoming(ListenerId(1), address(9)));
             other.domain.received(link, piece);
         }
     }
@@ -78,7 +87,8 @@ fn messages_writes_and_reads_arrive_whole_however_their_bytes_are_cut() {
             let [sent, received] = a.settle(&mut b);
             assert_eq!((sent[0].status, received[0].bytes()), (Ok(()), &bytes(len)[..]));
         }
-        let window = Window::new(vec![0; 200].into(), &WindowConfig::new(Access::READ | Access::WRITE), None).unwrap();
+        let window =
+            Window::new(vec![0; 200].into(), &WindowConfig::new(Access::READ | Access::WRITE), None).unwrap();
         let (_, window) = b.domain.common.windows.open(window, None, &mut b.domain.common.secrets).unwrap();
         a.request(Request::Write(Contents::Injected(&bytes(150))), RmaOptions::at(&window, 10));
         a.request(Request::Read(&mut vec![0; 150].into(), 150), RmaOptions::at(&window, 10));
@@ -98,6 +108,7 @@ fn what_waits_behind_a_fence_can_be_cancelled_and_the_rest_fails_in_order_with_t
     assert_eq!([1, 3, 3].map(|context| a.domain.cancel(a.poster, context)), [false, true, false]);
     a.domain.closed(a.pipe.link.unwrap(), Fault::new(ErrorKind::PeerLost, &"cut"));
     let [done, _] = a.settle(&mut b);
-    let ends = done.iter().map(|each| (each.context, each.status.unwrap_err().kind() == ErrorKind::Cancelled));
+    let ends =
+        done.iter().map(|each| (each.context, each.status.unwrap_err().kind() == ErrorKind::Cancelled));
     assert!(ends.eq([(3, true), (1, false), (2, false), (4, false)]));
 }

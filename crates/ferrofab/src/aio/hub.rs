@@ -50,7 +50,8 @@ impl Slot {
 
     fn refuse(&mut self, Refused { fault, memory, .. }: Refused) -> Option<Waker> {
         let mut completion = Completion::new(self.operation, 0, self.lane.0, memory);
-        (completion.status, completion.peer) = (Err(fault), self.lane.1.flatten());
+        completion.status = Err(fault);
+        completion.peer = self.lane.1.flatten();
         self.finish(completion)
     }
 }

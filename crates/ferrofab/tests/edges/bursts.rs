@@ -1,12 +1,12 @@
-//! Bursts of short sends, which a domain books all at once when one thread has its lock for good.
+//! Bursts of short sends, by a thread that has the domain's lock for good.
 
 use ferrofab::{Counted, ErrorKind, RecvOptions, SendOptions};
 
 use crate::node::{Node, hints, until};
 
-/// For each peer: many times the credit window.
+/// For each peer: many times the credit limit.
 const MESSAGES: u64 = 2000;
-/// Runs of sends to one peer, shorter and longer than the depth and the credit window.
+/// Runs of sends to one peer, shorter and longer than the depth and the credit limit.
 const RUNS: [usize; 5] = [1, 3, 20, 150, 7];
 
 fn message(peer: usize, number: u64) -> (Vec<u8>, Option<u64>) {

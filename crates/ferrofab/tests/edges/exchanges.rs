@@ -5,8 +5,8 @@ use ferrofab::{RecvOptions, SendOptions};
 use crate::node::{Node, hints};
 
 #[test]
-fn an_answer_carries_the_credit_whatever_part_of_the_window_a_message_takes() {
-    // A small window keeps every message within one write, on any socket buffer.
+fn an_answer_carries_the_credit_whatever_part_of_the_limit_a_message_takes() {
+    // A small limit keeps every message within one write, on any socket buffer.
     let nodes = [(); 2].map(|()| Node::open(&hints("tcp").set("credit_bytes", "2KiB")));
     let peers = [nodes[0].link(&nodes[1]), nodes[1].link(&nodes[0])];
     let writes = || nodes.each_ref().map(|node| node.domain.statistics().get("socket_writes").unwrap());
@@ -38,7 +38,7 @@ fn links_that_never_ran_out_of_credit_leave_some_for_one_that_does() {
         assert_eq!(receiver.next(from).bytes(), vec![7; size]);
         from.next(&receiver).status.unwrap();
     };
-    // Each fills its window once. Doubling them all would take more than the pool has.
+    // Each fills its limit once. Doubling them all would take more than the pool has.
     siblings.iter().for_each(|sibling| pass(sibling, 2048));
     pass(&sender, 4096);
     assert_eq!(sender.domain.statistics().get("rendezvous_sends"), Some(0));

@@ -1,4 +1,4 @@
-//! The edges of closing, fairness, dialling, receiving, exchanges and bursts, between domains of one process.
+//! The edges of closing, fairness, dialling, receiving, exchanges, bursts and logging, between domains of one process.
 
 mod bursts;
 mod closing;
@@ -6,5 +6,7 @@ mod connecting;
 mod dialling;
 mod exchanges;
 mod fairness;
+mod leaving;
+mod logging;
 mod node;
 mod receiving;

@@ -114,7 +114,8 @@ impl Arena {
 
     /// Starts again at the front. No record is unread.
     pub(super) fn rewind(&mut self) {
-        (self.head, self.carried) = (0, 0);
+        self.head = 0;
+        self.carried = 0;
     }
 
     #[cold]

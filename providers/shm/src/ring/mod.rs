@@ -332,7 +332,8 @@ impl Writer {
         // Pairs with the acquire in `Reader::read`.
         cell.stamp.store(Stamp::new(self.produced, len, offset).0, sync::release());
         self.produced = self.produced.wrapping_add(1);
-        (self.blocked, self.last_len) = (false, len);
+        self.blocked = false;
+        self.last_len = len;
     }
 
     /// Looks at the reader's count. Returns whether it has moved; if not, the writer is blocked.
@@ -360,7 +361,8 @@ impl Writer {
         if reuses && receipt == self.produced && self.batch.left == 0 {
             self.arena.reclaim(self.consumed, receipt.wrapping_sub(self.consumed));
             self.arena.rewind();
-            (self.consumed, self.blocked) = (receipt, false);
+            self.consumed = receipt;
+            self.blocked = false;
         }
     }
 

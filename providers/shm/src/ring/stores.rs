@@ -80,14 +80,16 @@ impl Stores {
 
     fn judge(&mut self, cached: u64, streamed: u64) {
         if cached / MARGIN <= streamed {
-            (self.wins, self.wait) = (0, (self.wait + 1).clamp(*WAITS.start(), *WAITS.end()));
+            self.wins = 0;
+            self.wait = (self.wait + 1).clamp(*WAITS.start(), *WAITS.end());
             self.left = self.wait;
         } else if self.wins + 1 == WINS {
             let spell =
                 if self.wait < SETTLED { 2 * self.spell } else { 0 }.clamp(*SPELLS.start(), *SPELLS.end());
             *self = Self { streaming: true, left: spell, spell, ..Self::default() };
         } else {
-            (self.wins, self.left) = (self.wins + 1, *WAITS.start());
+            self.wins = self.wins + 1;
+            self.left = *WAITS.start();
         }
     }
 }

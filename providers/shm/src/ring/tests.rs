@@ -55,7 +55,9 @@ proptest! {
 fn the_counts_wrap_round() {
     let (_mapped, mut writer, mut reader) = ring();
     let near_end = 0_u32.wrapping_sub(CELLS);
-    (writer.produced, writer.consumed, reader.consumed) = (near_end, near_end, near_end);
+    writer.produced = near_end;
+    writer.consumed = near_end;
+    reader.consumed = near_end;
     writer.place.shared().consumed.0.store(near_end, Ordering::Relaxed);
     for cell in &writer.place.shared().cells {
         cell.stamp.store(Stamp::new(near_end - 1, 0, None).0, Ordering::Relaxed);

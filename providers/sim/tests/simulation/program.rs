@@ -110,8 +110,8 @@ impl Run {
         };
         let shared = program.receive.clone().filter(|_| shares);
         let context = shared.as_ref().map_or(self.contexts, |(_, number)| *number);
-        (config.shared_transmit, config.shared_receive) =
-            (program.transmit.clone(), shared.map(|(shared, _)| shared));
+        config.shared_transmit = program.transmit.clone();
+        config.shared_receive = shared.map(|(shared, _)| shared);
         let endpoint = program.domain.endpoint(&config).unwrap();
         program.lives.insert(endpoint.id(), life);
         program.endpoints.insert(life, Arc::clone(&endpoint));
@@ -183,7 +183,8 @@ impl Run {
             let excused = life.ended || self.ledger.is_cut_off(index, life.partner.unwrap());
             assert!(connects || excused, "{life:?} ended with no fault: {fault:?}");
             let life = &mut self.ledger.lives[index];
-            (life.connected, life.disconnected) = (life.connected || connects, !connects);
+            life.connected = life.connected || connects;
+            life.disconnected = !connects;
         }
     }
 

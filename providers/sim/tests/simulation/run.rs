@@ -62,8 +62,8 @@ impl Run {
         let mut pick = |choices: &[usize]| choices[rng.usize(..choices.len())];
         let mut conditions = Conditions::default();
         conditions.max_delay = Duration::from_micros(pick(&[1, 50, 2000]) as u64);
-        (conditions.queue, conditions.hold_back) =
-            (pick(&[64, 300, 4096, 1 << 16]), pick(&[0, 100, 1 << 14]));
+        conditions.queue = pick(&[64, 300, 4096, 1 << 16]);
+        conditions.hold_back = pick(&[0, 100, 1 << 14]);
         if pick(&[0, 1]) == 1 {
             // SAFETY: one thread drives the network, and only windows' descriptors are used.
             conditions = unsafe { conditions.with_devices() };

@@ -87,7 +87,8 @@ impl Run {
         let (endpoint, bytes) = (self.endpoint(life), payload(id, len));
         let mut options = SendOptions::to(self.peer(host, to)).context(id as u64).data(id as u64);
         options.tag = (!self.one_in(4)).then(|| self.rng.u64(..TAGS));
-        (options.more, options.fence) = (self.one_in(8), self.one_in(24));
+        options.more = self.one_in(8);
+        options.fence = self.one_in(24);
         let memory = (len > 4096 || !self.one_in(4)).then(|| self.source(host, bytes));
         if let Some(memory) = &memory {
             options.silent = memory.is_disposable() && self.one_in(3);
@@ -207,7 +208,9 @@ impl Run {
         let Some(window) = self.programs[to.host()].as_ref().map(|program| program.window) else { return };
         let (endpoint, len, offset) = (self.endpoint(life), self.size(), self.windows[window].used);
         let mut options = RmaOptions::at(&self.windows[window].descriptor, 0).context(id as u64);
-        (options.peer, options.more, options.fence) = (self.peer(host, to), self.one_in(8), self.one_in(16));
+        options.peer = self.peer(host, to);
+        options.more = self.one_in(8);
+        options.fence = self.one_in(16);
         let fence = options.fence;
         let op = |kind, len| Op { fence, ..Op::new(kind, life, Some(to), len) };
         match self.rng.u8(..8) {
@@ -215,7 +218,8 @@ impl Run {
                 let bytes = payload(id, len);
                 let memory = (len > 4096 || !self.one_in(4)).then(|| self.source(host, bytes));
                 let (injects, announces) = (memory.is_none(), self.rng.bool());
-                (options.offset, options.data) = (offset as u64, announces.then_some(id as u64));
+                options.offset = offset as u64;
+                options.data = announces.then_some(id as u64);
                 self.windows[window].used += len;
                 let kind = Kind::Write { window, offset, announces, announced: false };
                 self.post(Op { silent: injects, ..op(kind, len) }, memory, |memory| match injects {

@@ -103,15 +103,19 @@ pub(crate) struct Route {
 impl Route {
     pub(crate) fn transition(&self, stage: Stage) -> Transition {
         let Transition(mut attributes, state) = Transition::to(stage as _);
-        (attributes.port_num, attributes.path_mtu) = (self.port, self.mtu.into());
-        (attributes.sq_psn, attributes.rq_psn) = (self.first_packet, self.peer_first_packet);
+        attributes.port_num = self.port;
+        attributes.path_mtu = self.mtu.into();
+        attributes.sq_psn = self.first_packet;
+        attributes.rq_psn = self.peer_first_packet;
         attributes.dest_qp_num = self.peer_queue_pair;
         let path = &mut attributes.ah_attr;
-        (path.port_num, path.dlid, path.is_global) =
-            (self.port, self.peer_lid, self.peer_gid.is_some().into());
+        path.port_num = self.port;
+        path.dlid = self.peer_lid;
+        path.is_global = self.peer_gid.is_some().into();
         path.grh.dgid.raw = self.peer_gid.unwrap_or_default();
-        (path.grh.sgid_index, path.grh.traffic_class, path.grh.hop_limit) =
-            (self.gid_index, self.traffic_class, 64);
+        path.grh.sgid_index = self.gid_index;
+        path.grh.traffic_class = self.traffic_class;
+        path.grh.hop_limit = 64;
         let mask = match stage {
             Stage::Initialised => Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_ACCESS_FLAGS,
             Stage::Receiving => {
@@ -207,9 +211,12 @@ impl QueuePair {
             let mut transition = path(stage)?;
             let attributes = &mut transition.0;
             attributes.qp_access_flags = 0;
-            (attributes.max_rd_atomic, attributes.max_dest_rd_atomic) = (reads, reads);
-            (attributes.timeout, attributes.retry_cnt) = (retries.ack_timeout, retries.count);
-            (attributes.min_rnr_timer, attributes.rnr_retry) = (retries.rnr_delay, RNR_FOR_EVER);
+            attributes.max_rd_atomic = reads;
+            attributes.max_dest_rd_atomic = reads;
+            attributes.timeout = retries.ack_timeout;
+            attributes.retry_cnt = retries.count;
+            attributes.min_rnr_timer = retries.rnr_delay;
+            attributes.rnr_retry = RNR_FOR_EVER;
             self.modify(transition).inspect(|()| self.running.set(true))
         })
     }

@@ -63,16 +63,18 @@ fn window(a: &Side, b: &Side, count: usize, len: usize) {
 }
 
 #[test]
-fn a_window_of_64_small_sends_takes_at_most_8_doorbells_and_8_signalled_completions() {
+fn each_send_rings_a_doorbell_at_once_unless_more_follow() {
     let (a, b) = (Side::new(&hints()), Side::new(&hints()));
     window(&a, &b, 1, 8);
-    let counts = || ["doorbells", "signalled_completions"].map(|name| a.count(name));
-    let before = counts();
-    window(&a, &b, 64, 8);
-    // The answer comes after the window's completions.
-    window(&b, &a, 1, 8);
-    for (before, after) in before.into_iter().zip(counts()) {
-        assert!((1..=8).contains(&(after - before)), "{before} became {after}");
+    let options = SendOptions::to(a.meet(&b));
+    for (options, doorbells) in [(options.more(), 0), (options, 8)] {
+        let before = a.count("doorbells");
+        (0..8).for_each(|_| a.endpoint.send(pattern(8).into(), &options).unwrap());
+        assert_eq!(a.count("doorbells") - before, doorbells);
+    }
+    for _ in 0..16 {
+        b.endpoint.recv(Vec::with_capacity(8).into(), &RecvOptions::new()).unwrap();
+        assert!(b.next(&[&a]).bytes() == pattern(8));
     }
 }
 

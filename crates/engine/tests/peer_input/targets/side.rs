@@ -36,7 +36,9 @@ impl Side {
     pub fn open(mode: u8, dials: bool, key: &str) -> Self {
         let name = |dials: bool| Address::opaque(if dials { b"dialler" } else { b"listener" }).unwrap();
         let mut wire = Wire::default();
-        (wire.room, wire.one_sided, wire.secret) = (usize::MAX, mode & 2 != 0, dials.into());
+        wire.room = usize::MAX;
+        wire.one_sided = mode & 2 != 0;
+        wire.secret = dials.into();
         let (wire, mut settings) = (Arc::new(Mutex::new(wire)), Settings::default());
         settings.set("job_key", key);
         settings.set("eager_limit", EAGER_LIMIT);

@@ -103,7 +103,9 @@ unsafe impl Transport for Tap {
 
     fn path(&self, _: LinkId) -> Path {
         let mut path = Path::new("tap");
-        (path.one_sided, path.lingers, path.chunk) = (self.wire().one_sided, true, 64);
+        path.one_sided = self.wire().one_sided;
+        path.lingers = true;
+        path.chunk = 64;
         path
     }
 
