@@ -47,6 +47,15 @@ pub struct Flags {
     /// Remove each source once its copy is verified, synced and in place
     #[arg(long)]
     pub remove_source: bool,
+    // Version 1 of the protocol has no room for the rest, which travel in `wire::Extension`.
+    /// Copy the symbolic links inside a folder as links
+    #[arg(short, long)]
+    #[serde(skip)]
+    pub links: bool,
+    /// Skip a file whose copy has the same size, time and permissions. --remove-source skips nothing
+    #[arg(long)]
+    #[serde(skip)]
+    pub skip_unchanged: bool,
 }
 
 #[derive(clap::Args)]

@@ -3,12 +3,15 @@
 
 mod args;
 mod client;
+mod connection;
+mod contents;
+mod descriptors;
 mod place;
 mod receive;
 mod report;
 mod send;
 mod server;
-mod staging;
+mod status;
 mod wire;
 
 use std::process::ExitCode;
@@ -16,6 +19,7 @@ use std::process::ExitCode;
 use args::Job;
 
 fn main() -> ExitCode {
+    descriptors::raise_limit();
     let outcome = match args::parse() {
         Job::Serve(serve) => server::run(&serve).map(|()| true),
         Job::Copy(copy) => client::run(&copy),

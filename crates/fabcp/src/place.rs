@@ -9,10 +9,11 @@ use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path};
+use std::time::UNIX_EPOCH;
 
 use anyhow::{Context, Result, bail, ensure};
 use cap_std::fs::{Dir, OpenOptions, OpenOptionsExt};
-use rustix::fs::{AtFlags, FileType, Mode, OFlags};
+use rustix::fs::{Mode, OFlags};
 use twox_hash::XxHash3_64;
 
 /// Without this, opening a pipe would wait for its other end.
@@ -39,10 +40,20 @@ pub fn last_name(path: &Path) -> Option<&OsStr> {
 }
 
 /// Where the top of a copy goes.
-pub struct Target {
-    pub folder: File,
-    /// The name that it takes there, in place of its own.
-    pub name: Option<OsString>,
+pub enum Target {
+    /// Into a folder, under its own name.
+    Into {
+        folder: File,
+        /// Where that folder is, if an interrupted run of the same command could have made it.
+        seat: Option<Seat>,
+    },
+    As(Seat),
+}
+
+/// A name in an open folder.
+pub struct Seat {
+    pub parent: File,
+    pub name: OsString,
 }
 
 impl Base {
@@ -99,14 +110,19 @@ impl Base {
         self.check(path)?;
         let name = last_name(path).filter(|_| !many && !path.as_os_str().as_bytes().ends_with(b"/"));
         match (self.folder(path), name.zip(path.parent())) {
-            (Ok(folder), _) => Ok(Target { folder, name: None }),
+            (Ok(folder), named) => {
+                let seat = named.and_then(|(name, parent)| {
+                    Some(Seat { parent: self.folder(parent).ok()?, name: name.into() })
+                });
+                Ok(Target::Into { folder, seat })
+            }
             (Err(error), _) if !matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
                 Err(error).with_context(|| format!("cannot open {path:?}"))
             }
             (_, Some((name, parent))) => {
-                Ok(Target { folder: self.make_folder(parent, parents)?, name: Some(name.into()) })
+                Ok(Target::As(Seat { parent: self.make_folder(parent, parents)?, name: name.into() }))
             }
-            (_, None) => Ok(Target { folder: self.make_folder(path, parents)?, name: None }),
+            (_, None) => Ok(Target::Into { folder: self.make_folder(path, parents)?, seat: None }),
         }
     }
 }
@@ -132,27 +148,32 @@ pub fn lineage(folder: &File) -> Vec<u64> {
     numbers
 }
 
-impl Target {
-    /// Fails if the folder with the lineage `source`, copied here as `name`, would be written while it is read.
-    pub fn check_apart(&self, name: &OsStr, source: &[u64]) -> Result<()> {
-        let own = lineage(&self.folder);
-        let existing = if name.is_empty() { None } else { open_folder_in(&self.folder, name) };
-        let copy =
-            if name.is_empty() { own.clone() } else { existing.as_ref().map(lineage).unwrap_or_default() };
-        let within =
-            |inner: &[u64], outer: &[u64]| outer.first().is_some_and(|folder| inner.contains(folder));
-        ensure!(!within(&own, source) && !within(source, &copy), "the source and its copy would overlap");
-        Ok(())
-    }
+/// A number for a folder that outlasts a reboot, and is the same on every host that mounts it.
+pub fn identity(folder: &File) -> io::Result<u64> {
+    let metadata = folder.metadata()?;
+    // The number of an inode is soon used again, so its birth counts too, where that is recorded.
+    let born = metadata.created().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
+    let born = born.unwrap_or_default().as_nanos();
+    Ok(XxHash3_64::oneshot(&[&metadata.ino().to_le_bytes()[..], &born.to_le_bytes()].concat()))
 }
 
-fn open_folder_in(folder: &File, name: &OsStr) -> Option<File> {
+/// Fails if the folder with the lineage `source`, copied into `parent` as `name`, would be written while it is read.
+pub fn check_apart(parent: &File, name: &OsStr, source: &[u64]) -> Result<()> {
+    let own = lineage(parent);
+    let copy = if name.is_empty() {
+        own.clone()
+    } else {
+        open_folder_in(parent, name).as_ref().map(lineage).unwrap_or_default()
+    };
+    let within = |inner: &[u64], outer: &[u64]| outer.first().is_some_and(|folder| inner.contains(folder));
+    ensure!(!within(&own, source) && !within(source, &copy), "the source and its copy would overlap");
+    Ok(())
+}
+
+/// Opens it only to tell which it is, which needs no permission.
+pub fn open_folder_in(folder: &File, name: &OsStr) -> Option<File> {
     let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
     rustix::fs::openat(folder, name, flags, Mode::empty()).ok().map(File::from)
-}
-
-pub fn kind_in(folder: &File, name: &OsStr) -> io::Result<FileType> {
-    Ok(FileType::from_raw_mode(rustix::fs::statat(folder, name, AtFlags::SYMLINK_NOFOLLOW)?.st_mode))
 }
 
 /// Some file systems cannot sync a folder, and have nothing more to offer.

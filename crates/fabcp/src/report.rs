@@ -1,8 +1,8 @@
-//! What a person sees: troubles, and on a terminal a progress bar.
+//! What a person sees: troubles, a count of the files, and on a terminal a progress bar.
 
-use std::fmt::Display;
+use std::fmt::{self, Display};
 use std::io::Write;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use indicatif::{ProgressBar, ProgressStyle};
 
@@ -12,9 +12,43 @@ fn inert(text: impl Display) -> String {
     text.to_string().chars().take(8192).map(escape).collect()
 }
 
+/// What went wrong with `path`. A very long path loses its middle, so that the cause is kept.
+pub fn describe(path: &Path, error: &anyhow::Error) -> String {
+    const HALF: usize = 1000;
+    let text: Vec<char> = format!("{path:?}: {error:#}").chars().collect();
+    if text.len() <= 2 * HALF {
+        return text.iter().collect();
+    }
+    text[..HALF].iter().chain(&['…']).chain(&text[text.len() - HALF..]).collect()
+}
+
 pub fn say(text: impl Display) {
     // There is nowhere else to say that this failed.
     let _ = std::io::stderr().write_all(format!("fabcp: {}\n", inert(text)).as_bytes());
+}
+
+/// Counts files and links. Anything else that the sender left out counts as one file.
+#[derive(Default)]
+pub struct Tally {
+    pub found: u64,
+    pub copied: u64,
+    pub unchanged: u64,
+    /// Whether the sender may have had more than were found.
+    pub partial: bool,
+}
+
+impl Display for Tally {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {} copied, ", self.copied, if self.copied == 1 { "file" } else { "files" })?;
+        if self.unchanged > 0 {
+            write!(f, "{} unchanged, ", self.unchanged)?;
+        }
+        match self.found.saturating_sub(self.copied + self.unchanged) {
+            0 if self.partial => write!(f, "an unknown number not copied"),
+            rest if self.partial => write!(f, "at least {rest} not copied"),
+            rest => write!(f, "{rest} not copied"),
+        }
+    }
 }
 
 pub struct Report {
@@ -23,6 +57,9 @@ pub struct Report {
     prefix: String,
     /// How many things were not copied or not removed.
     pub troubles: u64,
+    /// Whether the copy ended before it had tried every file.
+    pub stopped: bool,
+    pub tally: Tally,
 }
 
 impl Report {
@@ -30,31 +67,40 @@ impl Report {
     pub fn with_bar() -> Self {
         let template = "{wide_msg} [{bar:24}] {bytes:>10} of {total_bytes:<10} {bytes_per_sec:>12} {eta:>4}";
         let style = ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar());
-        Self {
-            bar: ProgressBar::new(0).with_style(style.progress_chars("=> ")),
-            prefix: String::new(),
-            troubles: 0,
-        }
+        Self::new(ProgressBar::new(0).with_style(style.progress_chars("=> ")), String::new())
     }
 
     pub fn for_client(address: impl Display) -> Self {
-        Self { bar: ProgressBar::hidden(), prefix: format!("{address}: "), troubles: 0 }
+        Self::new(ProgressBar::hidden(), format!("{address}: "))
     }
 
-    pub fn begin(&self, path: &Path, size: u64) {
+    fn new(bar: ProgressBar, prefix: String) -> Self {
+        Self { bar, prefix, troubles: 0, stopped: false, tally: Tally::default() }
+    }
+
+    pub fn begin(&self, path: impl FnOnce() -> PathBuf, size: u64) {
         if !self.bar.is_hidden() {
             self.bar.set_length(self.bar.position().saturating_add(size));
-            self.bar.set_message(inert(path.display()));
+            self.bar.set_message(inert(path().display()));
         }
     }
 
-    pub fn advance(&self, bytes: usize) {
-        self.bar.inc(bytes as u64);
+    pub fn advance(&self, bytes: u64) {
+        self.bar.inc(bytes);
+    }
+
+    pub fn note(&self, text: impl Display) {
+        self.bar.suspend(|| say(format_args!("{}{text}", self.prefix)));
     }
 
     pub fn trouble(&mut self, text: impl Display) {
         self.troubles += 1;
-        self.bar.suspend(|| say(format_args!("{}{text}", self.prefix)));
+        self.note(text);
+    }
+
+    pub fn stop(&mut self, why: impl Display) {
+        self.stopped = true;
+        self.trouble(why);
     }
 }
 

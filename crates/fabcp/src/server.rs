@@ -11,14 +11,15 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use cap_std::fs::Dir;
 use ferrofab::Address;
-use ferrofab_services::stream::{Listener, Stream};
+use ferrofab_services::stream::Listener;
 
 use crate::args::Serve;
+use crate::connection::Connection;
 use crate::place::Base;
-use crate::receive::Receiver;
+use crate::receive::{self, Tree};
 use crate::report::{Report, say};
-use crate::send::Sender;
-use crate::wire::{self, GREETING, Reply, Request};
+use crate::send::{self, Walk};
+use crate::wire::{Extension, GREETING, Reply, Request, VERSION};
 
 /// How long a client may hold a place without saying what it wants.
 const SILENCE: Duration = Duration::from_secs(30);
@@ -41,29 +42,52 @@ fn check_exposure(serve: &Serve, address: &str) -> Result<()> {
     Ok(())
 }
 
-fn refuse(stream: &mut Stream, why: String) -> Result<()> {
-    wire::send(stream, &Reply::Err(why.clone()))?;
+fn refuse(connection: &mut Connection, why: String) -> Result<()> {
+    connection.send(&Reply::Err(why.clone()))?;
+    connection.flush()?;
     bail!(why)
 }
 
-fn attend(stream: &mut Stream, root: &Base, report: &mut Report) -> Result<()> {
-    let mut greeting = [0; GREETING.len()];
-    stream.set_read_timeout(Some(SILENCE));
-    stream.read_exact(&mut greeting).context("no request came")?;
-    if greeting != GREETING {
-        return refuse(stream, "this server speaks only version 1 of fabcp's protocol".into());
+fn agree(connection: &mut Connection) -> Result<()> {
+    match connection.version {
+        1 => connection.send(&Reply::Ok(())),
+        version => connection.send(&(Reply::Ok(()), version)),
     }
-    let request = wire::receive(stream)?;
-    stream.set_read_timeout(Some(STALL));
-    stream.set_write_timeout(Some(STALL));
+}
+
+/// Reads the request, and settles on a version.
+fn request(connection: &mut Connection) -> Result<Request> {
+    let (mut request, extension) = connection.receive_extended::<Request, Extension>()?;
+    if let Some(extension) = extension.filter(|it| it.version > 1) {
+        let (Request::Push { flags, .. } | Request::Pull { flags, .. }) = &mut request;
+        flags.links = extension.links;
+        flags.skip_unchanged = extension.skip_unchanged;
+        connection.version = extension.version.min(VERSION);
+    }
+    Ok(request)
+}
+
+fn attend(connection: &mut Connection, root: &Base, report: &mut Report) -> Result<()> {
+    let mut greeting = [0; GREETING.len()];
+    connection.stream.set_read_timeout(Some(SILENCE));
+    connection.stream.read_exact(&mut greeting).context("no request came")?;
+    if greeting != GREETING {
+        return refuse(
+            connection,
+            format!("this server speaks only versions 1 to {VERSION} of fabcp's protocol"),
+        );
+    }
+    let request = request(connection)?;
+    connection.stream.set_read_timeout(Some(STALL));
+    connection.stream.set_write_timeout(Some(STALL));
     match request {
         Request::Push { destination, many, flags } => {
             let path = Path::new(OsStr::from_bytes(&destination));
-            match root.target(path, many, flags.parents) {
-                Err(error) => refuse(stream, format!("{error:#}")),
-                Ok(target) => {
-                    wire::send(stream, &Reply::Ok(()))?;
-                    Receiver { stream, report }.run(&target, path, |_| true)
+            match root.target(path, many, flags.parents).and_then(|to| Tree::new(to, path, None, flags)) {
+                Err(error) => refuse(connection, format!("{error:#}")),
+                Ok(tree) => {
+                    agree(connection)?;
+                    receive::run(connection, tree, report)
                 }
             }
         }
@@ -71,12 +95,12 @@ fn attend(stream: &mut Stream, root: &Base, report: &mut Report) -> Result<()> {
             let paths = sources.split(|byte| *byte == 0).map(|path| PathBuf::from(OsStr::from_bytes(path)));
             if paths.clone().nth(MOST_SOURCES).is_some() {
                 return refuse(
-                    stream,
+                    connection,
                     format!("more than {MOST_SOURCES} sources were named; -r copies a whole folder"),
                 );
             }
-            wire::send(stream, &Reply::Ok(()))?;
-            Sender { stream, report, flags }.run(root, &paths.collect::<Vec<_>>())
+            agree(connection)?;
+            send::run(connection, &mut Walk::new(root, &paths.collect::<Vec<_>>(), flags), report)
         }
     }
 }
@@ -85,8 +109,8 @@ fn attend(stream: &mut Stream, root: &Base, report: &mut Report) -> Result<()> {
 fn work(listener: &Mutex<Listener>, root: &Base) {
     while let Ok(accepted) = listener.lock().map(|mut listener| listener.accept()) {
         match accepted.and_then(|stream| Ok((Report::for_client(stream.peer_address()?), stream))) {
-            Ok((mut report, mut stream)) => {
-                attend(&mut stream, root, &mut report)
+            Ok((mut report, stream)) => {
+                attend(&mut Connection::new(stream), root, &mut report)
                     .unwrap_or_else(|error| report.trouble(format_args!("{error:#}")));
             }
             Err(error) => {

@@ -1,23 +1,33 @@
-//! The protocol, version 1, on a stream.
+//! The protocol's messages. Each is in postcard's encoding, after a length of 32 bits.
 //!
-//! The client sends [`GREETING`] and a [`Request`], which gets a [`Reply`]. The side with the sources then sends
-//! [`Step`]s until `Done`. A file's bytes are chunks, each after its length, and an empty chunk ends them. Every
-//! length has 32 bits, and the messages are in postcard's encoding, each after its length.
+//! The client sends [`GREETING`] and a [`Request`], which gets a [`Reply`]. A client that knows version 2 puts an
+//! [`Extension`] in the request's message, where a server of version 1 does not look. A server that reads one
+//! puts the version to use in the reply's message. The side with the sources then sends [`Step`]s until `Done`.
+//!
+//! In version 1, `Folder`, `Leave`, `File` and `Checksum` each wait for a [`Reply`].
+//!
+//! Version 2 goes in rounds. The sides take turns, so they never both wait to write:
+//!
+//! 1. The sender offers entries with `Top`, `Folder`, `Leave`, `Offer` and `Link`, and ends with `Ask`.
+//! 2. The receiver sends [`Answer`]s: a verdict on each offer, the outcomes that it has by now, and `End`.
+//! 3. For each file that was accepted, the sender sends `File`, the [contents](crate::contents) and `Checksum`.
+//!    `Trouble` or `Cancel`, in place of the first or the last, gives the file up.
+//!
+//! Each `Checksum`, and each `Link` and `Leave` that was accepted, has one outcome, in the order of the offers.
 
-use std::io::{Read, Write};
-
-use anyhow::{Context, Result, ensure};
-use ferrofab_services::stream::Stream;
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::args::Flags;
 
 pub const GREETING: [u8; 5] = *b"FFCP\x01";
-/// Room for as many sources as a command line holds.
-const LONGEST_MESSAGE: usize = 4 << 20;
-/// Each level costs both sides a descriptor and a stack frame.
+/// The latest version.
+pub const VERSION: u8 = 2;
+/// Each level costs both sides a descriptor.
 pub const DEEPEST: usize = 200;
+/// The most offers in a round.
+pub const ROUND: usize = 512;
+/// The most folders among them, since the receiver keeps each open.
+pub const ROUND_FOLDERS: usize = 32;
 
 #[derive(Serialize, Deserialize)]
 pub enum Request {
@@ -33,6 +43,15 @@ pub enum Request {
     },
 }
 
+/// A later version may add to its end.
+#[derive(Serialize, Deserialize)]
+pub struct Extension {
+    /// The latest that the client knows.
+    pub version: u8,
+    pub links: bool,
+    pub skip_unchanged: bool,
+}
+
 /// Why not, if not.
 pub type Reply = Result<(), String>;
 
@@ -45,40 +64,65 @@ pub struct Entry {
     pub modified: (i64, u32),
 }
 
-/// The first four each get a [`Reply`].
 #[derive(Serialize, Deserialize)]
 pub enum Step {
-    /// If it is accepted, its contents follow, and then `Leave`. A source that was named has its
-    /// [`lineage`](crate::place::lineage).
+    /// What is in it follows, and then `Leave`; in version 1, only if it is accepted. There, a source that was
+    /// named has its [`lineage`](crate::place::lineage).
     Folder(Entry, Vec<u64>),
     Leave,
-    /// With its size. If it is accepted, its bytes follow, and then `Checksum`, or `Trouble` to abandon it.
+    /// With its size. Its contents follow; in version 1, only if it is accepted.
     File(Entry, u64),
-    /// XXH3-128 of the bytes. The reply comes once the file is synced and in place.
+    /// XXH3-128 of the contents.
     Checksum(u128),
-    /// Why the sender left something out.
+    /// What went wrong at the sender.
     Trouble(String),
+    /// In version 2, it is answered by `End`.
     Done,
+
+    // Version 2 adds the rest.
+    /// A folder that was named as a source.
+    Top(Entry, Origin),
+    /// A file, with its size.
+    Offer(Entry, u64),
+    /// A symbolic link, with its target.
+    Link(Entry, Vec<u8>),
+    /// Why something is not offered.
+    LeftOut(String),
+    /// Something that the user should know, and that is no failure.
+    Note(String),
+    /// With `wait`, the answers include the outcomes of all earlier rounds.
+    Ask {
+        wait: bool,
+    },
+    /// Gives a file up because of `Stop`.
+    Cancel,
 }
 
-pub fn send(stream: &mut Stream, message: &impl Serialize) -> Result<()> {
-    let body = postcard::to_stdvec(message)?;
-    ensure!(body.len() <= LONGEST_MESSAGE, "the paths are longer than {LONGEST_MESSAGE} bytes together");
-    stream.write_all(&[&(body.len() as u32).to_le_bytes()[..], &body].concat()).context(LOST)
+/// Which folder a source is.
+#[derive(Serialize, Deserialize)]
+pub struct Origin {
+    /// See [`lineage`](crate::place::lineage).
+    pub lineage: Vec<u64>,
+    /// See [`identity`](crate::place::identity).
+    pub identity: u64,
 }
 
-pub const LOST: &str = "the connection was lost";
-
-pub fn length(stream: &mut Stream) -> Result<usize> {
-    let mut bytes = [0; 4];
-    stream.read_exact(&mut bytes).context(LOST)?;
-    Ok(u32::from_le_bytes(bytes) as usize)
+#[derive(Serialize, Deserialize)]
+pub enum Answer {
+    Verdict(Verdict),
+    /// `Accepted` means that it is whole, named and durable.
+    Outcome(Verdict),
+    /// Why the receiver takes nothing more. It alone may come out of turn, and only once. The offers go on, so
+    /// that both sides can count what was not copied.
+    Stop(String),
+    End,
 }
 
-pub fn receive<T: DeserializeOwned>(stream: &mut Stream) -> Result<T> {
-    let len = length(stream)?;
-    ensure!(len <= LONGEST_MESSAGE, "the peer sent a message of {len} bytes");
-    let mut body = vec![0; len];
-    stream.read_exact(&mut body).context(LOST)?;
-    postcard::from_bytes(&body).context("the peer sent a malformed message")
+#[derive(Serialize, Deserialize, PartialEq)]
+pub enum Verdict {
+    Accepted,
+    Unchanged,
+    Refused(String),
+    /// Refused for a reason that was given already: with its folder, or in `Stop`.
+    Omitted,
 }

@@ -5,10 +5,7 @@ use std::io::{Read, Write};
 use std::os::unix::fs::symlink;
 use std::process::Command;
 
-use ferrofab::Hints;
-use ferrofab_services::stream::Stream;
-
-use crate::site::{FABCP, KEY, names, sites, write};
+use crate::site::{FABCP, names, sites, write};
 
 #[test]
 fn nothing_outside_the_root_is_read_or_written() {
@@ -35,13 +32,38 @@ fn nothing_outside_the_root_is_read_or_written() {
     }
 }
 
+#[test]
+fn a_copied_link_leads_no_later_write_out_of_the_root() {
+    for site in sites() {
+        let outside = site.root.with_file_name("outside");
+        write(outside.join("secret"), "secret");
+        fs::create_dir(site.here.join("tree")).unwrap();
+        symlink(&outside, site.here.join("tree/absolute")).unwrap();
+        symlink("../../outside", site.here.join("tree/relative")).unwrap();
+        site.copy("-r --links tree @");
+        assert!(site.root.join("tree/relative/secret").exists());
+        for door in ["absolute", "relative"] {
+            write(site.here.join(format!("later/tree/{door}/secret")), "mine");
+            write(site.here.join(format!("file/tree/{door}")), "mine");
+            for path in [door.into(), format!("{door}/secret"), format!("{door}/new/deeper/")] {
+                site.refuse(&format!("-r --parents later @tree/{path}"), "outside of the filesystem");
+            }
+        }
+        site.refuse("-r --links later/tree @", "a file or a link is there");
+        site.refuse("-r --links file/tree @", "only a plain file is replaced");
+        // The same holds for the tree that a pull writes.
+        site.copy("-r later/. @later");
+        site.refuse("-r --links @later/tree .", "a file or a link is there");
+        assert!(names(&outside) == ["secret"] && fs::read(outside.join("secret")).unwrap() == b"secret");
+    }
+}
+
 /// These are the bytes of version 1, so this also holds the format still.
 #[test]
 fn a_forged_name_or_a_wrong_checksum_writes_nothing() {
     for site in sites() {
         let exchange = |name: &[u8]| {
-            let hints = Hints::new().provider(&site.provider).set("job_key", KEY);
-            let mut stream = Stream::connect(&site.address.to_string(), &hints.into()).unwrap();
+            let mut stream = site.connect();
             let (push, file) = ([0, 0, 0, 0, 0, 0], [&[2, name.len() as u8], name, &[0, 0, 0, 1]].concat());
             let messages: [&[u8]; 6] = [&push, &file, b"x", &[], &[3, 7], &[5]];
             let framed = messages.map(|body| [&(body.len() as u32).to_le_bytes(), body].concat()).concat();

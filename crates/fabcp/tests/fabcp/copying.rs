@@ -3,31 +3,12 @@
 use std::ffi::OsStr;
 use std::fs::{self, File, Permissions};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
-use std::path::{Path, PathBuf};
+use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::path::PathBuf;
 use std::process::Command;
 use std::time::{Duration, SystemTime};
 
-use crate::site::{FABCP, KEY, names, noise, sites, write};
-
-/// Each entry's path, mode, time and contents.
-fn snapshot(top: &Path, path: &Path) -> Vec<(PathBuf, u32, SystemTime, Vec<u8>)> {
-    let (whole, metadata) = (top.join(path), fs::metadata(top.join(path)).unwrap());
-    let mut all = vec![(
-        path.into(),
-        metadata.mode(),
-        metadata.modified().unwrap(),
-        fs::read(&whole).unwrap_or_default(),
-    )];
-    all.extend(
-        fs::read_dir(whole)
-            .into_iter()
-            .flatten()
-            .flat_map(|entry| snapshot(top, &path.join(entry.unwrap().file_name()))),
-    );
-    all.sort();
-    all
-}
+use crate::site::{FABCP, KEY, names, noise, sites, snapshot, write};
 
 #[test]
 fn a_tree_moves_there_and_back_with_its_names_modes_and_times() {
@@ -50,13 +31,13 @@ fn a_tree_moves_there_and_back_with_its_names_modes_and_times() {
             fs::set_permissions(path, Permissions::from_mode(mode)).unwrap();
         }
         fs::set_permissions(tree.join("a b"), Permissions::from_mode(0o750)).unwrap();
-        let original = snapshot(&tree, "".as_ref());
+        let original = snapshot(&tree);
 
         site.refuse("tree @", "-r copies it");
         site.copy("-r --remove-source tree @");
-        assert!(names(&site.here).is_empty() && snapshot(&site.root.join("tree"), "".as_ref()) == original);
+        assert!(names(&site.here).is_empty() && snapshot(&site.root.join("tree")) == original);
         site.copy("-r --remove-source @tree/ back");
-        assert!(names(&site.root).is_empty() && snapshot(&site.here.join("back"), "".as_ref()) == original);
+        assert!(names(&site.root).is_empty() && snapshot(&site.here.join("back")) == original);
     }
 }
 
@@ -95,11 +76,11 @@ fn a_copy_that_would_destroy_something_else_is_refused() {
 
         ["n/z", "n/n/z"].into_iter().for_each(|name| write(site.root.join(name), name));
         fs::create_dir(site.root.join("n/hollow")).unwrap();
-        let before = snapshot(&site.root, "".as_ref());
+        let before = snapshot(&site.root);
         for paths in ["../root/n/. @", "../root/n @", "../root/n @n/n/", "@n/n ../root", "@ ../root/n"] {
             site.refuse(&format!("-r --remove-source {paths}"), "would overlap");
         }
-        assert!(snapshot(&site.root, "".as_ref()) == before);
+        assert!(snapshot(&site.root) == before);
         site.copy("-r ../root/n @beside");
     }
 }
@@ -109,8 +90,7 @@ fn more_clients_than_the_server_has_places_for_all_get_their_turn() {
     for site in sites() {
         let bytes = noise(1_000_000);
         write(site.here.join("file"), &bytes);
-        let clients: Vec<_> =
-            (0..10).map(|number| site.start(["file".into(), format!("@{number}")])).collect();
+        let clients: Vec<_> = (0..10).map(|number| site.start(&format!("file @{number}"))).collect();
         for (number, client) in clients.into_iter().enumerate() {
             assert_eq!(client.finish(), (Some(0), String::new()));
             assert!(fs::read(site.root.join(number.to_string())).unwrap() == bytes);

@@ -3,4 +3,8 @@
 mod confinement;
 mod copying;
 mod failing;
+mod relay;
+mod resuming;
 mod site;
+mod trees;
+mod versions;
