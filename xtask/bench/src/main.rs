@@ -2,6 +2,8 @@
 
 #![forbid(unsafe_code)]
 
+mod copies;
+mod daemon;
 mod host;
 mod machine;
 mod plot;
