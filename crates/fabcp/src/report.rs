@@ -33,6 +33,8 @@ pub struct Tally {
     pub found: u64,
     pub copied: u64,
     pub unchanged: u64,
+    /// Sent whole, with no word yet from the receiver.
+    pub unconfirmed: u64,
     /// Whether the sender may have had more than were found.
     pub partial: bool,
 }
@@ -40,10 +42,12 @@ pub struct Tally {
 impl Display for Tally {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} {} copied, ", self.copied, if self.copied == 1 { "file" } else { "files" })?;
-        if self.unchanged > 0 {
-            write!(f, "{} unchanged, ", self.unchanged)?;
+        for (count, state) in [(self.unchanged, "unchanged"), (self.unconfirmed, "sent but not confirmed")] {
+            if count > 0 {
+                write!(f, "{count} {state}, ")?;
+            }
         }
-        match self.found.saturating_sub(self.copied + self.unchanged) {
+        match self.found.saturating_sub(self.copied + self.unchanged + self.unconfirmed) {
             0 if self.partial => write!(f, "an unknown number not copied"),
             rest if self.partial => write!(f, "at least {rest} not copied"),
             rest => write!(f, "{rest} not copied"),

@@ -47,7 +47,7 @@ pub struct Job {
 
 pub struct Outcome {
     pub is_folder: bool,
-    pub failure: Option<(PathBuf, anyhow::Error)>,
+    pub failure: Option<(Spot, anyhow::Error)>,
 }
 
 fn sync_files(jobs: &mut [Job]) {
@@ -108,7 +108,7 @@ pub fn commit(mut jobs: Vec<Job>, wanted: impl Fn() -> bool) -> Vec<Outcome> {
     sync_folders(&mut placed);
     let outcome = |(spot, result): (Spot, Result<()>)| Outcome {
         is_folder: spot.name.is_empty(),
-        failure: result.err().map(|error| (spot.path(), error)),
+        failure: result.err().map(|error| (spot, error)),
     };
     placed.into_iter().map(outcome).collect()
 }

@@ -212,7 +212,7 @@ impl Rounds<'_, '_> {
         for outcome in outcomes {
             let verdict = match outcome.failure {
                 None => Verdict::Accepted,
-                Some((path, error)) => self.refusal(&path, &error)?,
+                Some((spot, error)) => self.refusal(&spot.path(), &error)?,
             };
             self.outcomes.push(verdict);
         }

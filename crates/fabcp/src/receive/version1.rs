@@ -46,7 +46,7 @@ fn commit(receiver: &mut Receiver<'_>, job: Job) -> Result<()> {
     receiver.committer.add(job, 0);
     match receiver.wait()?.pop().context("a file had no outcome")?.failure {
         None => agree(receiver),
-        Some((path, error)) => refuse(receiver, &path, &error),
+        Some((spot, error)) => refuse(receiver, &spot.path(), &error),
     }
 }
 

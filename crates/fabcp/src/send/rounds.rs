@@ -135,6 +135,7 @@ impl Rounds<'_, '_> {
         match status {
             Some(status) => {
                 self.notes.extend(split);
+                self.sender.report.tally.unconfirmed += u64::from(item.counts());
                 self.awaited.push_back((item, status));
             }
             None => source.keep(),
@@ -157,6 +158,7 @@ impl Rounds<'_, '_> {
 
     fn settle(&mut self, outcome: Verdict) -> Result<()> {
         let Some((item, status)) = self.awaited.pop_front() else { return Ok(()) };
+        self.sender.report.tally.unconfirmed -= u64::from(item.counts());
         let Some(source) = item.source() else { return Ok(()) };
         if outcome == Verdict::Accepted {
             return self.sender.copied(source, status);

@@ -62,8 +62,11 @@ fn file(sender: &mut Sender<'_>, source: &Source) -> Result<()> {
         sender.report.note(note);
     }
     sender.connection.send(&Step::File(source.entry(&status), status.size))?;
-    if agrees(sender, source)? && sender.contents(source, &file, status)? && agrees(sender, source)? {
-        sender.copied(source, status)?;
+    if !agrees(sender, source)? || !sender.contents(source, &file, status)? {
+        return Ok(());
     }
-    Ok(())
+    sender.report.tally.unconfirmed += 1;
+    let placed = agrees(sender, source)?;
+    sender.report.tally.unconfirmed -= 1;
+    if placed { sender.copied(source, status) } else { Ok(()) }
 }

@@ -153,6 +153,21 @@ fn a_server_that_answers_wrongly_costs_no_source() {
 }
 
 #[test]
+fn a_file_with_no_outcome_is_not_counted_either_way() {
+    for site in sites() {
+        write_f(&site.here);
+        let (client, mut stream) = serve(&site, "--remove-source f @", &[0, 0, 0, 0, 0, 1, 2, 0, 0], &[0, 2]);
+        expect(&mut stream, &[&[&[7], ENTRY, &[2]].concat(), &[11, 0]]);
+        tell(&mut stream, &[&[0, 0], &[3]]);
+        expect(&mut stream, &[&[&[2], ENTRY, &[2]].concat(), b"hi", &[], &checksum(b"hi"), &[11, 1]]);
+        drop(stream);
+        let (status, said) = client.finish();
+        assert!(said.ends_with("0 files copied, 1 sent but not confirmed, 0 not copied\n"), "{said}");
+        assert!(status == Some(1) && names(&site.here) == ["f"]);
+    }
+}
+
+#[test]
 fn a_client_that_oversteps_is_dropped() {
     let offer = [&[7], ENTRY, &[2]].concat();
     let cases: [&[&[u8]]; 4] = [
