@@ -16,10 +16,10 @@ use crate::report::number;
 use crate::services::row;
 
 const LARGE_SIZE: u64 = 2 << 30;
-const LARGE_ROUNDS: usize = 7;
+const LARGE_ROUNDS: usize = 6;
 const SMALL_FILES: u64 = 50_000;
 const FILES_IN_A_FOLDER: u64 = 100;
-const TREE_ROUNDS: usize = 5;
+const TREE_ROUNDS: usize = 3;
 const TMPFS_MAGIC: u32 = 0x0102_1994;
 
 pub struct Programs {
@@ -73,7 +73,12 @@ fn large_file(programs: &Programs) -> Result<String> {
 
     let ours = Daemon::fabcp(&programs.fabcp, &root)?;
     let compare = |name: &str, theirs: &dyn Fn() -> Result<f64>| {
-        let round = |_| Ok([copy(client(&programs.fabcp, &ours, &peak), "127.0.0.1:")?, theirs()?]);
+        let ours = || copy(client(&programs.fabcp, &ours, &peak), "127.0.0.1:");
+        // They take turns to go first, since memory that was just freed is cheaper to fill.
+        let round = |number| match number % 2 {
+            0 => Ok([ours()?, theirs()?]),
+            _ => theirs().and_then(|their_time| Ok([ours()?, their_time])),
+        };
         let rounds = (0..LARGE_ROUNDS).map(round).collect::<Result<Vec<_>>>()?;
         row(&format!("fabcp against {name}: 2 GiB, tmpfs to tmpfs over tcp"), ("s", 1.0), &rounds);
         anyhow::Ok(())
@@ -96,6 +101,16 @@ fn write_tree(top: &Path) -> Result<()> {
         let mut bytes = vec![0; 100 + (number * 997 % 7900) as usize];
         random.read_exact(&mut bytes)?;
         fs::write(folder.join(number.to_string()), bytes)?;
+    }
+    Ok(())
+}
+
+/// Many at once, since a disk that discards what is freed makes each removal wait.
+fn empty_tree(top: &Path) -> Result<()> {
+    let folders = fs::read_dir(top)?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
+    let start = |share: &[PathBuf]| command!("rm", "--recursive").args(share).spawn();
+    for mut removal in folders.chunks(32).map(start).collect::<io::Result<Vec<_>>>()? {
+        ensure!(removal.wait()?.success(), "cannot empty {}", top.display());
     }
     Ok(())
 }
@@ -136,6 +151,10 @@ fn small_files(fabcp: &Path) -> Result<String> {
     command!("diff", "--recursive", &source, root.join("ours-0/results")).run()?;
     row("fabcp against `rsync -a` and a sync: 50,000 small files, on a disk", ("s", 1.0), &first);
     row("fabcp against `rsync -a`: the same files again, unchanged", ("s", 1.0), &again);
+    for copy in fs::read_dir(&root)? {
+        empty_tree(&copy?.path().join("results"))?;
+    }
+    empty_tree(&source)?;
     memory(&peak, &ours)
 }
 
