@@ -16,6 +16,7 @@ use crate::connection::{Connection, GATHERED, LOST};
 use crate::report::Report;
 
 const HOLE: u32 = u32::MAX;
+const PAGE: usize = 4096;
 
 /// How far through a file either side is.
 struct Cursor {
@@ -83,7 +84,12 @@ impl<'a> Outgoing<'a> {
     /// Reads a chunk into `room`, after its length. Returns how much that takes, which is 0 if nothing was read.
     fn read_chunk(&mut self, room: &mut [u8]) -> usize {
         let Some((length, room)) = room.split_first_chunk_mut() else { return 0 };
-        let wanted = (self.data_end - self.cursor.offset).min(room.len() as u64) as usize;
+        let wanted = match self.data_end - self.cursor.offset {
+            rest if rest <= room.len() as u64 => rest as usize,
+            // Whole pages spare the receiver from filling one in two writes.
+            _ if room.len() >= PAGE => room.len() - room.len() % PAGE,
+            _ => room.len(),
+        };
         let count = self.file.read_at(&mut room[..wanted], self.cursor.offset).unwrap_or_else(|error| {
             self.failure = Some(error);
             0
