@@ -13,6 +13,7 @@ use ferrofab_os::{Acceptors, Interest, Poller, Ready, Table, clock};
 use socket2::{SockAddr, Socket};
 
 use crate::link::{Link, SCRIBBLED, no_memory};
+use crate::ring::barrier;
 use crate::segment::Segment;
 use crate::socket::{self, packet};
 
@@ -43,6 +44,8 @@ pub struct ShmTransport {
 impl ShmTransport {
     /// A transport that meets only others of the same `realm`, and that names wildcard listeners by `home`.
     pub fn new(realm: &'static str, home: Interface) -> Result<Self> {
+        // Registering can take milliseconds, which belong in set-up.
+        barrier::is_available();
         Ok(Self {
             links: Table::default(),
             active: Vec::new(),
@@ -106,8 +109,22 @@ impl ShmTransport {
         self.links.get(link.0).is_some_and(|link| link.rings.is_some())
     }
 
+    /// Makes the writers of the polled links that pass `test` look for a sleeper again.
+    fn end_waivers(&mut self, test: impl Fn(&Link) -> bool) {
+        let mut waived = false;
+        for &number in &self.active {
+            let rings =
+                self.links.get_mut(number).filter(|link| test(link)).and_then(|link| link.rings.as_mut());
+            waived |= rings.is_some_and(|rings| rings.reader.end_waiver());
+        }
+        if waived {
+            barrier::fence_writers();
+        }
+    }
+
     fn prune(&mut self) {
         self.pruned_at = clock::coarse();
+        self.end_waivers(|link| !link.used);
         self.active.retain(|&number| {
             let Some(link) = self.links.get_mut(number) else { return false };
             link.active = std::mem::take(&mut link.used)
@@ -315,6 +332,7 @@ unsafe impl Transport for ShmTransport {
 
     fn arm(&mut self) -> bool {
         self.pace.hurry();
+        self.end_waivers(|_| true);
         let links = &mut self.links;
         let mut all = |numbers: &[u32], arm: fn(&mut crate::link::Rings) -> bool| {
             numbers

@@ -19,6 +19,9 @@ use crate::wire::{Header, Kind, flag};
 /// A peer that has left this many answers unread gets no credit to ask for more.
 const MAX_UNSENT_ANSWERS: usize = 1024;
 
+/// The most messages that a limit is raised to.
+const MAX_LENT_LIMIT: usize = 4096;
+
 /// The credit that a channel has for sending.
 #[derive(Default)]
 pub(super) struct Allowance {
@@ -200,12 +203,15 @@ impl Turn<'_> {
         }
     }
 
-    /// A sender that runs out of byte credit gets a higher limit, while the budget can lend one.
+    /// A sender that runs out gets a higher limit, while the budget can lend one.
     pub(super) fn on_starved(&mut self, header: &Header) {
         let Grant { limit, out, .. } = self.channel.grant;
         let needed = header.a.min(MAX_PAYLOAD as u64) as usize;
         if out.bytes < needed || out.messages > 0 {
             self.raise_limit(Amount { messages: 0, bytes: limit.bytes.max(needed).saturating_mul(2) }, 1);
+        }
+        if needed.saturating_mul(limit.messages) <= limit.bytes {
+            self.raise_limit(Amount { messages: (2 * limit.messages).min(MAX_LENT_LIMIT), bytes: 0 }, 4);
         }
         self.channel.grant.question = Some(needed);
         self.channel.grant.due = true;

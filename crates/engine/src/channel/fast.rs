@@ -40,7 +40,7 @@ impl Turn<'_> {
     pub(crate) fn send_fast(
         &mut self,
         transport: &mut impl Transport,
-        contents: Contents<'_>,
+        mut contents: Contents<'_>,
         options: &SendOptions,
     ) -> bool {
         let len = contents.len();
@@ -74,12 +74,12 @@ impl Turn<'_> {
             self.common.work.tally.fast_sends += 1;
         }
         if taken != Some(len) {
-            self.again().queue_rest(transport, contents, options, taken);
+            self.again().queue_rest(transport, contents.again(), options, taken);
             return true;
         }
         let gathers = self.link.end_post(transport, options.more, &mut self.common.agenda);
         if transport.held(self.link.id()) > 0 || !self.channel.held.is_empty() {
-            self.again().hold(transport, contents, options, gathers);
+            self.again().hold(transport, contents.again(), options, gathers);
             return true;
         }
         self.link.promise(self.link.written());

@@ -185,6 +185,8 @@ impl Turn<'_> {
     pub(super) fn submit(&mut self, transport: &mut impl Transport, id: Id<Op>, more: bool) {
         if *self.channel.backlog.get_or_insert(id) == id && self.link.is_writable() {
             self.advance_backlog(transport);
+        }
+        if self.link.is_open() {
             self.end_post(transport, more);
         }
         self.index_if_waiting(id);

@@ -19,6 +19,15 @@ pub(crate) enum Contents<'a> {
 }
 
 impl Contents<'_> {
+    /// A copy, which keeps this one out of memory when it goes to a call that is not inlined.
+    #[inline(always)]
+    pub(crate) fn again(&mut self) -> Contents<'_> {
+        match self {
+            Self::Lent(memory) => Contents::Lent(memory),
+            Self::Injected(bytes) => Contents::Injected(bytes),
+        }
+    }
+
     #[inline(always)]
     pub(crate) fn len(&self) -> usize {
         match self {

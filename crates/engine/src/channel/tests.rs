@@ -42,9 +42,7 @@ impl Side {
     fn send(&mut self, bytes: Vec<u8>, options: SendOptions) {
         let (key, options, memory) =
             (self.poster.endpoint.unwrap(), options.peer(self.peer), &mut bytes.into());
-        if !self.domain.send_fast(&mut self.pipe, key, Contents::Lent(memory), &options) {
-            self.domain.send(&mut self.pipe, key, Contents::Lent(memory), &options).unwrap();
-        }
+        self.domain.send(&mut self.pipe, key, Contents::Lent(memory), &options).unwrap();
     }
 
     fn request(&mut self, request: Request<'_>, options: RmaOptions) {

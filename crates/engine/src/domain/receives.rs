@@ -59,15 +59,17 @@ impl Domain {
         Ok((Pattern::new(options, remote.map(|remote| self.common.remotes.get(remote).source)), remote))
     }
 
-    /// Takes `memory` if it accepts the receive.
-    #[inline(never)]
+    /// Takes `memory` if it accepts the receive. Returns whether it took the fast path.
     pub(crate) fn recv(
         &mut self,
         transport: &mut impl Transport,
         poster: Poster,
         memory: &mut Memory,
         options: &RecvOptions,
-    ) -> Result<(), Fault> {
+    ) -> Result<bool, Fault> {
+        if self.recv_fast(poster, memory, options) {
+            return Ok(true);
+        }
         check_destination(memory, 0, options.silent)?;
         if options.multi.is_some()
             && (!memory.is_contiguous() || memory.capacity() == 0 || options.claim.is_some())
@@ -80,7 +82,7 @@ impl Domain {
         if let Some(claim) = options.claim {
             let message = matcher.take_claimed(claim)?;
             channels.deliver_kept(Some(Receive::new(memory, options)), message, common);
-            return Ok(());
+            return Ok(false);
         }
         let ended = poster.endpoint.filter(|_| !matcher.is_shared()).and_then(|key| endpoints[key].ended());
         matcher.admit(&pattern, ended)?;
@@ -99,7 +101,7 @@ impl Domain {
                 self.serve(transport);
             }
         }
-        Ok(())
+        Ok(false)
     }
 
     pub(crate) fn peek(

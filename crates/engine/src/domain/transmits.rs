@@ -65,21 +65,25 @@ impl Domain {
         turn.send_fast(transport, contents, options)
     }
 
-    #[inline(never)]
+    /// Returns whether it took the fast path.
     pub(crate) fn send(
         &mut self,
         transport: &mut impl Transport,
         key: EndpointKey,
-        contents: Contents<'_>,
+        mut contents: Contents<'_>,
         options: &SendOptions,
-    ) -> Result<(), Fault> {
+    ) -> Result<bool, Fault> {
+        if self.send_fast(transport, key, contents.again(), options) {
+            return Ok(true);
+        }
         let inject = match &contents {
             Contents::Lent(memory) => check_source(memory, options.silent).map(|()| false),
             Contents::Injected(bytes) => check_inject(bytes).map(|()| true),
         }?;
         self.transmit(transport, (key, options.peer), inject, |mut turn, transport| {
             turn.send(transport, contents, options)
-        })
+        })?;
+        Ok(false)
     }
 
     pub(crate) fn request(

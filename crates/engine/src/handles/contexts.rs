@@ -76,13 +76,21 @@ pub(super) struct Receiver<T: Transport> {
 impl<T: Transport> Receiver<T> {
     #[inline(always)]
     pub(super) fn recv(&self, mut memory: Memory, options: &RecvOptions) -> Result<(), Refused> {
-        let posted = self.shared.post(
-            &mut memory,
+        if self.shared.post_if_biased(
             #[inline(always)]
-            |domain, _, memory| domain.recv_fast(self.poster, memory, options),
-            |domain, transport, memory| domain.recv(transport, self.poster, memory, options),
-        );
-        settle(posted, memory)
+            |domain, _| domain.recv_fast(self.poster, &mut memory, options),
+        ) {
+            return settle(Ok(()), memory);
+        }
+        self.recv_anyhow(memory, options)
+    }
+
+    #[inline(never)]
+    fn recv_anyhow(&self, mut memory: Memory, options: &RecvOptions) -> Result<(), Refused> {
+        settle(
+            self.shared.post(|domain, transport| domain.recv(transport, self.poster, &mut memory, options)),
+            memory,
+        )
     }
 
     pub(super) fn peek(&self, options: &RecvOptions, action: Peek) -> Result<Option<Envelope>, Fault> {

@@ -116,6 +116,21 @@ impl<T: Transport> EndpointHandle<T> {
         self.receiver.shared.enter(step)
     }
 
+    #[inline(always)]
+    fn send_if_biased(&self, contents: Contents<'_>, options: &SendOptions) -> bool {
+        self.receiver.shared.post_if_biased(
+            #[inline(always)]
+            |domain, transport| domain.send_fast(transport, self.endpoint, contents, options),
+        )
+    }
+
+    #[inline(never)]
+    fn send_anyhow(&self, contents: Contents<'_>, options: &SendOptions) -> Result<(), Fault> {
+        self.receiver
+            .shared
+            .post(|domain, transport| domain.send(transport, self.endpoint, contents, options))
+    }
+
     fn request(&self, request: Request<'_>, options: &RmaOptions) -> Result<(), Fault> {
         self.enter(|domain, transport| domain.request(transport, self.endpoint, request, options))
     }
@@ -131,28 +146,17 @@ impl<T: Transport> Endpoint for EndpointHandle<T> {
     }
 
     fn send(&self, mut memory: Memory, options: &SendOptions) -> Result<(), Refused> {
-        let posted = self.receiver.shared.post(
-            &mut memory,
-            #[inline(always)]
-            |domain, transport, memory| {
-                domain.send_fast(transport, self.endpoint, Contents::Lent(memory), options)
-            },
-            |domain, transport, memory| {
-                domain.send(transport, self.endpoint, Contents::Lent(memory), options)
-            },
-        );
-        settle(posted, memory)
+        if self.send_if_biased(Contents::Lent(&mut memory), options) {
+            return settle(Ok(()), memory);
+        }
+        settle(self.send_anyhow(Contents::Lent(&mut memory), options), memory)
     }
 
     fn inject(&self, bytes: &[u8], options: &SendOptions) -> Result<(), Fault> {
-        self.receiver.shared.post(
-            &mut (),
-            #[inline(always)]
-            |domain, transport, ()| {
-                domain.send_fast(transport, self.endpoint, Contents::Injected(bytes), options)
-            },
-            |domain, transport, ()| domain.send(transport, self.endpoint, Contents::Injected(bytes), options),
-        )
+        if self.send_if_biased(Contents::Injected(bytes), options) {
+            return Ok(());
+        }
+        self.send_anyhow(Contents::Injected(bytes), options)
     }
 
     fn recv(&self, memory: Memory, options: &RecvOptions) -> Result<(), Refused> {

@@ -124,25 +124,28 @@ impl<T: Transport> Shared<T> {
         )
     }
 
-    /// Posts `item` by the `fast` path, or by the `full` one if that does not take it.
+    /// Runs the fast path of a post, if this thread has the lock for nothing. Returns whether that took the post.
     #[inline(always)]
-    pub(super) fn post<I: ?Sized>(
-        &self,
-        item: &mut I,
-        fast: impl FnOnce(&mut Domain, &mut T, &mut I) -> bool,
-        full: impl FnOnce(&mut Domain, &mut T, &mut I) -> Result<(), Fault>,
-    ) -> Result<(), Fault> {
-        let mut guard = self.core.lock();
+    pub(super) fn post_if_biased(&self, fast: impl FnOnce(&mut Domain, &mut T) -> bool) -> bool {
+        let Some(mut guard) = self.core.lock_if_biased() else { return false };
         let core = guard.get();
-        if fast(&mut core.domain, &mut core.transport, item) {
+        let taken = fast(&mut core.domain, &mut core.transport);
+        if taken {
             core.leave(true);
-            return Ok(());
         }
-        let result = full(&mut core.domain, &mut core.transport, item);
-        core.leave(false);
-        drop(guard);
-        run_deferred();
-        result
+        taken
+    }
+
+    /// Runs a post, which says whether it took the fast path.
+    pub(super) fn post(
+        &self,
+        post: impl FnOnce(&mut Domain, &mut T) -> Result<bool, Fault>,
+    ) -> Result<(), Fault> {
+        self.locked(|core| {
+            let posted = post(&mut core.domain, &mut core.transport);
+            core.leave(posted == Ok(true));
+            posted.map(drop)
+        })
     }
 
     /// Whether this is a copy in a forked child. Its links are the parent's, so a child only leaks them.

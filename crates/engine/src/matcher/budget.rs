@@ -28,8 +28,11 @@ impl Budget {
 
     /// The credit that a sender can be given, who has `out` of its `limit`, and of whose messages `own` is held.
     pub(crate) fn share(&self, limit: Amount, out: Amount, own: Amount) -> Amount {
+        // Loans of message credit are suspended near the budget, so that they let it be exceeded no further.
+        let near = self.held.messages + self.lent.messages >= self.size.messages;
+        let limit = Amount { messages: if near { self.reserve.messages } else { limit.messages }, ..limit };
         let share = |pick: fn(Amount) -> usize| match self.pressure(pick) {
-            0 => pick(limit) - pick(out),
+            0 => pick(limit).saturating_sub(pick(out)),
             1 => pick(self.reserve).saturating_sub(pick(own) + pick(out)),
             _ => 0,
         };

@@ -13,8 +13,13 @@
 //!
 //! A side that stops looking sets its flag, fences, and looks once more. The other side stores, fences, and
 //! reads the flag. So either the last look finds the store, or the flag is seen and a doorbell is rung.
+//!
+//! A writer's fence waits for the record's line to come from the reader's core, which in a stream is most of its time. So
+//! a reader that has long gone without sleeping *waives* that fence. Before it next sleeps, it takes the waiver back and
+//! runs a [`barrier`] in the writer's place.
 
 mod arena;
+pub(crate) mod barrier;
 #[cfg(all(test, loom))]
 mod model;
 mod prefetch;
@@ -27,7 +32,7 @@ use std::ptr::NonNull;
 
 pub(crate) use arena::{ARENA, Arena, PIECE, USUAL};
 use stores::Stores;
-use sync::{AtomicU32, AtomicU64, Fence, Ordering, UnsafeCell, fence};
+use sync::{AtomicU32, AtomicU64, Fence, Ordering, UnsafeCell, compiler_fence, fence};
 
 const CELLS: u32 = if cfg!(all(test, loom)) { 2 } else { 128 };
 /// The longest record that fits a cell.
@@ -44,6 +49,11 @@ const REUSED: usize = 4096 + LINE;
 /// A writer without room has at least this much unread, so a reader checks on it once in this much.
 const CHECK_EVERY: usize = arena::SMALLEST / 4;
 
+/// The checks without a sleep after which a reader waives the writer's fence. They grow fourfold with each barrier.
+const PATIENCE: std::ops::RangeInclusive<u32> = if cfg!(all(test, loom)) { 1..=1 } else { 8..=2048 };
+/// How many cells ahead a writer in a stream takes their lines from the reader's core.
+const AHEAD: u32 = 4;
+
 /// The peer wrote something that no honest one does.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct Corrupt;
@@ -51,7 +61,7 @@ pub(crate) struct Corrupt;
 /// Alone in its pair of cache lines, which the processor fetches together.
 #[derive(Default)]
 #[repr(C, align(128))]
-struct Apart(AtomicU32);
+struct Apart<T = AtomicU32>(T);
 
 #[repr(C, align(128))]
 struct Cell {
@@ -60,12 +70,19 @@ struct Cell {
     bytes: UnsafeCell<[u8; INLINE]>,
 }
 
+#[derive(Default)]
+#[repr(C)]
+struct ReaderFlags {
+    sleeps: AtomicU32,
+    waives_fence: AtomicU32,
+}
+
 /// The shared part of a ring. It starts as all zeros, and any bits are a valid value.
 #[repr(C)]
 pub(crate) struct Shared {
     /// The records that the reader has finished with.
     consumed: Apart,
-    reader_sleeps: Apart,
+    reader: Apart<ReaderFlags>,
     writer_sleeps: Apart,
     cells: [Cell; CELLS as usize],
 }
@@ -110,6 +127,7 @@ impl Stamp {
 pub(crate) struct Place {
     shared: NonNull<Shared>,
     arena: NonNull<u8>,
+    has_barrier: bool,
 }
 
 // SAFETY: the memory is shared with another process already, and is reached only by atomics and raw copies.
@@ -120,7 +138,7 @@ impl Place {
     ///
     /// `shared`, and [`ARENA`] bytes at `arena`, stay mapped for as long as any copy of the result is used.
     pub(crate) unsafe fn new(shared: NonNull<Shared>, arena: NonNull<u8>) -> Self {
-        Self { shared, arena }
+        Self { shared, arena, has_barrier: barrier::is_available() }
     }
 
     #[inline(always)]
@@ -149,8 +167,8 @@ unsafe fn copy_both(head: &[u8], body: *const [u8], to: *mut u8) {
 
 /// Takes a sleeper's flag. Whoever gets `true` must ring the doorbell.
 #[inline(always)]
-fn take_flag(flag: &Apart) -> bool {
-    flag.0.load(Ordering::Relaxed) != 0 && flag.0.swap(0, Ordering::Relaxed) != 0
+fn take_flag(flag: &AtomicU32) -> bool {
+    flag.load(Ordering::Relaxed) != 0 && flag.swap(0, Ordering::Relaxed) != 0
 }
 
 /// The record that a burst is being packed into. All is zero if there is none.
@@ -258,6 +276,10 @@ impl Writer {
             |to| unsafe { copy_both(head, body, to.cast()) },
         );
         self.publish(head.len() + body.len(), None);
+        prefetch::for_writing(
+            std::ptr::from_ref(self.place.cell(self.produced.wrapping_add(AHEAD))).cast(),
+            1,
+        );
         Some(body.len())
     }
 
@@ -373,8 +395,14 @@ impl Writer {
         if std::mem::replace(&mut self.announced, self.produced) == self.produced {
             return false;
         }
+        let flags = &self.place.shared().reader.0;
+        // With the reader's barrier: either it sees the record, or this sees the waiver gone.
+        compiler_fence();
+        if self.place.has_barrier && flags.waives_fence.load(Ordering::Relaxed) != 0 {
+            return false;
+        }
         fence(Fence::AfterWriting);
-        take_flag(&self.place.shared().reader_sleeps)
+        take_flag(&flags.sleeps)
     }
 
     /// Starts to take the next record's lines from the reader's core, for an answer that is probably coming.
@@ -402,11 +430,22 @@ pub(crate) struct Reader {
     fills_cells: bool,
     /// The last receipt, until this side's writer takes it.
     receipt: Option<u32>,
+    /// The checks since it last prepared to sleep. From `patience` on, it waives the writer's fence.
+    checks: u32,
+    patience: u32,
 }
 
 impl Reader {
     pub(crate) fn new(place: Place) -> Self {
-        Self { place, consumed: 0, unchecked: 0, fills_cells: false, receipt: None }
+        Self {
+            place,
+            consumed: 0,
+            unchecked: 0,
+            fills_cells: false,
+            receipt: None,
+            checks: 0,
+            patience: *PATIENCE.start(),
+        }
     }
 
     /// Whether [`read`](Self::read) has something to report.
@@ -472,13 +511,27 @@ impl Reader {
             return Ok(false);
         }
         self.unchecked = 0;
+        self.checks = self.checks.saturating_add(self.place.has_barrier.into());
+        if self.checks == self.patience {
+            self.place.shared().reader.0.waives_fence.store(1, Ordering::Relaxed);
+        }
         fence(Fence::AfterReading);
-        Ok(take_flag(&self.place.shared().writer_sleeps))
+        Ok(take_flag(&self.place.shared().writer_sleeps.0))
+    }
+
+    /// Comes before [`arm`](Self::arm). If it returns `true`, so must [`barrier::fence_writers`].
+    pub(crate) fn end_waiver(&mut self) -> bool {
+        let waived = std::mem::take(&mut self.checks) >= self.patience;
+        if waived {
+            self.place.shared().reader.0.waives_fence.store(0, Ordering::Relaxed);
+            self.patience = (4 * self.patience).min(*PATIENCE.end());
+        }
+        waived
     }
 
     /// Asks the writer to ring for its next record. Returns `false` if one is there already.
     pub(crate) fn arm(&self) -> bool {
-        self.place.shared().reader_sleeps.0.store(1, Ordering::Relaxed);
+        self.place.shared().reader.0.sleeps.store(1, Ordering::Relaxed);
         fence(Fence::BeforeReaderSleeps);
         !self.is_ready()
     }

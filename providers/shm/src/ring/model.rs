@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 use loom::sync::{Arc, Condvar, Mutex};
 use loom::thread;
 
-use super::sync::{AtomicU64, Fence, OMITTED, Ordering, RELEASE, UnsafeCell};
+use super::sync::{AtomicU64, BARRIER, Fence, OMITTED, Ordering, RELEASE, UnsafeCell};
 use super::{Apart, Arena, CELLS, Cell, INLINE, Place, Reader, Shared, Writer};
 
 /// One more than the ring holds, so that the writer must wait and a cell is used again.
@@ -15,10 +15,11 @@ const RECORDS: u8 = CELLS as u8 + 1;
 fn ring() -> (Box<Shared>, Writer, Reader) {
     let cells =
         std::array::from_fn(|_| Cell { stamp: AtomicU64::new(0), bytes: UnsafeCell::new([0; INLINE]) });
-    let [consumed, reader_sleeps, writer_sleeps] = std::array::from_fn(|_| Apart::default());
-    let shared = Box::new(Shared { consumed, reader_sleeps, writer_sleeps, cells });
+    let [consumed, writer_sleeps] = std::array::from_fn(|_| Apart::default());
+    let shared = Box::new(Shared { consumed, reader: Apart::default(), writer_sleeps, cells });
     // SAFETY: the caller keeps the box, and no record goes to the arena.
-    let place = unsafe { Place::new(NonNull::from(&*shared), NonNull::dangling()) };
+    let place =
+        Place { has_barrier: false, ..unsafe { Place::new(NonNull::from(&*shared), NonNull::dangling()) } };
     (shared, Writer::new(place, Arena::new(Box::new(|_| false))), Reader::new(place))
 }
 
@@ -89,6 +90,21 @@ fn a_reader_that_sleeps_is_woken(omitted: Option<Fence>) {
     });
 }
 
+fn a_reader_that_waived_the_fence_is_woken(barrier: bool) {
+    BARRIER.set(barrier);
+    loom::model(|| {
+        let (_memory, mut writer, mut reader) = ring();
+        writer.place.has_barrier = true;
+        reader.place.has_barrier = true;
+        assert!(writer.write(&[], &[1]).is_some() && !writer.flush());
+        read_into(&mut reader, &mut Vec::new());
+        let writing = thread::spawn(move || writer.write(&[], &[1]).is_some() && writer.flush());
+        assert!(reader.end_waiver());
+        let sleeps = reader.arm();
+        assert!(writing.join().unwrap() || !sleeps, "a wake-up was lost");
+    });
+}
+
 fn a_writer_that_sleeps_is_woken(omitted: Option<Fence>) {
     OMITTED.set(omitted);
     loom::model(|| {
@@ -106,6 +122,13 @@ fn a_writer_that_sleeps_is_woken(omitted: Option<Fence>) {
 fn no_wake_up_is_lost() {
     a_reader_that_sleeps_is_woken(None);
     a_writer_that_sleeps_is_woken(None);
+    a_reader_that_waived_the_fence_is_woken(true);
+}
+
+#[test]
+#[should_panic = "a wake-up was lost"]
+fn the_barrier_after_a_waiver_is_needed() {
+    a_reader_that_waived_the_fence_is_woken(false);
 }
 
 #[test]

@@ -34,6 +34,11 @@ mod real {
     }
 
     #[inline(always)]
+    pub(in crate::ring) fn compiler_fence() {
+        std::sync::atomic::compiler_fence(Ordering::SeqCst);
+    }
+
+    #[inline(always)]
     pub(in crate::ring) fn release() -> Ordering {
         Ordering::Release
     }
@@ -53,11 +58,19 @@ mod modelled {
     // loom runs all of a model's threads on the test's own.
     std::thread_local! {
         pub(in crate::ring) static OMITTED: Cell<Option<Fence>> = const { Cell::new(None) };
+        pub(in crate::ring) static BARRIER: Cell<bool> = const { Cell::new(false) };
         pub(in crate::ring) static RELEASE: Cell<Ordering> = const { Cell::new(Ordering::Release) };
     }
 
     pub(in crate::ring) fn fence(which: Fence) {
         if OMITTED.get() != Some(which) {
+            loom::sync::atomic::fence(Ordering::SeqCst);
+        }
+    }
+
+    /// Where a model has a barrier, it turns this into a real fence.
+    pub(in crate::ring) fn compiler_fence() {
+        if BARRIER.get() {
             loom::sync::atomic::fence(Ordering::SeqCst);
         }
     }
