@@ -1,8 +1,10 @@
 //! Bounds how long a domain holds a burst back when its program makes no further call.
 //!
 //! One thread serves all the alarms of a process. It starts when the first is set, sleeps until one is due, and ends
-//! with the last. An alarm is nearly always cleared in time, so setting one only pushes its timer on when that is
-//! close: a stream of bursts costs one system call in 100 µs, and never wakes the thread.
+//! with the last. An alarm is nearly always cleared in time, and then the thread never wakes.
+//!
+//! In a virtual machine, moving a timer can cost as much as a write to a socket. So a stream of bursts shares one timer,
+//! which is pushed on when it gets close. That is done on clearing, after which a program usually waits anyway.
 
 use std::collections::HashMap;
 use std::io;
@@ -17,7 +19,7 @@ use crate::thread::{spawn_deaf, wake_promptly};
 use crate::{Interest, Poller, clock};
 
 /// An alarm goes off between these times after it is set. Waking the thread takes a little longer.
-const SOONEST: Duration = Duration::from_micros(60);
+const SOONEST: Duration = Duration::from_micros(40);
 const LATEST: Duration = Duration::from_micros(160);
 /// How long an exit waits for the alarms that are set. Their domain may be stuck in the thread that exits.
 const EXIT_PATIENCE: Duration = Duration::from_secs(1);
@@ -122,6 +124,9 @@ pub struct Alarm {
     is_set: bool,
     /// When its timer expires.
     due: Duration,
+    /// When it was last set, and how long that was after the time before.
+    set_at: Duration,
+    period: Duration,
     action: Action,
     /// Made when it is first set.
     running: Option<(Arc<Entry>, Arc<Service>)>,
@@ -130,7 +135,14 @@ pub struct Alarm {
 impl Alarm {
     /// An alarm that holds no descriptor and no thread yet. `action` should clear it. It may run needlessly.
     pub fn new(action: impl Fn() + Send + Sync + 'static) -> Self {
-        Self { is_set: false, due: Duration::ZERO, action: Arc::new(action), running: None }
+        Self {
+            is_set: false,
+            due: Duration::ZERO,
+            set_at: Duration::ZERO,
+            period: Duration::ZERO,
+            action: Arc::new(action),
+            running: None,
+        }
     }
 
     /// Whether it has been set since it was last cleared.
@@ -153,6 +165,7 @@ impl Alarm {
         // Before the clock is read, so that an expiry which is still to come finds it.
         entry.set.store(true, Ordering::SeqCst);
         let now = clock::now();
+        self.period = now - std::mem::replace(&mut self.set_at, now);
         if self.due < now + SOONEST {
             self.due = now + LATEST;
             set_timer(&entry.timer, Some(LATEST));
@@ -171,8 +184,20 @@ impl Alarm {
 
     /// Keeps it from going off.
     pub fn clear(&mut self) {
-        if let Some((entry, _)) = self.running.as_ref().filter(|_| std::mem::take(&mut self.is_set)) {
-            entry.set.store(false, Ordering::Release);
+        let Some((entry, _)) = self.running.as_ref().filter(|_| std::mem::take(&mut self.is_set)) else {
+            return;
+        };
+        entry.set.store(false, Ordering::Release);
+        let now = clock::now();
+        let next = self.set_at + self.period + SOONEST;
+        if next > now + LATEST {
+            // The next burst will probably need a new timer, and this one would wake the thread for nothing.
+            if std::mem::take(&mut self.due) > now {
+                set_timer(&entry.timer, None);
+            }
+        } else if next > self.due {
+            self.due = now + LATEST;
+            set_timer(&entry.timer, Some(LATEST));
         }
     }
 }

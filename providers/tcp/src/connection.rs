@@ -14,6 +14,8 @@ use socket2::{MaybeUninitSlice, Socket};
 
 /// A payload this long is written from where it is, since copying it would cost more than a system call saves.
 pub(crate) const DIRECT_WRITE: usize = 32 << 10;
+/// The same within a burst, where the copy may save a system call.
+const DIRECT_WRITE_IN_BURST: usize = 64 << 10;
 /// A burst is written once this much of it has gathered.
 pub(crate) const STAGE_LIMIT: usize = 128 << 10;
 /// With this much of a payload to come, it is read straight into place.
@@ -28,6 +30,7 @@ const READS_PER_POLL: usize = 16;
 pub(crate) struct Scratch {
     inbox: Vec<u8>,
     spare_stages: Vec<Vec<u8>>,
+    pub(crate) polls: u64,
     pub(crate) reads: u64,
     pub(crate) writes: u64,
 }
@@ -74,6 +77,8 @@ pub(crate) struct Connection {
     pub(crate) unconfirmed: bool,
     /// The last payload was a long one, so the next probably is too.
     bulky: bool,
+    /// The count of polls at the last write.
+    written_at: Option<u64>,
 }
 
 impl Connection {
@@ -88,6 +93,7 @@ impl Connection {
             write_error: None,
             unconfirmed: false,
             bulky: false,
+            written_at: None,
         }
     }
 
@@ -141,7 +147,9 @@ impl Connection {
         // SAFETY: the caller's promise, and a slice is readable.
         unsafe {
             self.stage(scratch, head);
-            if body.len() >= DIRECT_WRITE {
+            if body.len()
+                >= if self.written_at == Some(scratch.polls) { DIRECT_WRITE_IN_BURST } else { DIRECT_WRITE }
+            {
                 return Some(self.write(scratch, body));
             }
             self.stage(scratch, body);
@@ -172,6 +180,7 @@ impl Connection {
         let from_stage = written.min(staged.len());
         self.full = written < staged.len() + body.len();
         self.unconfirmed = true;
+        self.written_at = Some(scratch.polls);
         self.sent += from_stage;
         if self.held() == 0 {
             self.sent = 0;

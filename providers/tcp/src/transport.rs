@@ -405,6 +405,7 @@ unsafe impl Transport for TcpTransport {
 
     #[inline]
     fn poll(&mut self, sink: &mut impl Sink) {
+        self.scratch.polls += 1;
         // The clock keeps a program that polls rarely from putting off the other sockets for long.
         if self.hot.is_none() || self.polls_to_sweep == 0 || clock::coarse() != self.swept_at {
             self.sweep(sink);

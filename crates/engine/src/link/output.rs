@@ -30,9 +30,13 @@ pub(super) struct Output {
     /// The bytes of the handshake that the transport has not taken.
     pub(super) prelude: Vec<u8>,
     /// The agenda's epoch at the last post.
-    epoch: Option<u64>,
-    /// The epoch in which it joined the links that gather.
-    gathered: Option<u64>,
+    epoch: u64,
+    /// The posts in that epoch.
+    posts: u32,
+    /// The last burst had more than two posts. With only two, the second gains nothing by waiting.
+    long_bursts: bool,
+    /// It is among the links that gather in that epoch.
+    gathers: bool,
     ping: bool,
     pong: bool,
     /// The peer has answered a ping.
@@ -163,7 +167,9 @@ impl Link {
         if more {
             self.schedule(agenda);
         } else if self.path.gathers {
-            return self.output.gathered == Some(agenda.epoch) || self.gather_or_flush(transport, agenda);
+            self.output.posts = self.output.posts.wrapping_add(1);
+            return (self.output.gathers && self.output.epoch == agenda.epoch)
+                || self.gather_or_flush(transport, agenda);
         } else {
             transport.flush(self.id());
         }
@@ -173,15 +179,20 @@ impl Link {
     /// The first post after a flush or a pause goes at once, for latency.
     #[inline(never)]
     fn gather_or_flush(&mut self, transport: &mut impl Transport, agenda: &mut Agenda) -> bool {
-        let again = self.output.epoch.replace(agenda.epoch) == Some(agenda.epoch);
-        let gathers = again && (agenda.is_gathering() || transport.now() < agenda.flushed_at + BURST_GAP);
-        if gathers {
-            self.output.gathered = Some(agenda.epoch);
+        let id = self.id();
+        let output = &mut self.output;
+        if std::mem::replace(&mut output.epoch, agenda.epoch) != agenda.epoch {
+            let earlier = std::mem::replace(&mut output.posts, 1).wrapping_sub(1);
+            output.long_bursts = if earlier > 1 { earlier > 2 } else { output.long_bursts };
+        }
+        let pays = output.posts > if output.long_bursts { 1 } else { 2 } && transport.held(id) > 0;
+        output.gathers = pays && (agenda.is_gathering() || transport.now() < agenda.flushed_at + BURST_GAP);
+        if output.gathers {
             agenda.gathering.push(self.weak);
         } else {
-            transport.flush(self.id());
+            transport.flush(id);
             agenda.flushed_at = transport.now();
         }
-        gathers
+        output.gathers
     }
 }

@@ -63,7 +63,9 @@ fn only_the_later_posts_of_a_quick_burst_gather() {
     assert_eq!([1, 1].map(|pause| end.post(false, pause)), [3, 3]);
     assert!(end.2.is_gathering());
     end.2.end_epoch(|_, _| ());
-    assert_eq!(end.post(false, 0), 6);
+    assert_eq!([0, 0].map(|pause| end.post(false, pause)), [6, 6]);
+    end.2.end_epoch(|_, _| ());
+    assert_eq!([0, 0].map(|pause| end.post(false, pause)), [8, 9], "after a burst of two");
     end.0.path.gathers = false;
-    assert_eq!([false, false, true, false].map(|more| end.post(more, 0)), [7, 8, 8, 10]);
+    assert_eq!([false, false, true, false].map(|more| end.post(more, 0)), [10, 11, 11, 13]);
 }

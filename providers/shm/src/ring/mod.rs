@@ -51,8 +51,8 @@ const CHECK_EVERY: usize = arena::SMALLEST / 4;
 
 /// The checks without a sleep after which a reader waives the writer's fence. They grow fourfold with each barrier.
 const PATIENCE: std::ops::RangeInclusive<u32> = if cfg!(all(test, loom)) { 1..=1 } else { 8..=2048 };
-/// How many cells ahead a writer in a stream takes their lines from the reader's core.
-const AHEAD: u32 = 4;
+/// How many cells ahead a writer takes their lines. The reader's own prefetcher would take back those further on.
+const AHEAD: u32 = 2;
 
 /// The peer wrote something that no honest one does.
 #[derive(Debug, PartialEq, Eq)]
