@@ -29,7 +29,7 @@ pub fn test() -> Result<()> {
 /// A toolchain that is already here stays at its version.
 fn install() -> Result<()> {
     let toolchains = command!("rustup", "toolchain", "list").read()?;
-    let name = format!("{TOOLCHAIN}-{}-", env::consts::ARCH);
+    let name = format!("{TOOLCHAIN}-{}-", std::env::consts::ARCH);
     let mut rustup = command!("rustup");
     if toolchains.lines().any(|line| line.starts_with(&name)) {
         rustup.args(["component", "add", "--toolchain", TOOLCHAIN, "miri", "rust-src"]);

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::net::{IpAddr, SocketAddr, SocketAddrV6, ToSocketAddrs};
-use std::num::NonZeroU32;
+use std::num::NonZeroU64;
 use std::sync::Arc;
 
 use crate::{Error, ErrorKind, Result};
@@ -139,9 +139,9 @@ impl fmt::Debug for Address {
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 #[repr(align(8))]
 pub struct Peer {
-    index: u32,
-    /// One more than the generation, so that `Option<Peer>` is one word.
-    stamp: NonZeroU32,
+    /// The index, over one more than the generation. As one word, it is never stored in halves and then loaded whole,
+    /// which would stall.
+    bits: NonZeroU64,
 }
 
 impl Peer {
@@ -154,25 +154,26 @@ impl Peer {
     /// For providers: the entry at `index` after `generation` removals.
     #[inline]
     pub const fn new(index: u32, generation: u32) -> Self {
-        Self { index, stamp: NonZeroU32::MIN.saturating_add(generation) }
+        let below = (index as u64) << 32 | (generation.saturating_add(1) - 1) as u64;
+        Self { bits: NonZeroU64::MIN.saturating_add(below) }
     }
 
     /// The position in the address vector.
     #[inline]
     pub const fn index(self) -> u32 {
-        self.index
+        (self.bits.get() >> 32) as u32
     }
 
     /// How many entries held this position before.
     #[inline]
     pub const fn generation(self) -> u32 {
-        self.stamp.get() - 1
+        self.bits.get() as u32 - 1
     }
 }
 
 impl fmt::Debug for Peer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Peer({}v{})", self.index, self.generation())
+        write!(f, "Peer({}v{})", self.index(), self.generation())
     }
 }
 

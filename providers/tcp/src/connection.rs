@@ -15,7 +15,7 @@ use socket2::{MaybeUninitSlice, Socket};
 /// A payload this long is written from where it is, since copying it would cost more than a system call saves.
 pub(crate) const DIRECT_WRITE: usize = 32 << 10;
 /// The same within a burst, where the copy may save a system call.
-const DIRECT_WRITE_IN_BURST: usize = 64 << 10;
+pub(crate) const DIRECT_WRITE_IN_BURST: usize = 64 << 10;
 /// A burst is written once this much of it has gathered.
 pub(crate) const STAGE_LIMIT: usize = 128 << 10;
 /// With this much of a payload to come, it is read straight into place.
@@ -310,8 +310,8 @@ mod tests {
         unsafe fn received_shared(&mut self, _: LinkId, ptr: *const u8, len: usize) {
             // SAFETY: the connection vouches for the range, which nobody else writes.
             self.place[self.filled..][..len].copy_from_slice(unsafe { std::slice::from_raw_parts(ptr, len) });
-            self.filled = self.filled + len;
-            self.copied = self.copied + len;
+            self.filled += len;
+            self.copied += len;
         }
 
         fn destination(&mut self, _: LinkId) -> Option<(*mut u8, usize)> {

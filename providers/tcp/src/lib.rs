@@ -81,7 +81,12 @@ impl Device {
         let mut profile = Profile::default();
         profile.capabilities = Capabilities::LOCAL_COMM | Capabilities::REMOTE_COMM;
         profile.eager_limit = transport::EAGER_LIMIT;
-        profile.thresholds = vec![connection::DIRECT_READ, connection::DIRECT_WRITE, connection::STAGE_LIMIT];
+        profile.thresholds = vec![
+            connection::DIRECT_READ,
+            connection::DIRECT_WRITE,
+            connection::DIRECT_WRITE_IN_BURST,
+            connection::STAGE_LIMIT,
+        ];
         profile
     }
 

@@ -4,7 +4,7 @@
 //! It makes the same calls on the transport as the full path, and gives the same completions. What it does not take,
 //! it leaves untouched.
 
-use ferrofab_core::{Memory, Operation, SendOptions};
+use ferrofab_core::{Operation, SendOptions};
 use zerocopy::IntoBytes;
 
 use super::operation::Phase;
@@ -84,17 +84,14 @@ impl Turn<'_> {
         }
         self.link.promise(self.link.written());
         let outlet = self.channel.bindings.sends;
-        let outcome = Outcome {
-            len,
-            tag: options.tag,
-            peer: self.channel.peer,
-            ..Outcome::of(Operation::Send, options.context)
+        let Contents::Lent(memory) = contents else {
+            self.common.completions.count(outlet.counter, true);
+            return true;
         };
-        let (memory, silent) = match contents {
-            Contents::Lent(memory) => (memory, options.silent),
-            Contents::Injected(_) => (&mut Memory::empty(), true),
-        };
-        self.common.completions.complete(outlet, Outcome { silent, ..outcome }, memory);
+        let SendOptions { context, tag, silent, .. } = *options;
+        let outcome =
+            Outcome { len, tag, peer: self.channel.peer, silent, ..Outcome::of(Operation::Send, context) };
+        self.common.completions.complete(outlet, outcome, memory);
         true
     }
 

@@ -11,7 +11,8 @@ use crate::completions::take_by_words;
 use crate::slab::Id;
 use crate::wire::{Header, Kind, flag};
 
-/// What a post sends.
+/// What a post sends. With a tag of its own, each caller's copy of the fast path has only its own case.
+#[repr(u8)]
 pub(crate) enum Contents<'a> {
     /// The post takes this if it is accepted.
     Lent(&'a mut Memory),

@@ -247,46 +247,52 @@ impl Channels {
         endpoints: &mut Endpoints,
         common: &mut Common,
     ) {
-        let mut done = 0;
-        while done < len {
-            // SAFETY: each call has the rest of the caller's range.
-            unsafe {
-                if let Some(mut turn) = self.open_turn(key, common) {
-                    done += turn.take_fast(ptr.add(done), len - done);
-                }
-                if done < len {
-                    done += self.receive_piece(key, ptr.add(done), len - done, endpoints, common);
-                }
+        // SAFETY: the caller's range, and then the rest of it.
+        unsafe {
+            let done = match self.open_turn(key, common) {
+                Some(mut turn) => turn.take_fast(ptr, len),
+                None => 0,
+            };
+            if done < len {
+                self.receive_fully(key, ptr.add(done), len - done, endpoints, common);
             }
         }
     }
 
-    /// Returns how many bytes it took.
-    ///
     /// # Safety
     ///
     /// As [`receive`](Self::receive).
     #[inline(never)]
-    unsafe fn receive_piece(
+    unsafe fn receive_fully(
         &mut self,
         key: LinkKey,
         ptr: *const u8,
         len: usize,
         endpoints: &mut Endpoints,
         common: &mut Common,
-    ) -> usize {
-        let taken = if let Some(mut turn) = self.open_turn(key, common) {
-            // SAFETY: the caller's promise.
-            unsafe { turn.take_piece(ptr, len) }
-        } else if let Some(link) = self.links.get_mut(key).filter(|link| link.is_listening()) {
-            // SAFETY: the caller's promise.
-            unsafe { link.hear(ptr, len, &mut common.agenda) }.and_then(|(taken, heard)| {
-                heard.map_or(Ok(()), |heard| self.on_heard(key, heard, endpoints, common)).map(|()| taken)
-            })
-        } else {
-            Ok(len)
-        };
-        taken.inspect_err(|fault| self.links[key].end(*fault, &mut common.agenda)).unwrap_or(len)
+    ) {
+        let mut done = 0;
+        while done < len {
+            let rest = ptr.wrapping_add(done);
+            let taken = if let Some(mut turn) = self.open_turn(key, common) {
+                // SAFETY: each call has the rest of the caller's range.
+                unsafe {
+                    turn.take_piece(rest, len - done)
+                        .map(|taken| taken + turn.take_fast(rest.add(taken), len - done - taken))
+                }
+            } else if let Some(link) = self.links.get_mut(key).filter(|link| link.is_listening()) {
+                // SAFETY: likewise.
+                unsafe { link.hear(rest, len - done, &mut common.agenda) }.and_then(|(taken, heard)| {
+                    heard.map_or(Ok(()), |heard| self.on_heard(key, heard, endpoints, common)).map(|()| taken)
+                })
+            } else {
+                return;
+            };
+            match taken {
+                Ok(taken) => done += taken,
+                Err(fault) => return self.links[key].end(fault, &mut common.agenda),
+            }
+        }
     }
 
     pub(crate) fn destination(&mut self, key: LinkKey, common: &mut Common) -> Option<(*mut u8, usize)> {
@@ -297,10 +303,9 @@ impl Channels {
     ///
     /// `len` bytes have been written to the link's last destination.
     pub(crate) unsafe fn placed(&mut self, key: LinkKey, len: usize, common: &mut Common) {
+        let Some(mut turn) = self.open_turn(key, common) else { return };
         // SAFETY: the caller's promise.
-        if let Some(Err(fault)) =
-            self.open_turn(key, common).map(|mut turn| unsafe { turn.advance_payload(len, true) })
-        {
+        if let Err(fault) = unsafe { turn.advance_payload(len, true) } {
             self.links[key].end(fault, &mut common.agenda);
         }
     }

@@ -117,10 +117,10 @@ impl<T: Transport> EndpointHandle<T> {
     }
 
     #[inline(always)]
-    fn send_if_biased(&self, contents: Contents<'_>, options: &SendOptions) -> bool {
+    fn send_if_biased(&self, mut contents: Contents<'_>, options: &SendOptions) -> bool {
         self.receiver.shared.post_if_biased(
             #[inline(always)]
-            |domain, transport| domain.send_fast(transport, self.endpoint, contents, options),
+            |domain, transport| domain.send_fast(transport, self.endpoint, contents.again(), options),
         )
     }
 

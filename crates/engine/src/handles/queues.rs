@@ -39,9 +39,9 @@ impl<T: Transport> QueueHandle<T> {
     /// Progresses, and lets `read` take up to `max` entries.
     #[inline(always)]
     fn read_with(&self, max: usize, read: impl FnOnce(&mut Queue) -> usize) -> usize {
-        self.shared.enter(
+        self.shared.enter_often(
             #[inline(always)]
-            |domain, transport| domain.read_queue(transport, self.id, max, read),
+            move |domain, transport| domain.read_queue(transport, self.id, max, read),
         )
     }
 

@@ -104,7 +104,7 @@ impl<T: Transport> Shared<T> {
     }
 
     /// Runs `step` under the lock, and then whatever was put off until the lock is free.
-    #[inline(always)]
+    #[inline(never)]
     fn locked<R>(&self, step: impl FnOnce(&mut Core<T>) -> R) -> R {
         let result = step(self.core.lock().get());
         run_deferred();
@@ -114,14 +114,23 @@ impl<T: Transport> Shared<T> {
     /// Runs `step` on the domain.
     #[inline(always)]
     pub(super) fn enter<R>(&self, step: impl FnOnce(&mut Domain, &mut T) -> R) -> R {
-        self.locked(
-            #[inline(always)]
-            |core| {
-                let result = step(&mut core.domain, &mut core.transport);
-                core.leave(false);
-                result
-            },
-        )
+        self.locked(move |core| {
+            let result = step(&mut core.domain, &mut core.transport);
+            core.leave(false);
+            result
+        })
+    }
+
+    /// As [`enter`](Self::enter), for a step that is worth a copy of its own for the thread that has the bias.
+    #[inline(always)]
+    pub(super) fn enter_often<R>(&self, step: impl FnOnce(&mut Domain, &mut T) -> R) -> R {
+        let Some(mut guard) = self.core.lock_if_biased() else { return self.enter(step) };
+        let core = guard.get();
+        let result = step(&mut core.domain, &mut core.transport);
+        core.leave(false);
+        drop(guard);
+        run_deferred();
+        result
     }
 
     /// Runs the fast path of a post, if this thread has the lock for nothing. Returns whether that took the post.

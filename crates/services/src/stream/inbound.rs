@@ -71,7 +71,7 @@ impl Inbound {
         if self.offset == message.len() && !message.is_empty() {
             let buffer = std::mem::take(message);
             self.slots.pop_front();
-            self.first = self.first + 1;
+            self.first += 1;
             self.offset = 0;
             self.post(buffer);
         }

@@ -96,7 +96,7 @@ fn no_frame_is_torn_while_the_writer_laps_the_ring() {
             let torn = std::iter::repeat_with(|| {
                 let frame = reader.latest().map_err(|error| error.to_string())?;
                 if let Some(frame) = frame {
-                    whole = whole + 1;
+                    whole += 1;
                     accounted = accounted + frame.missed + 1;
                     let intact = frame.bytes == vec![frame.number as u8; SIZE] && accounted == frame.number;
                     intact.then_some(()).ok_or(format!("frame {} is torn or miscounted", frame.number))?;

@@ -243,7 +243,10 @@ impl Writer {
     #[inline(never)]
     unsafe fn write_arena(&mut self, head: &[u8], body: *const [u8], in_burst: bool) -> Option<usize> {
         let len = head.len() + body.len();
-        if in_burst && (len < self.batch.left || self.next_batch(len)) && len < self.batch.left {
+        if in_burst && len >= self.batch.left {
+            self.next_batch(len);
+        }
+        if len < self.batch.left {
             let to = self.place.arena.as_ptr().wrapping_add(self.batch.offset + self.batch.filled);
             self.batch.filled += len;
             self.batch.left -= len;
@@ -285,15 +288,14 @@ impl Writer {
 
     /// Publishes the open batch, and opens another for a write of `len` bytes if that is worth it and fits.
     #[inline(never)]
-    fn next_batch(&mut self, len: usize) -> bool {
+    fn next_batch(&mut self, len: usize) {
         self.close_batch();
         let Some((offset, left)) = (len <= BATCH / 3).then(|| self.reserve(0, BATCH)).flatten() else {
-            return false;
+            return;
         };
         self.batch = Batch { offset, filled: 0, left };
         // The batch after this one is claimed while this one fills.
         self.claim_arena(left);
-        true
     }
 
     #[inline(always)]

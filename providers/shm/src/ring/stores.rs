@@ -88,7 +88,7 @@ impl Stores {
                 if self.wait < SETTLED { 2 * self.spell } else { 0 }.clamp(*SPELLS.start(), *SPELLS.end());
             *self = Self { streaming: true, left: spell, spell, ..Self::default() };
         } else {
-            self.wins = self.wins + 1;
+            self.wins += 1;
             self.left = *WAITS.start();
         }
     }

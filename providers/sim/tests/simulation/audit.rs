@@ -17,8 +17,8 @@ impl Run {
         {
             let receiver = ledger.lives.iter().rfind(|life| Some(life.place) == op.to).unwrap();
             let (messages, bytes) = kept.entry(receiver.context).or_default();
-            *messages = *messages + 1;
-            *bytes = *bytes + op.len;
+            *messages += 1;
+            *bytes += op.len;
         }
         for (context, (messages, bytes)) in kept {
             // Beyond the budget, each link may have its reserve, and a message that was half read when its credit
