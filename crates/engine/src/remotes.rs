@@ -22,7 +22,7 @@ pub(crate) struct Remote {
     /// The channel that posts go by.
     pub(crate) channel: Option<ChannelKey>,
     /// Why the last dial failed, for an inject that waited for it.
-    pub(crate) dial_fault: Option<Fault>,
+    pub(crate) dial_fault: Option<Box<Fault>>,
     /// What the receiver keeps of its messages.
     pub(crate) held: Amount,
     /// Its channels, and the MSG endpoint whose partner it is.
@@ -54,6 +54,17 @@ impl Remotes {
         // A simulation must replay, whatever the hasher's seed.
         all.sort_unstable_by_key(|id| id.number());
         all
+    }
+
+    /// Another endpoint of the same context that has a channel to the same peer.
+    pub(crate) fn heir(&self, id: RemoteKey) -> Option<Source> {
+        let Remote { address, bindings, .. } = &self.table[id];
+        let others =
+            self.by_address.values().filter_map(|remotes| remotes.get(address)).filter(|other| **other != id);
+        let fit = |other: &&Remote| {
+            other.bindings.matcher == bindings.matcher && other.channel.is_some() && other.peer.is_some()
+        };
+        others.map(|other| &self.table[*other]).filter(fit).map(|other| other.source).min()
     }
 
     pub(crate) fn add(

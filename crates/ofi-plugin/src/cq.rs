@@ -80,7 +80,10 @@ impl Queue {
     /// Cancels a stranded receive.
     pub(crate) fn cancel(&self, endpoint: EndpointId, context: u64) {
         self.sweep();
-        let cancelled = locked(&self.hidden).cancel(endpoint, context);
+        // One that was posted through an endpoint of a shared context belongs to none.
+        let cancelled = [endpoint, EndpointId::NONE]
+            .into_iter()
+            .find_map(|owner| locked(&self.hidden).cancel(owner, context));
         cancelled.into_iter().for_each(|receive| self.inner.write(receive));
     }
 

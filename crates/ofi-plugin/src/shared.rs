@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use ferrofab::{
-    CompletionQueue, EndpointId, Envelope, Memory, Peek, Peer, RecvOptions, SharedReceiveContext,
+    CompletionQueue, EndpointId, Envelope, Fault, Memory, Peek, Peer, RecvOptions, SharedReceiveContext,
     SharedTransmitContext,
 };
 use ferrofab_ofi_sys::*;
@@ -14,6 +14,7 @@ use crate::av::Vector;
 use crate::cq::Queue;
 use crate::domain::Domain;
 use crate::endpoint::{self, Reports};
+use crate::entry;
 use crate::errors::{AGAIN, BAD_STATE, Outcome, UNSUPPORTED};
 use crate::receive::Receiving;
 
@@ -66,12 +67,13 @@ unsafe impl Object for SharedReceive {
 }
 
 impl Started {
-    fn recv(&self, memory: Memory, mut options: RecvOptions, flags: u64) -> Outcome {
+    fn recv(&self, memory: Memory, mut options: RecvOptions, flags: u64) -> Result<(), Fault> {
         options.silent = self.silent[usize::from(flags & FI_COMPLETION != 0)];
         match self.direct(&mut options) {
-            Some(endpoint) => Ok(endpoint.recv(memory, &options)?),
-            None => Ok(self.inner.recv(memory, &options)?),
+            Some(endpoint) => endpoint.recv(memory, &options),
+            None => self.inner.recv(memory, &options),
         }
+        .map_err(|refused| refused.fault)
     }
 
     /// The endpoint to post through, if the source counts. Its message may come through any of them.
@@ -118,7 +120,13 @@ impl SharedReceive {
         directing.retain(|(other, _)| other.strong_count() > 0);
         directing.extend(vector.map(|vector| (Arc::downgrade(&endpoint), vector)));
         drop(directing);
-        early.drain(..).try_for_each(|(memory, options, flags)| started.recv(memory, options, flags))?;
+        for (memory, options, flags) in early.drain(..) {
+            let mut failed = entry::receive(&options, EndpointId::NONE);
+            failed.status = started.recv(memory, options, flags);
+            if let (Err(_), Some(queue)) = (failed.status, &reports.queue) {
+                queue.inner.write(failed);
+            }
+        }
         new.into_iter().for_each(|new| _ = self.started.set(new));
         Ok(endpoint)
     }
@@ -133,11 +141,11 @@ impl SharedReceive {
 
     pub(crate) fn recv(&self, memory: Memory, options: RecvOptions, flags: u64) -> Outcome {
         if let Some(started) = self.started.get() {
-            return started.recv(memory, options, flags);
+            return Ok(started.recv(memory, options, flags)?);
         }
         let mut early = locked(&self.early);
         match self.started.get() {
-            Some(started) => return started.recv(memory, options, flags),
+            Some(started) => return Ok(started.recv(memory, options, flags)?),
             None if early.len() >= self.domain.inner.info().attributes.receive_depth => return Err(AGAIN),
             None => early.push((memory, options, flags)),
         }
@@ -148,7 +156,9 @@ impl SharedReceive {
     pub(crate) fn cancel(&self, context: u64) {
         let mut early = locked(&self.early);
         if let Some(started) = self.started.get() {
-            started.inner.cancel(context);
+            if let (false, Some(queue)) = (started.inner.cancel(context), started.queue.upgrade()) {
+                queue.cancel(EndpointId::NONE, context);
+            }
         } else if let Some(at) = early.iter().position(|(_, options, _)| options.context == context) {
             early.remove(at);
         }

@@ -234,9 +234,11 @@ static void shared_directed(void)
 	for (int i = 0; i < 2; i++)
 		eps[i] = endpoint(cq, NULL, &addresses[i]);
 	OK(fi_srx_context(domain, info->rx_attr, &srx, NULL));
+	OK(fi_trecv(srx, rooms, 1, NULL, 99, 7, 0, NULL));
 	OK(fi_trecv(srx, rooms, 1, NULL, addresses[1], 7, 0, NULL));
 	for (int i = 2; i < 4; i++)
 		eps[i] = endpoint(cq, &srx->fid, &addresses[i]);
+	IS(fi_cq_readerr(cq, &(struct fi_cq_err_entry){ 0 }, 0), 1);
 	struct iovec other = { "a", 1 };
 	OK(fi_tsendmsg(eps[0], &(struct fi_msg_tagged){ &other, NULL, 1, addresses[3], 7 }, FI_COMPLETION | FI_DELIVERY_COMPLETE));
 	IS(success().flags, FI_SEND | FI_TAGGED);
@@ -247,8 +249,19 @@ static void shared_directed(void)
 	OK(fi_trecv(srx, rooms + 1, 1, NULL, addresses[0], 7, 0, NULL));
 	IS(success().buf, rooms + 1);
 	OK(memcmp(rooms, "ba", 2));
-	for (int i = 0; i < 4; i++)
-		OK(fi_close(&eps[i]->fid));
+
+	/* It outlives the endpoint that watched its source, and can be cancelled once that source has closed. */
+	for (int i = 0; i < 2; i++)
+		OK(fi_trecv(srx, rooms, 1, NULL, addresses[1], 7, 0, rooms + i));
+	OK(fi_close(&eps[2]->fid));
+	OK(fi_tsend(eps[1], "c", 1, NULL, addresses[3], 7, NULL));
+	IS(success().op_context, rooms);
+	OK(fi_close(&eps[1]->fid));
+	IS(fi_cq_sread(cq, &(struct fi_cq_tagged_entry){ 0 }, 1, NULL, 100), -FI_EAGAIN);
+	OK(fi_cancel(&srx->fid, rooms + 1));
+	IS(failure(FI_ECANCELED, "").op_context, rooms + 1);
+	OK(fi_close(&eps[0]->fid));
+	OK(fi_close(&eps[3]->fid));
 	OK(fi_close(&srx->fid));
 	stop();
 }

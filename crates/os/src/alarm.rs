@@ -238,6 +238,7 @@ mod tests {
                     .iter()
                     .all(|signal| blocked >> (signal - 1) & 1 == 1)
             );
+            assert_eq!(blocked >> (libc::SIGSEGV - 1) & 1, 0);
             alarm.clear();
         }
     }

@@ -4,7 +4,8 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::thread::{Builder, JoinHandle};
 
-/// Starts a thread that blocks every signal, so that the program's signals go to the program's threads.
+/// Starts a thread that blocks every signal, so that the program's signals go to the program's threads. Only those of its
+/// own faults are left, which would otherwise skip the program's handlers.
 pub fn spawn_deaf(name: &str, run: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
     let mut all = MaybeUninit::uninit();
     let mut before = MaybeUninit::uninit();
@@ -12,6 +13,9 @@ pub fn spawn_deaf(name: &str, run: impl FnOnce() + Send + 'static) -> io::Result
     // SAFETY: each set is filled before it is read, and with valid arguments none of these calls fails.
     unsafe {
         libc::sigfillset(all.as_mut_ptr());
+        for fault in [libc::SIGSEGV, libc::SIGBUS, libc::SIGFPE, libc::SIGILL, libc::SIGTRAP, libc::SIGSYS] {
+            libc::sigdelset(all.as_mut_ptr(), fault);
+        }
         libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
         let thread = Builder::new().name(name.into()).spawn(run);
         libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut());

@@ -51,7 +51,7 @@ fn negotiate(library: &'static Library, name: &str, endpoint_type: EndpointType)
             (demands.caps | caps, demands.order | order, demands.op_flags | op_flags);
         let more = Demands { caps, order, op_flags, ..demands };
         if exactly(library, name, more).iter().any(|each| each.info().caps & caps == caps) {
-            capabilities = capabilities | capability;
+            capabilities |= capability;
             demands = more;
         }
     }

@@ -35,6 +35,12 @@ impl Common {
         matcher.fail(Some(remote), fault, &mut self.remotes, &mut self.completions);
     }
 
+    /// As [`fail_directed`](Self::fail_directed), but spares those that the peer can still reach by another endpoint.
+    fn lose_remote(&mut self, remote: RemoteKey, fault: Fault) {
+        self.matchers[self.remotes.get(remote).bindings.matcher].hand_on(remote, &self.remotes);
+        self.fail_directed(remote, fault);
+    }
+
     /// Fails the receives that only this endpoint could have served.
     pub(crate) fn fail_receives_of(&mut self, endpoint: &Endpoint, fault: Fault) {
         let Some(bindings) = endpoint.bindings() else { return };
@@ -42,7 +48,7 @@ impl Common {
             self.remotes
                 .of(endpoint.identity.endpoint)
                 .into_iter()
-                .for_each(|remote| self.fail_directed(remote, fault));
+                .for_each(|remote| self.lose_remote(remote, fault));
         } else {
             self.matchers[bindings.matcher].fail(None, fault, &mut self.remotes, &mut self.completions);
         }
@@ -320,7 +326,7 @@ impl Channels {
         let mut turn = self.turn(key, common);
         turn.fail_operations(ending);
         if std::mem::take(&mut turn.channel.inject_waits) {
-            turn.remote().dial_fault = Some(ending.fault);
+            turn.remote().dial_fault = Some(Box::new(ending.fault));
         }
     }
 
@@ -343,7 +349,7 @@ impl Channels {
             common.fail_receives_of(endpoint, ending.fault);
         } else {
             peer.into_iter().for_each(|peer| endpoint.set_route(peer, None));
-            common.fail_directed(remote, ending.fault);
+            common.lose_remote(remote, ending.fault);
             self.replace_primary(remote, successor, common);
         }
         common.remotes.forget_if_unused(remote);

@@ -91,7 +91,7 @@ impl Channels {
         endpoints: &mut Endpoints,
         common: &mut Common,
     ) -> Result<ChannelKey, Fault> {
-        common.remotes.get(remote).dial_fault.take().map_or(Ok(()), Err)?;
+        common.remotes.get(remote).dial_fault.take().map_or(Ok(()), |fault| Err(*fault))?;
         let key = self.channel_to(remote, endpoints, common);
         let channel = &mut self.table[key];
         channel.inject_waits = self.links[channel.link].stage() != Stage::Established;

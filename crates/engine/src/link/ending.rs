@@ -97,7 +97,7 @@ impl Link {
                 handshake.reached = self.stage;
             }
             self.stage = Stage::Ended;
-            self.fault = Some(fault);
+            self.fault = Some(Box::new(fault));
             self.schedule(agenda);
         }
     }
@@ -166,7 +166,7 @@ impl Link {
         kept_promises: bool,
         agenda: &mut Agenda,
     ) -> Ending {
-        let mut fault = self.fault.take().unwrap_or(CLOSED);
+        let mut fault = self.fault.take().map_or(CLOSED, |fault| *fault);
         if fault.kind() != ErrorKind::Cancelled {
             fault = fault.with_peer(&self.address);
         }

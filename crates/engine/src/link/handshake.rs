@@ -373,7 +373,7 @@ impl Link {
 
     pub(crate) fn refuse(&mut self, refusal: Refusal, data: &[u8], agenda: &mut Agenda) {
         self.handshake().reached = self.stage;
-        self.fault = Some(explain(Some(refusal)));
+        self.fault = Some(Box::new(explain(Some(refusal))));
         self.say(Header::new(Kind::Refuse, 0, 0, refusal as u64, 0), data, Stage::Refusing, agenda);
     }
 }

@@ -81,7 +81,7 @@ pub(crate) struct Link {
     to_admit: bool,
     closing_since: Option<Duration>,
     /// Why it ends.
-    fault: Option<Fault>,
+    fault: Option<Box<Fault>>,
 }
 
 impl From<LinkKey> for LinkId {

@@ -270,6 +270,15 @@ impl Matcher {
         self.posted.iter_mut().any(|posted| posted.oldest_directed_at(remote).is_some())
     }
 
+    /// Before `remote` is lost: another endpoint that hears from the same address takes over what it can.
+    pub(crate) fn hand_on(&mut self, remote: RemoteKey, remotes: &Remotes) {
+        if let Some(heir) =
+            (self.is_shared() && self.waits_for(remote)).then(|| remotes.heir(remote)).flatten()
+        {
+            self.posted.iter_mut().for_each(|posted| posted.hand_on(remote, heir));
+        }
+    }
+
     /// Fails the receives that name `remote`, or else all.
     pub(crate) fn fail(
         &mut self,

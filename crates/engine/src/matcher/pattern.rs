@@ -57,6 +57,10 @@ impl Pattern {
         (self.tag ^ tag) & self.mask.tag | (self.source ^ source) & self.mask.source == 0
     }
 
+    pub(super) fn is_by_address(&self) -> bool {
+        self.mask.source == Self::ADDRESS
+    }
+
     /// The remote whose loss fails the receive.
     pub(super) fn remote(&self) -> Option<RemoteKey> {
         RemoteKey::new((self.source >> 32) as u32)

@@ -91,6 +91,24 @@ impl Posted {
         self.by_remote.first((remote.number().into(), 0))
     }
 
+    /// Ties the receives that `remote` watches for, and that any endpoint can serve, to `heir` in its place.
+    pub(super) fn hand_on(&mut self, remote: RemoteKey, heir: Source) {
+        let mut next = self.oldest_directed_at(remote);
+        let mut ids = Vec::new();
+        while let Some(id) = next {
+            ids.push(id);
+            self.by_remote.remove(id);
+            next = self.by_remote.first((remote.number().into(), 0));
+        }
+        for id in ids {
+            let pattern = &mut self.nodes[id].pattern;
+            if pattern.is_by_address() {
+                pattern.source = heir;
+            }
+            self.by_remote.insert((pattern.source >> 32, 0), id);
+        }
+    }
+
     pub(super) fn remove(&mut self, id: Id<Node>) -> Node {
         self.unindex(id);
         self.nodes.remove_from(&mut self.order, id)

@@ -164,7 +164,7 @@ fn layout_1_is_unchanged() {
     use crate::socket::packet;
 
     assert_eq!([packet::BYTES, packet::MEMORY, packet::DOORBELL, packet::NO_MEMORY], [1, 2, 3, 4]);
-    assert_eq!([offset_of!(Shared, reader_sleeps), offset_of!(Shared, writer_sleeps)], [128, 256]);
+    assert_eq!([offset_of!(Shared, reader.0.sleeps), offset_of!(Shared, writer_sleeps)], [128, 256]);
 
     let (segment, file) = Segment::create().unwrap();
     // SAFETY: the segment outlives its ends.
