@@ -1,6 +1,8 @@
 //! What an operation reports when it ends.
 
-use crate::{Buffer, Element, Error, Fault, Memory, Peer};
+use std::sync::Arc;
+
+use crate::{Address, Buffer, Element, Error, Fault, Memory, Peer};
 
 /// Tells endpoints apart in completions and events. No two endpoints of a fabric share one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -63,14 +65,29 @@ pub struct Completion {
     pub endpoint: EndpointId,
     /// The memory that was posted, whatever the status.
     pub memory: Memory,
+    /// The address of an RDM peer that sent a message or a write, if it is not in the address vector. Insert it to
+    /// answer.
+    pub sender: Option<Arc<Address>>,
 }
 
 impl Completion {
     /// For providers: a success that moved nothing.
     #[inline]
     pub fn new(operation: Operation, context: u64, endpoint: EndpointId, memory: Memory) -> Self {
-        let (status, len, lost, tagged, tag, data, peer) = (Ok(()), 0, 0, false, 0, None, None);
-        Self { context, operation, status, len, lost, tagged, tag, data, peer, endpoint, memory }
+        Self {
+            context,
+            operation,
+            status: Ok(()),
+            len: 0,
+            lost: 0,
+            tagged: false,
+            tag: 0,
+            data: None,
+            peer: None,
+            endpoint,
+            memory,
+            sender: None,
+        }
     }
 
     /// Itself if the operation succeeded. Otherwise the memory is dropped, and the error says which operation
@@ -144,7 +161,7 @@ impl Claim {
 }
 
 #[cfg(target_pointer_width = "64")]
-const _: () = assert!(size_of::<Completion>() <= 128, "a completion is copied on every message");
+const _: () = assert!(size_of::<Completion>() <= 136, "a completion is copied on every message");
 
 #[cfg(test)]
 mod tests {

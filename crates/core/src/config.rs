@@ -66,7 +66,7 @@ bitflags::bitflags! {
     }
 }
 
-/// How to open an endpoint, and what it is bound to. All but the event queue must be from its domain.
+/// How to open an endpoint, and what it is bound to. All but event queues must be from its domain.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct EndpointConfig {
@@ -88,6 +88,11 @@ pub struct EndpointConfig {
     pub counters: Vec<(Counted, Arc<dyn Counter>)>,
     /// The local address. Without one, an RDM endpoint listens at [`Info::address`](crate::Info::address).
     pub address: Option<Address>,
+    /// Where an RDM endpoint reports [`Event::PeerGone`](crate::Event::PeerGone).
+    pub peer_events: Option<Arc<dyn EventQueue>>,
+    /// For ferrofab's own plug-in: directed receives stay posted when their RDM peer closes in good order.
+    #[doc(hidden)]
+    pub keeps_receives: bool,
 }
 
 impl EndpointConfig {
@@ -102,6 +107,8 @@ impl EndpointConfig {
             shared_receive: None,
             counters: Vec::new(),
             address: None,
+            peer_events: None,
+            keeps_receives: false,
         }
     }
 
@@ -122,6 +129,8 @@ impl EndpointConfig {
         shared_transmit(context: &Arc<dyn SharedTransmitContext>) => shared_transmit = Some(Arc::clone(context));
         /// Uses a shared receive context.
         shared_receive(context: &Arc<dyn SharedReceiveContext>) => shared_receive = Some(Arc::clone(context));
+        /// Reports the RDM peers that close or are lost.
+        peer_events(events: &Arc<dyn EventQueue>) => peer_events = Some(Arc::clone(events));
         /// Sets the local address.
         address(address: Address) => address = Some(address);
     }

@@ -60,6 +60,10 @@ bitflags::bitflags! {
         const FLOW_CONTROL = 1 << 23;
         /// Admission by job key.
         const JOB_KEY = 1 << 24;
+        /// A post's `timeout`, [`abort`](crate::Endpoint::abort), and cancelling what is under way.
+        const GIVING_UP = 1 << 25;
+        /// [`Completion::sender`](crate::Completion::sender), and [`Event::PeerGone`](crate::Event::PeerGone).
+        const PEER_EVENTS = 1 << 26;
     }
 }
 

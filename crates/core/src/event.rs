@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::fmt;
 
-use crate::{Address, EndpointId, Fault, Result};
+use crate::{Address, EndpointId, Fault, Peer, Result};
 
 /// An entry of an [`EventQueue`](crate::EventQueue).
 ///
@@ -40,6 +40,18 @@ pub enum Event {
         /// Why, unless one side shut down or closed in good order.
         fault: Option<Fault>,
     },
+    /// A peer of an RDM endpoint with [`peer_events`](crate::EndpointConfig::peer_events) has closed or been lost.
+    #[non_exhaustive]
+    PeerGone {
+        /// Which endpoint's.
+        endpoint: EndpointId,
+        /// Its entry, if it is in the address vector.
+        peer: Option<Peer>,
+        /// Where it listened.
+        address: Address,
+        /// [`PeerClosed`](crate::ErrorKind::PeerClosed), or what broke the link.
+        fault: Fault,
+    },
     /// What the program wrote with [`EventQueue::write`](crate::EventQueue::write).
     #[non_exhaustive]
     User {
@@ -65,6 +77,11 @@ impl Event {
     /// An [`Event::Shutdown`].
     pub fn shutdown(endpoint: EndpointId, fault: Option<Fault>) -> Self {
         Self::Shutdown { endpoint, fault }
+    }
+
+    /// An [`Event::PeerGone`].
+    pub fn peer_gone(endpoint: EndpointId, peer: Option<Peer>, address: Address, fault: Fault) -> Self {
+        Self::PeerGone { endpoint, peer, address, fault }
     }
 
     /// An [`Event::User`].

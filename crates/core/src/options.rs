@@ -1,5 +1,7 @@
 //! The options of each kind of transfer.
 
+use std::time::Duration;
+
 use crate::{Claim, Peer, WindowDescriptor, setters};
 
 /// What the completion of a send promises.
@@ -35,6 +37,9 @@ pub struct SendOptions {
     pub fence: bool,
     /// Report only a failure. The memory must be raw, shared or from a pool. Counters still count.
     pub silent: bool,
+    /// Give up after this long, as [`cancel`](crate::Endpoint::cancel) does, and fail as
+    /// [`TimedOut`](crate::ErrorKind::TimedOut). An inject takes none.
+    pub timeout: Option<Duration>,
 }
 
 /// The setters that sends and RMA have in common.
@@ -53,6 +58,8 @@ macro_rules! transmit_setters {
             fence() => fence = true;
             /// Reports only a failure.
             silent() => silent = true;
+            /// Gives up after this long.
+            timeout(timeout: Duration) => timeout = Some(timeout);
         }
     };
 }
@@ -74,8 +81,8 @@ impl SendOptions {
     #[doc(hidden)]
     #[inline(always)]
     pub fn is_plain(&self) -> bool {
-        let Self { peer: _, tag: _, data: _, context: _, more: _, silent: _, level, fence } = *self;
-        level == CompletionLevel::Reusable && !fence
+        let Self { peer: _, tag: _, data: _, context: _, more: _, silent: _, level, fence, timeout } = *self;
+        level == CompletionLevel::Reusable && !fence && timeout.is_none()
     }
 
     transmit_setters!();
@@ -108,6 +115,8 @@ pub struct RecvOptions {
     pub claim: Option<Claim>,
     /// Report only a failure. The memory must be raw. Counters still count.
     pub silent: bool,
+    /// As [`SendOptions::timeout`](SendOptions#structfield.timeout). A multi-receive takes none.
+    pub timeout: Option<Duration>,
     /// For ferrofab's own plug-in: on a shared context, match `peer` through any of its endpoints.
     #[doc(hidden)]
     pub any_endpoint: bool,
@@ -124,8 +133,9 @@ impl RecvOptions {
     #[doc(hidden)]
     #[inline(always)]
     pub fn is_plain(&self) -> bool {
-        let Self { peer: _, tag: _, ignore: _, context: _, any_endpoint: _, multi, claim, silent } = *self;
-        multi.is_none() && claim.is_none() && !silent
+        let Self { peer: _, tag: _, ignore: _, context: _, any_endpoint: _, multi, claim, silent, timeout } =
+            *self;
+        multi.is_none() && claim.is_none() && !silent && timeout.is_none()
     }
 
     setters! {
@@ -143,6 +153,8 @@ impl RecvOptions {
         claim(claim: Claim) => claim = Some(claim);
         /// Reports only a failure.
         silent() => silent = true;
+        /// Gives up after this long.
+        timeout(timeout: Duration) => timeout = Some(timeout);
     }
 }
 
@@ -179,14 +191,25 @@ pub struct RmaOptions {
     /// Report only a failure. Memory that is read must be raw, shared or from a pool, and memory that is
     /// written must be raw. Counters still count.
     pub silent: bool,
+    /// As [`SendOptions::timeout`](SendOptions#structfield.timeout).
+    pub timeout: Option<Duration>,
 }
 
 impl RmaOptions {
     /// An operation `offset` bytes into `window`.
     #[inline]
     pub fn at(window: &WindowDescriptor, offset: u64) -> Self {
-        let (peer, data, context, more, fence, silent) = (None, None, 0, false, false, false);
-        Self { window: *window, offset, peer, data, context, more, fence, silent }
+        Self {
+            window: *window,
+            offset,
+            peer: None,
+            data: None,
+            context: 0,
+            more: false,
+            fence: false,
+            silent: false,
+            timeout: None,
+        }
     }
 
     transmit_setters!();

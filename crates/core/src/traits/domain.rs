@@ -96,7 +96,8 @@ pub trait AddressVector: Any + Send + Sync {
     /// Looks up `host:port`, and inserts the address that this fabric can best reach.
     fn resolve(&self, name: &str) -> Result<Peer>;
 
-    /// Removes an entry and cancels the receives directed at it. Transfers under way finish.
+    /// Removes an entry and cancels the receives directed at it. Transfers under way finish, and then the
+    /// link closes if the peer has no use for it. [`Endpoint::abort`] waits for neither.
     fn remove(&self, peer: Peer) -> Result<()>;
 
     /// The address of an entry.

@@ -1,10 +1,11 @@
 //! Endpoints, and the contexts that they can share.
 
 use std::any::Any;
+use std::task::Poll;
 
 use crate::{
-    Address, Atomic, Claim, ConnectionRequest, EndpointId, Envelope, Fault, Memory, Peek, Peer, RecvOptions,
-    Refused, Result, RmaOptions, SendOptions,
+    Address, Atomic, Claim, ConnectionRequest, EndpointId, Envelope, ErrorKind, Fault, Memory, Peek, Peer,
+    RecvOptions, Refused, Result, RmaOptions, SendOptions,
 };
 
 /// Where transfers are posted. No post blocks. Dropping it closes it.
@@ -43,9 +44,24 @@ pub trait Endpoint: Any + Send + Sync {
     /// Drops a claimed message.
     fn discard(&self, claim: Claim) -> Result<(), Fault>;
 
-    /// Cancels the oldest unmatched receive with this context, or else an operation that has not started.
-    /// Returns whether there was one. It completes as [`Cancelled`](crate::ErrorKind::Cancelled).
+    /// Gives up on the oldest unmatched receive with this context, or else on an operation that has not started, or
+    /// else on one that is under way.
+    ///
+    /// After `true`, it completes as [`Cancelled`](ErrorKind::Cancelled) and has had no effect at the peer. After
+    /// `false`, there was none, or it had gone too far to undo. With [`GIVING_UP`](crate::Capabilities::GIVING_UP), such
+    /// an operation has the setting `cancel_timeout` to finish. Then it fails as `Cancelled`, whatever the peer does,
+    /// and may have had some or all of its effect.
     fn cancel(&self, context: u64) -> bool;
+
+    /// Ends the links to one peer at once, and drops its unmatched messages. What was posted to it, and the receives
+    /// directed at it, complete as [`Cancelled`](ErrorKind::Cancelled). Completed sends may be lost.
+    ///
+    /// The peer finds its link broken. On RDM, the next post from either side dials again. A MSG endpoint ignores
+    /// `peer`, and gets its last event.
+    fn abort(&self, peer: Option<Peer>) -> Result<(), Fault> {
+        let _ = peer;
+        Err(Fault::new(ErrorKind::Unsupported, &"this provider cannot abort a peer"))
+    }
 
     /// Reads `len` bytes of a peer's window into `memory`.
     ///
@@ -87,6 +103,12 @@ pub trait Endpoint: Any + Send + Sync {
     /// Waits until the peers' kernels or devices hold every completed send and inject, and cancels the
     /// other operations. At the deadline it closes anyway, and names the peers that may have missed some.
     fn close(&self) -> Result<()>;
+
+    /// Starts to [`close`](Self::close), or goes on with it, and gives the result once that needs no wait. Until then,
+    /// read or wait on a queue of the domain and call again. A provider with no such way closes as usual.
+    fn try_close(&self) -> Poll<Result<()>> {
+        Poll::Ready(self.close())
+    }
 }
 
 /// One depth budget for the sends, RMA and atomics of many endpoints.
