@@ -81,6 +81,9 @@ pub enum ErrorKind {
     /// Another failure of the operating system.
     #[error("system error")]
     System,
+    /// The peer cancelled its side of the transfer, or its timeout passed.
+    #[error("the peer gave up")]
+    PeerGaveUp,
 }
 
 impl From<io::ErrorKind> for ErrorKind {

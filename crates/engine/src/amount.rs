@@ -16,6 +16,14 @@ impl Amount {
         Self { messages: 1, bytes }
     }
 
+    /// By how much it exceeds `other`, in messages and in bytes.
+    pub(crate) fn beyond(self, other: Self) -> Self {
+        Self {
+            messages: self.messages.saturating_sub(other.messages),
+            bytes: self.bytes.saturating_sub(other.bytes),
+        }
+    }
+
     #[inline(always)]
     pub(crate) fn covers(self, cost: Self) -> bool {
         self.messages >= cost.messages && self.bytes >= cost.bytes

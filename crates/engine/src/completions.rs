@@ -1,9 +1,11 @@
 //! Completion queues and counters: the only place where an operation ends.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
-use ferrofab_core::{Completion, EndpointId, Fault, Memory, Operation, Peer};
+use ferrofab_core::{Address, Completion, EndpointId, Fault, Memory, Operation, Peer};
 
+use crate::deadlines::{Deadline, Deadlines};
 use crate::names::Origin;
 use crate::slab::{Id, Slab};
 
@@ -34,6 +36,7 @@ pub(crate) struct Outcome {
     pub(crate) peer: Option<Peer>,
     /// A success is only counted.
     pub(crate) silent: bool,
+    pub(crate) deadline: Option<Id<Deadline>>,
 }
 
 impl Outcome {
@@ -50,6 +53,7 @@ impl Outcome {
             data: None,
             peer: None,
             silent: false,
+            deadline: None,
         }
     }
 }
@@ -181,6 +185,7 @@ pub(crate) struct Counter {
 pub(crate) struct Completions {
     queues: Slab<Queue>,
     counters: Slab<Counter>,
+    pub(crate) deadlines: Deadlines,
 }
 
 impl Completions {
@@ -221,7 +226,10 @@ impl Completions {
     /// Ends an operation, and takes its memory.
     #[inline(always)]
     pub(crate) fn complete(&mut self, outlet: Outlet, outcome: Outcome, memory: &mut Memory) {
-        let Outcome { operation, context, status, len, lost, tag, data, peer, silent } = outcome;
+        let Outcome { operation, context, status, len, lost, tag, data, peer, silent, deadline } = outcome;
+        if let Some(deadline) = deadline {
+            self.deadlines.remove(deadline);
+        }
         self.count(outlet.counter, status.is_ok());
         if silent && status.is_ok() {
             *memory = Memory::empty();
@@ -245,6 +253,16 @@ impl Completions {
         entry.tag = tag.unwrap_or(0);
         entry.data = data;
         entry.peer = peer;
+    }
+
+    /// Names the sender in the newest entry, if it has an address and no place in the address vector.
+    #[inline(always)]
+    pub(crate) fn name_sender(&mut self, outlet: Outlet, sender: Option<&Arc<Address>>) {
+        if let Some(sender) = sender
+            && let Some(entry) = self.queues[outlet.queue].entries.last_mut()
+        {
+            entry.sender = Some(Arc::clone(sender));
+        }
     }
 }
 

@@ -16,14 +16,22 @@ pub(crate) enum Notice {
     Event(Event),
 }
 
-/// Delivers a notice under the domain's lock. It may turn a request away.
+/// Delivers a notice under the domain's lock. It may turn away what a peer could repeat without end.
 pub(crate) type Notify = Arc<dyn Fn(Notice) -> bool + Send + Sync>;
 
 /// What kind of endpoint it is, and what that kind needs.
 pub(crate) enum Role {
-    Rdm(Bindings, Id<Vector>),
+    Rdm(Bindings, Id<Vector>, Departures),
     Msg(Bindings, Notify),
     Passive(Notify),
+}
+
+/// What an RDM endpoint does when a peer goes.
+#[derive(Default)]
+pub(crate) struct Departures {
+    pub(crate) notify: Option<Notify>,
+    /// Directed receives outlast a peer that closes in good order.
+    pub(crate) keeps_receives: bool,
 }
 
 pub(crate) struct Endpoint {
@@ -61,14 +69,22 @@ impl Endpoint {
     /// A passive endpoint has none.
     pub(crate) fn bindings(&self) -> Option<&Bindings> {
         match &self.role {
-            Role::Rdm(bindings, _) | Role::Msg(bindings, _) => Some(bindings),
+            Role::Rdm(bindings, ..) | Role::Msg(bindings, _) => Some(bindings),
             Role::Passive(_) => None,
         }
     }
 
     /// Only an RDM endpoint has one.
     pub(crate) fn vector(&self) -> Option<Id<Vector>> {
-        if let Role::Rdm(_, vector) = self.role { Some(vector) } else { None }
+        if let Role::Rdm(_, vector, _) = self.role { Some(vector) } else { None }
+    }
+
+    pub(crate) fn reports_peers(&self) -> bool {
+        matches!(self.role, Role::Rdm(.., Departures { notify: Some(_), .. }))
+    }
+
+    pub(crate) fn keeps_receives(&self) -> bool {
+        matches!(self.role, Role::Rdm(.., Departures { keeps_receives: true, .. }))
     }
 
     pub(crate) fn is_msg(&self) -> bool {
@@ -149,7 +165,10 @@ impl Endpoint {
 
     /// Tells its event queue, if it has one and is open. Returns whether that took the notice.
     pub(crate) fn tell(&self, notice: Notice) -> bool {
-        let (Role::Msg(_, notify) | Role::Passive(notify)) = &self.role else { return false };
-        !self.closed && notify(notice)
+        let notify = match &self.role {
+            Role::Rdm(.., departures) => departures.notify.as_ref(),
+            Role::Msg(_, notify) | Role::Passive(notify) => Some(notify),
+        };
+        !self.closed && notify.is_some_and(|notify| notify(notice))
     }
 }

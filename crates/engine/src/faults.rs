@@ -1,5 +1,7 @@
 //! The faults that more than one owner reports, and the checks of posted memory.
 
+use std::time::Duration;
+
 use ferrofab_core::{ErrorKind, Fault, Memory};
 
 use crate::limits::{MAX_INJECT, MAX_MESSAGE, MAX_PARTS};
@@ -18,9 +20,23 @@ pub(crate) const fn would_block(reason: &'static &'static str) -> Fault {
 
 pub(crate) const CANCELLED: Fault = Fault::new(ErrorKind::Cancelled, &"the program cancelled it");
 pub(crate) const CLOSED: Fault = Fault::new(ErrorKind::Cancelled, &"its endpoint was closed or shut down");
+pub(crate) const PEER_GAVE_UP: Fault =
+    Fault::new(ErrorKind::PeerGaveUp, &"it cancelled its side, or that timed out");
 const SILENT_BUFFER: Fault = invalid(
     &"a silent operation cannot give its buffer back; use raw memory or, to send, a pool or a shared buffer",
 );
+
+const ENFILE: i32 = 23;
+const EMFILE: i32 = 24;
+
+/// Whether descriptors were lacking.
+pub(crate) fn is_shortage(fault: Fault) -> bool {
+    fault.kind() == ErrorKind::Exhausted && matches!(fault.os_code(), Some(ENFILE | EMFILE))
+}
+
+pub(crate) fn shortage() -> Fault {
+    Fault::os(&"other links need the last descriptors", &std::io::Error::from_raw_os_error(EMFILE))
+}
 
 fn check_extent(memory: &Memory, len: usize) -> Result<(), Fault> {
     if len > MAX_MESSAGE {
@@ -51,7 +67,12 @@ pub(crate) fn check_destination(memory: &Memory, len: usize, silent: bool) -> Re
     }
 }
 
-pub(crate) fn check_inject(bytes: &[u8]) -> Result<(), Fault> {
-    let too_long = Fault::new(ErrorKind::TooLarge, &"the inject is longer than max_inject");
-    if bytes.len() > MAX_INJECT { Err(too_long) } else { Ok(()) }
+pub(crate) fn check_inject(bytes: &[u8], timeout: Option<Duration>) -> Result<(), Fault> {
+    if bytes.len() > MAX_INJECT {
+        Err(Fault::new(ErrorKind::TooLarge, &"the inject is longer than max_inject"))
+    } else if timeout.is_some() {
+        Err(invalid(&"an inject counts as sent at once, so it takes no timeout"))
+    } else {
+        Ok(())
+    }
 }

@@ -12,6 +12,7 @@ mod amount;
 mod bindings;
 mod channel;
 mod completions;
+mod deadlines;
 mod domain;
 mod endpoint;
 mod faults;

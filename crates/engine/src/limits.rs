@@ -18,5 +18,7 @@ pub(crate) const MAX_INJECT_BACKLOG: usize = 256 << 10;
 pub(crate) const MAX_STRANGERS: usize = 1024;
 /// Events that may wait in a queue before connection requests are turned away.
 pub(crate) const MAX_WAITING_EVENTS: usize = 4096;
+/// The same for the news that an RDM peer has gone.
+pub(crate) const MAX_WAITING_DEPARTURES: usize = 1 << 18;
 /// The longest job key file. A mistyped path may name a device that never ends.
 pub(crate) const MAX_KEY_FILE: usize = 64 << 10;

@@ -1,6 +1,8 @@
 //! What each endpoint knows of each peer. That outlasts their channel for as long as the peer has a name in the
 //! address vector, or messages from it are kept.
 
+use std::sync::Arc;
+
 use ferrofab_core::{Address, Fault, Peer};
 use hashbrown::HashMap;
 
@@ -19,14 +21,26 @@ pub(crate) struct Remote {
     pub(crate) address: Address,
     pub(crate) source: Source,
     pub(crate) peer: Option<Peer>,
+    /// Its address again, for completions, while it is an RDM peer with no name.
+    pub(crate) sender: Option<Arc<Address>>,
     /// The channel that posts go by.
     pub(crate) channel: Option<ChannelKey>,
     /// Why the last dial failed, for an inject that waited for it.
     pub(crate) dial_fault: Option<Box<Fault>>,
     /// What the receiver keeps of its messages.
     pub(crate) held: Amount,
+    /// How many of those messages came by channels that have ended.
+    pub(crate) departed: usize,
     /// Its channels, and the MSG endpoint whose partner it is.
     pub(crate) users: usize,
+}
+
+impl Remote {
+    /// Gives an RDM peer its entry in the address vector, or none.
+    pub(crate) fn name(&mut self, peer: Option<Peer>) {
+        self.peer = peer;
+        self.sender = peer.is_none().then(|| Arc::new(self.address.clone()));
+    }
 }
 
 #[derive(Default)]
@@ -73,7 +87,6 @@ impl Remotes {
         bindings: Bindings,
         shares_context: bool,
         address: &Address,
-        peer: Option<Peer>,
     ) -> RemoteKey {
         let mut number = 0;
         if shares_context {
@@ -86,10 +99,12 @@ impl Remotes {
             bindings,
             address: address.clone(),
             source: u64::from(weak.id().number()) << 32 | u64::from(number),
-            peer,
+            peer: None,
+            sender: None,
             channel: None,
             dial_fault: None,
             held: Amount::ZERO,
+            departed: 0,
             users: 0,
         });
         self.by_address.entry(endpoint).or_default().insert(address.clone(), id);

@@ -35,6 +35,9 @@ declare! {
     CONNECT_TIMEOUT = "connect_timeout", "30s", "How long a dial may go unanswered by the peer's host, and a stranger may stay silent.";
     PEER_TIMEOUT = "peer_timeout", "30s", "How long a peer's host may be silent before its link fails.";
     CLOSE_TIMEOUT = "close_timeout", "10s", "How long closing an endpoint waits for its completed sends to leave.";
+    ACCEPT_TIMEOUT = "accept_timeout", "", "How long the peer of an accepted MSG request may take to finish connecting. By default it is waited for.";
+    CANCEL_TIMEOUT = "cancel_timeout", "1s", "How long an operation that is too far on to be undone may take to finish, once it is cancelled.";
+    MAX_LINKS = "max_links", "", "The links that a domain keeps before it closes idle RDM ones. By default it does so when descriptors run short.";
     SPIN_TIME = "spin_time", "20us", "How long a blocking wait polls before it sleeps.";
     YIELD_AFTER = "yield_after", "4096", "The empty reads of a completion queue after which a spinning thread offers its core to others. 0 means never.";
     FAST_PATH = "fast_path", "yes", "Whether plain messages take the fast path. Turning it off changes nothing but the speed.";
@@ -81,6 +84,9 @@ pub(crate) struct Config {
     pub(crate) reserve: Amount,
     pub(crate) timeouts: Timeouts,
     pub(crate) close_timeout: Duration,
+    pub(crate) accept_timeout: Option<Duration>,
+    pub(crate) cancel_timeout: Duration,
+    pub(crate) max_links: usize,
     pub(crate) spin_time: Duration,
     pub(crate) yield_after: u32,
     pub(crate) fast_path: bool,
@@ -107,6 +113,9 @@ impl Config {
             },
             timeouts: Timeouts::read(settings)?,
             close_timeout: settings.get_within(&CLOSE_TIMEOUT, Duration::ZERO, YEAR)?,
+            accept_timeout: settings.get_optional_within(&ACCEPT_TIMEOUT, Duration::from_millis(1), YEAR)?,
+            cancel_timeout: settings.get_within(&CANCEL_TIMEOUT, Duration::ZERO, YEAR)?,
+            max_links: settings.get_optional_within(&MAX_LINKS, 1, usize::MAX)?.unwrap_or(usize::MAX),
             spin_time: settings.get_within(&SPIN_TIME, Duration::ZERO, YEAR)?,
             yield_after: settings.get(&YIELD_AFTER)?,
             fast_path: settings.get(&FAST_PATH)?,

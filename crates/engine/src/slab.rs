@@ -17,6 +17,11 @@ impl<T> Id<T> {
         NonZeroU32::new(number).map(|number| Self(number, PhantomData))
     }
 
+    /// The id that [`number`](Self::number) came from.
+    pub(crate) fn at(number: u32) -> Self {
+        Self::new(number).expect("the number of an id")
+    }
+
     /// Never zero.
     #[inline]
     pub(crate) fn number(self) -> u32 {
@@ -34,6 +39,11 @@ impl<T> Weak<T> {
     #[inline(always)]
     pub(crate) fn id(self) -> Id<T> {
         self.0
+    }
+
+    /// Different for each value that has had the place.
+    pub(crate) fn bits(self) -> u64 {
+        u64::from(self.1) << 32 | u64::from(self.0.number())
     }
 
     /// A name for a peer to answer with: 24 bits of index under 8 of generation.
@@ -225,6 +235,10 @@ impl<T, K> Slab<T, K> {
     pub(crate) fn redeem(&self, token: u32) -> Option<Id<K>> {
         Id::new(token & 0xff_ffff)
             .filter(|id| self.get(*id).is_some() && self.downgrade(*id).token() == token)
+    }
+
+    pub(crate) fn values(&self) -> impl Iterator<Item = &T> {
+        self.slots.iter().filter_map(|slot| slot.value.as_ref())
     }
 
     /// The ids of the values that pass `test`.

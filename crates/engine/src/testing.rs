@@ -99,6 +99,10 @@ unsafe impl Transport for Pipe {
         unreachable!("nothing sleeps")
     }
 
+    fn is_short_of_descriptors(&self) -> bool {
+        false
+    }
+
     fn now(&self) -> Duration {
         self.now
     }

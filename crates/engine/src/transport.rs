@@ -139,7 +139,7 @@ pub unsafe trait Sink {
     /// A stranger has connected to `listener`. Returns the name of the new link.
     fn incoming(&mut self, listener: ListenerId, from: Address) -> LinkId;
 
-    /// A connection could not be taken for lack of descriptors. The engine closes the strangers that linger.
+    /// A connection could not be taken for lack of descriptors. The engine closes idle links, and strangers that linger.
     fn crowded(&mut self);
 
     /// The next bytes of `link`. The sink always takes them all.
@@ -350,6 +350,11 @@ pub unsafe trait Transport: Send + 'static {
     fn skip(&mut self, most: Option<Duration>) -> Option<Duration> {
         let _ = most;
         None
+    }
+
+    /// Whether the process is near its limit of descriptors, so that idle links should close. A simulation never is.
+    fn is_short_of_descriptors(&self) -> bool {
+        ferrofab_os::internal::is_short_of_descriptors(self.descriptor())
     }
 
     /// The secret that the domain's nonces and window keys grow from. A simulation has its own.

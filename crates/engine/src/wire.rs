@@ -1,7 +1,8 @@
 //! The wire format, version 1. Everything is little-endian.
 //!
 //! A dialler starts with a [`Preamble`] and its private data. All else is frames: a [`Header`], the
-//! extension that its kind has, and `len` bytes of payload.
+//! extension that its kind has, and `len` bytes of payload. What came after the first release is sent only to a peer that
+//! has named its [`feature`].
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, TryFromBytes};
 
@@ -34,9 +35,9 @@ pub(crate) enum Kind {
     Refuse = 1,
     /// The listener's nonce.
     Challenge,
-    /// An [`Introduction`] and the dialler's address.
+    /// An [`Introduction`] and the dialler's address. `a` is its features.
     Hello,
-    /// An [`Introduction`] and the listener's private data.
+    /// An [`Introduction`] and the listener's private data. `a` is its features.
     Welcome,
     /// Credit alone. The dialler's first one ends the handshake.
     Credit,
@@ -67,6 +68,22 @@ pub(crate) enum Kind {
     /// An atomic operation on window `a` at offset `b`; extension: op and datatype, a byte each. The payload
     /// is the operands, and then the compare values.
     Atomic,
+    /// Takes back the offer with this token. If nothing has matched it, a `Reply` says so.
+    Withdraw,
+    /// Landing `a` wants no more of the offer with this token.
+    Decline,
+    /// Asks to close the link for being idle, or answers that.
+    Retire,
+}
+
+/// What a side understands, beyond the first release.
+pub(crate) mod feature {
+    /// `Withdraw`, `Decline`, the flag `BROKEN_OFF` and the verdict `GivenUp`.
+    pub(crate) const GIVING_UP: u8 = 1;
+    /// `Retire`. Only an RDM endpoint names it.
+    pub(crate) const RETIRING: u8 = 1 << 1;
+    /// The injects of a sender that parts may overrun its credit.
+    pub(crate) const OVERDRAFT: u8 = 1 << 2;
 }
 
 impl Kind {
@@ -106,6 +123,13 @@ pub(crate) mod flag {
     pub(crate) const NO_MESSAGES: u8 = 1 << 1;
     /// `Credit`: the byte credit that was asked for will not come, so send offers.
     pub(crate) const NO_BYTES: u8 = 1 << 2;
+    /// `Credit`: these messages are to be offers. The first release ignores it.
+    pub(crate) const FOR_OFFERS: u8 = 1 << 3;
+    /// `Data` and `WriteMore`: the rest of the payload will not come.
+    pub(crate) const BROKEN_OFF: u8 = 1;
+    /// `Retire`: the answers.
+    pub(crate) const AGREE: u8 = 1;
+    pub(crate) const STAY: u8 = 1 << 1;
 }
 
 /// The start of every frame. With it, a payload of 24 bytes still fits one cache line of a ring.
@@ -235,6 +259,8 @@ pub(crate) enum Verdict {
     OutOfRange,
     /// The window's atomics are the device's, and must not be mixed with the engine's.
     DeviceAtomics,
+    /// One side gave up on it.
+    GivenUp,
 }
 
 /// Reads a [`Refusal`] or a [`Verdict`].

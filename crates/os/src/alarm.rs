@@ -10,10 +10,11 @@ use std::collections::HashMap;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
+use crate::exit::is_exiting;
 use crate::poller::{new_timer, set_timer};
 use crate::thread::{spawn_deaf, wake_promptly};
 use crate::{Interest, Poller, clock};
@@ -21,11 +22,8 @@ use crate::{Interest, Poller, clock};
 /// An alarm goes off between these times after it is set. Waking the thread takes a little longer.
 const SOONEST: Duration = Duration::from_micros(40);
 const LATEST: Duration = Duration::from_micros(160);
-/// How long an exit waits for the alarms that are set. Their domain may be stuck in the thread that exits.
-const EXIT_PATIENCE: Duration = Duration::from_secs(1);
 
 static SERVICE: Mutex<Weak<Service>> = Mutex::new(Weak::new());
-static EXITING: AtomicBool = AtomicBool::new(false);
 
 type Action = Arc<dyn Fn() + Send + Sync>;
 
@@ -69,18 +67,13 @@ struct Service {
 }
 
 impl Service {
-    /// The one that is running in this process, or else with `start` a new one.
-    fn get(start: bool) -> io::Result<Arc<Self>> {
+    /// The one that is running in this process, or else a new one.
+    fn get() -> io::Result<Arc<Self>> {
         // In a forked child, the lock may be held by a thread that is not there.
         let mut current = SERVICE.try_lock().or(Err(io::ErrorKind::WouldBlock))?;
-        match current.upgrade().filter(|service| service.is_ours()) {
-            Some(service) => return Ok(service),
-            None if !start => return Err(io::ErrorKind::NotFound.into()),
-            None => {}
+        if let Some(service) = current.upgrade().filter(|service| service.is_ours()) {
+            return Ok(service);
         }
-        static AT_EXIT: Once = Once::new();
-        // SAFETY: the handler may run on any thread at any time.
-        AT_EXIT.call_once(|| _ = unsafe { libc::atexit(wait_at_exit) });
         let watched = Arc::new(Watched { poller: Poller::new()?, entries: Mutex::default() });
         let for_thread = Arc::clone(&watched);
         let thread = Some(spawn_deaf("ferrofab-alarm", move || for_thread.run())?);
@@ -103,19 +96,6 @@ impl Drop for Service {
         self.watched.poller.set_timer(Some(Duration::ZERO));
         // A panic there has been reported already.
         let _ = thread.filter(|other| other.thread().id() != thread::current().id()).map(JoinHandle::join);
-    }
-}
-
-/// Lets the alarms that are set go off before the process ends.
-extern "C" fn wait_at_exit() {
-    EXITING.store(true, Ordering::SeqCst);
-    let deadline = clock::now() + EXIT_PATIENCE;
-    let pending = || match Service::get(false) {
-        Ok(service) => service.watched.entries().values().any(|entry| entry.set.load(Ordering::SeqCst)),
-        Err(error) => error.kind() == io::ErrorKind::WouldBlock,
-    };
-    while pending() && clock::now() < deadline {
-        thread::sleep(SOONEST);
     }
 }
 
@@ -158,7 +138,7 @@ impl Alarm {
         } else if self.running.is_none() {
             self.running = self.start().ok();
         }
-        let Some((entry, _)) = self.running.as_ref().filter(|_| !EXITING.load(Ordering::SeqCst)) else {
+        let Some((entry, _)) = self.running.as_ref().filter(|_| !is_exiting()) else {
             return false;
         };
         self.is_set = true;
@@ -176,7 +156,7 @@ impl Alarm {
     fn start(&self) -> io::Result<(Arc<Entry>, Arc<Service>)> {
         let entry =
             Arc::new(Entry { timer: new_timer()?, set: false.into(), action: Arc::clone(&self.action) });
-        let service = Service::get(true)?;
+        let service = Service::get()?;
         service.watched.poller.add(entry.timer.as_fd(), entry.token(), Interest::Read)?;
         service.watched.entries().insert(entry.token(), Arc::clone(&entry));
         Ok((entry, service))

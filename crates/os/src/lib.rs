@@ -6,6 +6,8 @@ mod bell;
 pub mod clock;
 mod copy;
 mod deferred;
+mod descriptors;
+mod exit;
 mod inherit;
 pub mod interfaces;
 mod lock;
@@ -28,6 +30,8 @@ pub mod internal {
     pub use crate::alarm::Alarm;
     pub use crate::copy::{SHORT, copy};
     pub use crate::deferred::{after_unlock, run_deferred};
+    pub use crate::descriptors::is_short_of_descriptors;
+    pub use crate::exit::AtExit;
     pub use crate::inherit::inherited_socket;
     pub use crate::lock::{BiasGuard, BiasedLock, Guard};
     pub use crate::pace::Pace;

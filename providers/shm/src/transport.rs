@@ -277,6 +277,7 @@ unsafe impl Transport for ShmTransport {
     fn close(&mut self, link: LinkId) -> bool {
         // A forked child may hold the descriptor too, and must not keep the link alive.
         self.take(link).map(|link| link.socket.shutdown(std::net::Shutdown::Both));
+        self.acceptors.resume(&self.poller);
         true
     }
 

@@ -299,6 +299,10 @@ unsafe impl Transport for SimTransport {
         self.on_link(link, |world, end| unsafe { world.post(end, operation) }).unwrap_or(Posted::Full)
     }
 
+    fn is_short_of_descriptors(&self) -> bool {
+        false
+    }
+
     fn now(&self) -> Duration {
         self.world.enter(|world| world.now)
     }

@@ -271,13 +271,7 @@ impl Connection {
 
     pub(crate) fn close(self, scratch: &mut Scratch) {
         scratch.recycle(self.stage);
-        // Closing with unread bytes sends a reset, which would throw away what is still on its way out.
-        let mut unread = [MaybeUninit::uninit(); 4096];
-        for _ in 0..READS_PER_POLL {
-            if !matches!(self.socket.recv(&mut unread), Ok(1..)) {
-                break;
-            }
-        }
+        crate::parting::prepare(&self.socket);
         // A forked child may hold the descriptor too, and must not keep the connection alive.
         let _ = self.socket.shutdown(std::net::Shutdown::Both);
     }

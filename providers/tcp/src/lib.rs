@@ -2,6 +2,7 @@
 
 mod connection;
 mod liveness;
+mod parting;
 mod transport;
 
 use ferrofab_core::settings::Setting;

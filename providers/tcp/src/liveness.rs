@@ -16,6 +16,7 @@ pub(crate) const SILENT: Fault =
 
 /// Caps the retransmission and window probe interval, in milliseconds, from Linux 6.15.
 const TCP_RTO_MAX_MS: libc::c_int = 44;
+const LONGEST_RTO_MS: u64 = 120_000;
 
 /// Sets the kernel's own probes to give up by `timeout`, as far as its whole seconds allow.
 pub(crate) fn keep_alive(socket: &Socket, timeout: Duration) -> io::Result<()> {
@@ -29,9 +30,18 @@ pub(crate) fn keep_alive(socket: &Socket, timeout: Duration) -> io::Result<()> {
         &TcpKeepalive::new().with_time(idle).with_interval(every).with_retries(probes as u32),
     )?;
     // Window probes back off to two minutes apart. An older kernel refuses this, and notices that much later.
-    let _ =
-        set_option(socket, libc::IPPROTO_TCP, TCP_RTO_MAX_MS, (interval * 1000).min(120_000) as libc::c_int);
+    let _ = set_option(
+        socket,
+        libc::IPPROTO_TCP,
+        TCP_RTO_MAX_MS,
+        (interval * 1000).min(LONGEST_RTO_MS) as libc::c_int,
+    );
     Ok(())
+}
+
+/// Lifts the cap again. The kernel gives up on a closed socket once its window probes have backed off to that.
+pub(crate) fn be_patient(socket: &Socket) {
+    let _ = set_option(socket, libc::IPPROTO_TCP, TCP_RTO_MAX_MS, LONGEST_RTO_MS as libc::c_int);
 }
 
 /// Sets an option that `socket2` has no method for.

@@ -353,6 +353,7 @@ unsafe impl Transport for TcpTransport {
     fn close(&mut self, link: LinkId) -> bool {
         if let Some(connection) = self.take(link) {
             connection.close(&mut self.scratch);
+            self.acceptors.resume(&self.poller);
         }
         true
     }

@@ -5,16 +5,20 @@
 //!
 //! A sender that runs out says `Starved` and waits. The answer brings credit, or says that none is coming:
 //! then payloads stay at the sender, or, without message credit, posts to that peer would block.
+//!
+//! A program takes its injects as sent, so those of a sender that closes or exits may *overdraw* its credit, once.
 
 use ferrofab_core::Fault;
 use zerocopy::IntoBytes;
 
+use super::operation::{Op, Report};
 use super::{Step, Turn};
 use crate::Transport;
 use crate::amount::Amount;
 use crate::faults::violation;
-use crate::limits::MAX_PAYLOAD;
-use crate::wire::{Header, Kind, flag};
+use crate::limits::{MAX_INJECT, MAX_INJECT_BACKLOG, MAX_PAYLOAD};
+use crate::slab::Id;
+use crate::wire::{Header, Kind, feature, flag};
 
 /// A peer that has left this many answers unread gets no credit to ask for more.
 const MAX_UNSENT_ANSWERS: usize = 1024;
@@ -22,14 +26,36 @@ const MAX_UNSENT_ANSWERS: usize = 1024;
 /// The most messages that a limit is raised to.
 const MAX_LENT_LIMIT: usize = 4096;
 
+/// Enough for all the injects that a channel takes while it is backed up.
+const OVERDRAFT: Amount = Amount { messages: 4096, bytes: MAX_INJECT_BACKLOG + MAX_INJECT };
+
 /// The credit that a channel has for sending.
 #[derive(Default)]
 pub(super) struct Allowance {
     pub(super) left: Amount,
+    /// Further messages, which must be offers or requests.
+    for_offers: usize,
+    overdraft: Amount,
+    /// The endpoint is closing, or the process exiting.
+    pub(super) parting: bool,
     /// `Starved` has gone, and its answer has not come.
     asked: bool,
     pub(super) no_messages: bool,
-    pub(super) no_bytes: bool,
+    no_bytes: bool,
+}
+
+impl Allowance {
+    /// Whether a short message must leave its payload here.
+    pub(super) fn must_offer(&self, len: usize) -> bool {
+        (self.no_bytes && len > self.left.bytes) || (self.left.messages == 0 && self.for_offers > 0)
+    }
+
+    /// Pays for frames that carry no eager payload.
+    pub(super) fn spend_bare(&mut self, messages: usize) {
+        let own = messages.min(self.left.messages);
+        self.left.messages -= own;
+        self.for_offers -= messages - own;
+    }
 }
 
 /// The credit that a channel gives its peer.
@@ -38,6 +64,7 @@ pub(super) struct Grant {
     pub(super) limit: Amount,
     /// What the sender has, counting what is on its way there.
     out: Amount,
+    overdraft: Amount,
     /// The size of a payload that took over half the limit by itself, or 0.
     long_payload: usize,
     /// Enough has been spent that the next frame should carry credit.
@@ -54,6 +81,22 @@ impl Grant {
     #[inline(always)]
     pub(super) fn covers(&self, cost: Amount) -> bool {
         self.out.covers(cost)
+    }
+
+    pub(super) fn messages_out(&self) -> usize {
+        self.out.messages
+    }
+
+    /// Makes up what the credit lacks for `cost`.
+    #[cold]
+    fn overdraw(&mut self, cost: Amount) -> Result<(), Fault> {
+        let lack = cost.beyond(self.out);
+        if !self.overdraft.covers(lack) {
+            return Err(violation(&"the peer overran its credit"));
+        }
+        self.overdraft = self.overdraft - lack;
+        self.out = self.out + lack;
+        Ok(())
     }
 
     /// Returns whether a `Credit` frame is now due.
@@ -98,7 +141,34 @@ impl Turn<'_> {
         self.channel.grant.due = true;
         let header = self.with_credit(Header::bare(Kind::Credit));
         self.channel.grant.sent(&header);
+        self.channel.grant.overdraft = self.overdraft_with(&header);
         header
+    }
+
+    /// Takes the peer's first grant.
+    pub(super) fn take_first_credit(&mut self, header: &Header) {
+        self.take_credit(header);
+        self.channel.allowance.overdraft = self.overdraft_with(header);
+    }
+
+    /// A receiver that had no room at the start allows no overdraft, so peers that come and go cannot swamp it.
+    fn overdraft_with(&self, first: &Header) -> Amount {
+        let allowed =
+            self.link.has_feature(feature::OVERDRAFT) && credit_in(first).covers(Amount::message(1));
+        if allowed { OVERDRAFT } else { Amount::ZERO }
+    }
+
+    /// Makes up what the allowance lacks for an inject, if the channel is parting.
+    pub(super) fn overdraw(&mut self, id: Id<Op>, cost: Amount) {
+        let allowance = &mut self.channel.allowance;
+        let lack = cost.beyond(allowance.left);
+        if allowance.parting
+            && self.common.work.ops[id].report == Report::Inject
+            && allowance.overdraft.covers(lack)
+        {
+            allowance.overdraft = allowance.overdraft - lack;
+            allowance.left = allowance.left + lack;
+        }
     }
 
     /// Adds the credit that the peer can have, if it is low. [`Grant::sent`] follows once the frame has gone.
@@ -114,8 +184,11 @@ impl Turn<'_> {
         let Grant { limit, out, .. } = self.channel.grant;
         let own = self.remote().held;
         let share = self.matcher().budget().share(limit, out, own);
-        let reads_answers = self.channel.unsent_answers() < MAX_UNSENT_ANSWERS;
-        Amount { messages: if reads_answers { share.messages } else { 0 }, ..share }
+        Amount { messages: if self.reads_answers() { share.messages } else { 0 }, ..share }
+    }
+
+    fn reads_answers(&self) -> bool {
+        self.channel.unsent_answers() < MAX_UNSENT_ANSWERS
     }
 
     /// Writes the `Credit` frame that is due. Returns whether there was room.
@@ -127,9 +200,15 @@ impl Turn<'_> {
         self.raise_limit(Amount { messages: 0, bytes }, 2);
         self.channel.grant.low = true;
         let mut header = self.with_credit(Header::bare(Kind::Credit));
+        if self.channel.grant.out.messages == 0 && header.grant_messages == 0 && self.reads_answers() {
+            let budget = self.common.matchers[self.channel.bindings.matcher].budget();
+            header.grant_messages =
+                budget.share_for_offers(self.common.remotes.get(self.channel.origin.remote)) as u16;
+            header.flags = if header.grant_messages > 0 { flag::FOR_OFFERS } else { 0 };
+        }
         if let Some(needed) = self.channel.grant.question {
             let out = self.channel.grant.out + credit_in(&header);
-            header.flags = flag::ANSWER;
+            header.flags |= flag::ANSWER;
             header.flags |= if out.messages == 0 { flag::NO_MESSAGES } else { 0 };
             header.flags |= if out.bytes < needed { flag::NO_BYTES } else { 0 };
         }
@@ -139,7 +218,7 @@ impl Turn<'_> {
         }
         self.channel.grant.sent(&header);
         self.channel.grant.question = None;
-        self.channel.grant.due = self.channel.unsent_answers() >= MAX_UNSENT_ANSWERS;
+        self.channel.grant.due = !self.reads_answers();
         let grant = &mut self.channel.grant;
         if grant.out != grant.limit && !std::mem::replace(&mut grant.waiting, true) {
             let key = self.channel.origin.channel.id();
@@ -169,8 +248,9 @@ impl Turn<'_> {
     #[inline(always)]
     pub(super) fn spend(&mut self, bytes: usize) -> Result<(), Fault> {
         if !self.channel.grant.covers(Amount::message(bytes)) {
-            return Err(violation(&"the peer overran its credit"));
-        } else if self.channel.grant.spend(Amount::message(bytes)) {
+            self.channel.grant.overdraw(Amount::message(bytes))?;
+        }
+        if self.channel.grant.spend(Amount::message(bytes)) {
             self.schedule();
         }
         Ok(())
@@ -179,7 +259,7 @@ impl Turn<'_> {
     /// Whether there is credit for `cost`. If not, it asks for some, and the step says how that went.
     pub(super) fn afford(&mut self, transport: &mut impl Transport, cost: Amount) -> Result<(), Step> {
         let allowance = &self.channel.allowance;
-        if allowance.left.covers(cost) {
+        if allowance.left.covers(cost) || (cost.bytes == 0 && allowance.for_offers > 0) {
             return Ok(());
         } else if allowance.asked || allowance.no_messages {
             return Err(Step::Idle);
@@ -191,6 +271,11 @@ impl Turn<'_> {
     }
 
     pub(super) fn on_credit(&mut self, header: &Header) {
+        if header.has(flag::FOR_OFFERS) {
+            let allowance = &mut self.channel.allowance;
+            allowance.left.messages = allowance.left.messages.saturating_sub(header.grant_messages.into());
+            allowance.for_offers = allowance.for_offers.saturating_add(header.grant_messages.into());
+        }
         if header.has(flag::ANSWER) {
             let allowance = &mut self.channel.allowance;
             allowance.asked = false;

@@ -166,6 +166,7 @@ impl Turn<'_> {
             } {
                 break;
             }
+            self.common.completions.name_sender(channel.bindings.receives, channel.sender.as_ref());
             self.take_credit(&header);
             // The grant covers it.
             let _ = self.spend(size);

@@ -3,13 +3,13 @@
 use ferrofab_core::{ErrorKind, Fault};
 
 use super::Turn;
-use super::operation::Op;
+use super::operation::{Op, Report};
 use super::rendezvous::Landing;
 use crate::faults::violation;
 use crate::limits::MAX_ATOMIC;
 use crate::matcher::{Arrival, Message, Payload, Receive};
 use crate::slab::Id;
-use crate::wire::{Head, Header, Kind, Verdict, flag};
+use crate::wire::{Head, Header, Kind, Verdict, feature, flag};
 
 /// Where a payload goes.
 pub(super) enum Target {
@@ -72,7 +72,8 @@ impl Turn<'_> {
     pub(super) fn destination(&mut self) -> Option<(*mut u8, usize)> {
         let work = &self.common.work;
         let (ptr, room) = match self.channel.target.as_mut()? {
-            Target::Landing(id) => work.landings[*id].destination(),
+            Target::Landing(id) => work.landings[*id].destination()?,
+            Target::Op(id) if work.ops[*id].report == Report::Nobody => return None,
             Target::Op(id) => {
                 let segment = work.ops[*id].memory.destination(work.ops[*id].cursor);
                 (segment.ptr, segment.len)
@@ -93,18 +94,21 @@ impl Turn<'_> {
         match &mut self.channel.target {
             None => return Ok(()),
             Some(Target::Write) => self.channel.write.iter_mut().for_each(|write| write.advance(len)),
-            _ if !written => {}
-            Some(Target::Landing(id)) => self.common.work.landings[*id].cursor += len,
-            Some(Target::Op(id)) => self.common.work.ops[*id].cursor += len,
+            Some(Target::Landing(id)) => self.common.work.landings[*id].advance(len, written),
+            Some(Target::Op(id)) if written || self.common.work.ops[*id].report == Report::Nobody => {
+                self.common.work.ops[*id].cursor += len;
+            }
+            Some(Target::Op(_)) => {}
+            Some(Target::Gather(_)) if !written => {}
             // SAFETY: the destination was the spare capacity.
             Some(Target::Gather(buffer)) => unsafe { buffer.set_len(buffer.len() + len) },
         }
         let Some(head) = self.link.read_payload(len) else { return Ok(()) };
         match self.channel.target.take() {
-            Some(Target::Landing(id)) => self.continue_landing(id),
+            Some(Target::Landing(id)) => self.continue_landing(id, &head.header),
             Some(Target::Op(id)) => self.end_reply(id, &head.header)?,
             Some(Target::Gather(payload)) => self.on_whole_frame(&head, payload)?,
-            _ => self.continue_write(),
+            _ => self.continue_write(&head.header),
         }
         Ok(())
     }
@@ -130,6 +134,12 @@ impl Turn<'_> {
                 return Err(Fault::new(ErrorKind::PeerClosed, &"the peer closed its endpoint"));
             }
             Some(Kind::Pull) => self.on_pull(header)?,
+            Some(Kind::Withdraw) => self.on_withdraw(header),
+            Some(Kind::Decline) => self.on_decline(header),
+            Some(Kind::Retire) if self.link.has_feature(feature::RETIRING) => {
+                let quiet = self.is_quiet();
+                self.link.on_retire(header, quiet, &mut self.common.agenda)?;
+            }
             Some(Kind::Written) => self.on_written(header)?,
             Some(Kind::Read) => self.on_read(head)?,
             Some(Kind::Atomic) => {
@@ -176,5 +186,12 @@ impl Turn<'_> {
     /// Tells the sender that its send is done.
     pub(super) fn reply_done(&mut self, arrival: &Arrival) {
         self.answer(Header::verdict(arrival.token, Verdict::Done), Vec::new());
+    }
+
+    /// Tells the sender that its receive has been given up on. To the first release, the message was discarded.
+    pub(super) fn reply_given_up(&mut self, arrival: &Arrival) {
+        let verdict =
+            if self.link.has_feature(feature::GIVING_UP) { Verdict::GivenUp } else { Verdict::Done };
+        self.answer(Header::verdict(arrival.token, verdict), Vec::new());
     }
 }

@@ -12,7 +12,7 @@ use ferrofab_os::internal::after_unlock;
 use super::{Channel, Channels, Common, Endpoints};
 use crate::Transport;
 use crate::endpoint::{Endpoint, Notice};
-use crate::faults::violation;
+use crate::faults::{is_shortage, violation};
 use crate::link::{Ending, Heard, Interest, Link, Stage};
 use crate::names::{ChannelKey, EndpointKey, LinkKey, LinkKind, Origin, RemoteKey};
 use crate::slab::Weak;
@@ -24,8 +24,11 @@ impl Common {
         let key = endpoint.identity.endpoint;
         self.remotes.find(key, address).unwrap_or_else(|| {
             let bindings = *endpoint.bindings().expect("an active endpoint");
-            let peer = endpoint.vector().and_then(|vector| self.vectors[vector].find(address));
-            self.remotes.add(key, bindings, self.matchers[bindings.matcher].is_shared(), address, peer)
+            let id = self.remotes.add(key, bindings, self.matchers[bindings.matcher].is_shared(), address);
+            if let Some(vector) = endpoint.vector() {
+                self.remotes.get(id).name(self.vectors[vector].find(address));
+            }
+            id
         })
     }
 
@@ -115,11 +118,15 @@ impl Channels {
         endpoints[endpoint].pair(remote, channel);
         let link = &mut self.links[self.table[channel].link];
         link.set_private_data(data);
-        accepted.into_iter().for_each(|pending| link.accept(transport, pending, &mut common.agenda));
+        if let Some(pending) = accepted {
+            link.accept(transport, pending, &mut common.agenda);
+            let deadline = common.config.accept_timeout.map(|timeout| transport.now() + timeout);
+            link.set_deadline(deadline, &mut common.agenda);
+        }
     }
 
     /// The link, if it is still there and at that stage.
-    fn at_stage(&self, link: Option<Weak<LinkKind>>, stage: Stage) -> Option<LinkKey> {
+    pub(super) fn at_stage(&self, link: Option<Weak<LinkKind>>, stage: Stage) -> Option<LinkKey> {
         self.links.upgrade(link?).filter(|key| self.links[*key].stage() == stage)
     }
 
@@ -214,8 +221,8 @@ impl Channels {
         self.welcome(key, common);
     }
 
-    /// Gives a channel a parked link, in place of one that was never established.
-    fn hand_over(&mut self, key: ChannelKey, new: LinkKey, common: &mut Common) {
+    /// Gives a channel a parked link, in place of one that was never established or has retired.
+    pub(super) fn hand_over(&mut self, key: ChannelKey, new: LinkKey, common: &mut Common) {
         let old = std::mem::replace(&mut self.table[key].link, new);
         self.links[old].set_channel(None);
         self.links[new].set_channel(Some(key));
@@ -254,36 +261,43 @@ impl Channels {
         turn.channel.incarnation = turn.link.incarnation();
         turn.channel.inject_waits = false;
         turn.link.establish(credit, &mut turn.common.agenda);
-        turn.take_credit(header);
+        turn.take_first_credit(header);
         turn.remote().dial_fault = None;
         if turn.channel.successor.is_some() {
             turn.link.ping(&mut turn.common.agenda);
         }
         turn.common.work.tally.links_established += 1;
-        endpoint.tell(Notice::Event(Event::connected(
-            turn.channel.bindings.sends.endpoint,
-            welcome.unwrap_or_default(),
-        )));
+        if endpoint.is_msg() {
+            let id = turn.channel.bindings.sends.endpoint;
+            endpoint.tell(Notice::Event(Event::connected(id, welcome.unwrap_or_default())));
+        }
         let peer = turn.link.address().clone();
         after_unlock(move || tracing::debug!(%peer, "link established"));
+        self.sweep_soon(false, common);
     }
 
     /// The transport has closed a link. It dials again, or everything that depends on it fails.
     pub(super) fn on_link_end(
         &mut self,
         link: LinkKey,
-        ending: Ending,
+        mut ending: Ending,
         now: Duration,
         endpoints: &mut Endpoints,
         common: &mut Common,
     ) {
-        let endpoint = &mut endpoints[self.links[link].endpoint()];
-        if let Some(key) = self.links[link].channel()
-            && !ending.was_established
-            && endpoint.ended().is_none()
-            && self.try_again(key, ending, now, common)
-        {
-            return;
+        let endpoint = self.links[link].endpoint();
+        if is_shortage(ending.fault) {
+            self.sweep_soon(true, common);
+        }
+        if let Some(key) = self.links[link].channel().filter(|_| !endpoints[endpoint].has_ended()) {
+            // A peer that agreed, and went on all the same, has broken the link.
+            ending.retired &= self.turn(key, common).has_started_nothing();
+            if ending.retired {
+                common.work.tally.links_retired += 1;
+                self.relink(key, now, endpoints, common);
+            } else if !ending.was_established && self.try_again(key, ending, now, common) {
+                return;
+            }
         }
         let fault = ending.fault;
         match ending.is_orderly() {
@@ -292,7 +306,7 @@ impl Channels {
         }
         common.work.tally.links_lost += u64::from(ending.was_established && !ending.is_orderly());
         if let Some(key) = self.links[link].channel() {
-            self.end_channel(key, ending, endpoint, common);
+            self.end_channel(key, ending, &mut endpoints[endpoint], common);
         }
         self.free_link(link, endpoints, common);
     }
@@ -307,16 +321,21 @@ impl Channels {
             self.hand_over(key, successor, common);
             return false;
         }
+        let others = is_shortage(ending.fault)
+            && (common.agenda.is_dialling() || self.links.values().any(Link::is_open));
         let mut turn = self.turn(key, common);
         let interest = match turn.channel.inject_waits || turn.channel.backlog.is_some() {
             _ if turn.matcher().waits_for(remote) => Interest::Receives,
             true => Interest::Posts,
+            // Its link has retired, and the endpoint wants to know whether the peer is still there.
+            false if turn.channel.incarnation != 0 && turn.channel.peer.is_some() => Interest::Posts,
             false => Interest::None,
         };
         let timeout = turn.common.config.timeouts.connect;
-        let again = turn.link.try_again(ending.fault.kind(), interest, now, timeout, &mut turn.common.agenda);
+        let again =
+            turn.link.try_again(ending.fault, (interest, others), now, timeout, &mut turn.common.agenda);
         // Only receives wait for a peer that is not up.
-        if again && ending.fault.kind() != ErrorKind::PeerLost {
+        if again && ending.fault.kind() == ErrorKind::Unreachable {
             self.fail_posts(key, ending, common);
         }
         again
@@ -333,11 +352,14 @@ impl Channels {
     fn end_channel(&mut self, key: ChannelKey, ending: Ending, endpoint: &mut Endpoint, common: &mut Common) {
         self.fail_posts(key, ending, common);
         self.turn(key, common).fail_landings(ending);
-        let Channel { origin: Origin { remote, .. }, link, peer, bindings, grant, successor, .. } =
+        let Channel { origin, link, peer, bindings, grant, successor, incarnation, .. } =
             self.table.remove(key);
+        let remote = origin.remote;
+        let was_primary = common.remotes.get(remote).channel.take_if(|primary| *primary == key).is_some();
         common.matchers[bindings.matcher].budget().leave(key, grant.limit);
+        self.leave_behind(origin, common);
         common.remotes.get(remote).users -= 1;
-        if common.remotes.get(remote).channel.take_if(|primary| *primary == key).is_none() {
+        if !was_primary {
             // It only received.
         } else if endpoint.is_msg() {
             let id = bindings.sends.endpoint;
@@ -349,10 +371,36 @@ impl Channels {
             common.fail_receives_of(endpoint, ending.fault);
         } else {
             peer.into_iter().for_each(|peer| endpoint.set_route(peer, None));
-            common.lose_remote(remote, ending.fault);
+            let closed = ending.fault.kind() == ErrorKind::PeerClosed;
+            if !(closed && endpoint.keeps_receives()) {
+                common.lose_remote(remote, ending.fault);
+            }
+            if incarnation != 0 && (closed || !ending.is_orderly()) && endpoint.reports_peers() {
+                let address = common.remotes.get(remote).address.clone();
+                endpoint.tell(Notice::Event(Event::peer_gone(
+                    bindings.sends.endpoint,
+                    peer,
+                    address,
+                    ending.fault,
+                )));
+            }
             self.replace_primary(remote, successor, common);
         }
         common.remotes.forget_if_unused(remote);
+    }
+
+    /// What is kept of an ended channel's messages no longer holds up other senders. Its offers can only fail a receive,
+    /// so they go if room is short.
+    fn leave_behind(&mut self, origin: Origin, common: &mut Common) {
+        let matcher = common.remotes.get(origin.remote).bindings.matcher;
+        let budget = common.matchers[matcher].budget();
+        let waiting = budget.depart(common.remotes.get(origin.remote));
+        waiting.into_iter().flatten().for_each(|key| self.top_up(key, false, &mut common.agenda));
+        if budget.is_exceeded() {
+            while let Some(offer) = common.matchers[matcher].take_offer(origin.channel, None) {
+                self.release(origin, offer.weight(), common);
+            }
+        }
     }
 
     /// Lets posts go by a parked link, or else by a channel that has only received so far.

@@ -1,15 +1,18 @@
 //! What passes between one endpoint and one peer: order, credit, backlog and the operations in flight.
 //!
-//! A channel has one link at a time. It keeps its backlog while that is dialled again or replaced by the peer's, and it
-//! ends when an established one does. A peer that knows this endpoint by two addresses has a second channel here,
+//! A channel has one link at a time. It keeps its backlog while that is dialled again, retired or replaced by the peer's, and it
+//! ends when an established one breaks. A peer that knows this endpoint by two addresses has a second channel here,
 //! which only receives.
 
 mod credit;
 mod fast;
+mod giving_up;
+mod idle;
 mod input;
 mod linking;
 mod operation;
 mod output;
+mod parting;
 mod rendezvous;
 mod request;
 mod send;
@@ -19,10 +22,12 @@ mod target;
 mod tests;
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
-use ferrofab_core::{Peer, Statistics};
+use ferrofab_core::{Address, Peer, Statistics};
 
 use self::credit::{Allowance, Grant};
+use self::idle::Activity;
 use self::input::Target;
 use self::operation::{Op, Totals};
 use self::output::{Rest, Stream};
@@ -35,7 +40,7 @@ use crate::bindings::{Bindings, TransmitContext};
 use crate::completions::Completions;
 use crate::index::Index;
 use crate::link::{Agenda, Link};
-use crate::matcher::Matcher;
+use crate::matcher::{Matcher, Message};
 use crate::names::{EndpointKey, LinkKey, LinkKind, MatcherKind, Origin};
 use crate::remotes::{Remote, Remotes, Source};
 use crate::secrets::Secrets;
@@ -50,9 +55,10 @@ pub(crate) struct Channel {
     origin: Origin,
     link: LinkKey,
     endpoint: EndpointKey,
-    /// These three are copies of its remote's.
+    /// These four are copies of its remote's.
     source: Source,
     peer: Option<Peer>,
+    sender: Option<Arc<Address>>,
     bindings: Bindings,
 
     allowance: Allowance,
@@ -86,6 +92,9 @@ pub(crate) struct Channel {
     successor: Option<Weak<LinkKind>>,
     /// An inject has been told to wait for the dial.
     inject_waits: bool,
+    /// Its operations and landings that have been given up on, and wait for the peer.
+    abandoned: u32,
+    activity: Activity,
 }
 
 impl Channel {
@@ -96,6 +105,7 @@ impl Channel {
             endpoint: remote.endpoint,
             source: remote.source,
             peer: remote.peer,
+            sender: remote.sender.clone(),
             bindings: remote.bindings,
             allowance: Allowance::default(),
             operations: List::default(),
@@ -114,6 +124,8 @@ impl Channel {
             incarnation: 0,
             successor: None,
             inject_waits: false,
+            abandoned: 0,
+            activity: Activity::default(),
         }
     }
 
@@ -130,6 +142,13 @@ pub(crate) struct Work {
     /// The operations that have not started, by context and endpoint.
     waiting: Index<Op>,
     landings: Slab<Landing>,
+    /// Whether the next two are kept.
+    indexed: bool,
+    /// What can be cancelled, by context and endpoint, and by context and matcher.
+    under_way: Index<Op>,
+    arriving: Index<Landing>,
+    /// Offers that their senders have just taken back, and that still weigh on a budget.
+    withdrawn: Vec<Message>,
     tally: Tally,
 }
 
@@ -144,6 +163,7 @@ struct Tally {
     credit_stalls: u64,
     links_established: u64,
     links_lost: u64,
+    links_retired: u64,
     links_open: u64,
 }
 
@@ -159,6 +179,7 @@ impl Work {
         into.add("credit_stalls", tally.credit_stalls);
         into.add("links_established", tally.links_established);
         into.add("links_lost", tally.links_lost);
+        into.add("links_retired", tally.links_retired);
         into.add("links_open", tally.links_open);
     }
 }

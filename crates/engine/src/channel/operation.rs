@@ -6,9 +6,10 @@ use super::input::Target;
 use super::{Common, Step, Turn};
 use crate::Transport;
 use crate::completions::{Outcome, Outlet};
-use crate::faults::{violation, would_block};
+use crate::deadlines::{Cause, Deadline};
+use crate::faults::{PEER_GAVE_UP, violation, would_block};
 use crate::limits::{MAX_DEPTH, MAX_INJECT_BACKLOG};
-use crate::link::{Ending, Stage};
+use crate::link::Ending;
 use crate::names::ChannelKey;
 use crate::slab::Id;
 use crate::wire::{self, Header, Verdict, flag};
@@ -40,6 +41,8 @@ pub(super) enum Report {
     Failure,
     /// A failure only. Its caller takes it as sent, so it is never withdrawn, and closing waits for it.
     Inject,
+    /// It has heard all that it will. What is left has no memory.
+    Nobody,
 }
 
 pub(super) struct Op {
@@ -56,11 +59,13 @@ pub(super) struct Op {
     pub(super) memory: Memory,
     /// A staging buffer with the payload of an inject or an atomic.
     pub(super) copy: Vec<u8>,
+    /// The offset in the payload at which that starts. Only the rest of an abandoned frame has one.
+    pub(super) copied_from: usize,
     pub(super) len: usize,
     /// The bytes that have been framed or posted; for a read by frames, the bytes that have come.
     pub(super) cursor: usize,
     pub(super) context: u64,
-    /// Remote completion data for a write, or the kind of an atomic.
+    /// Remote completion data for a write, the kind of an atomic, or the landing that a send streams to.
     pub(super) data: u64,
     /// The remote address and device key, while the operation is to be one-sided.
     pub(super) one_sided: Option<(u64, u64)>,
@@ -68,6 +73,11 @@ pub(super) struct Op {
     pub(super) in_device: u32,
     /// Why one of those failed.
     pub(super) fault: Option<Box<Fault>>,
+    /// Its offer lets the peer's device read its memory.
+    pub(super) exposed: bool,
+    pub(super) deadline: Option<Id<Deadline>>,
+    /// Why it has only until that to end by itself.
+    pub(super) warned: Option<Cause>,
     peer: Option<Peer>,
     pub(super) channel: ChannelKey,
 }
@@ -87,19 +97,24 @@ impl Totals {
     fn change(&mut self, op: &Op, by: fn(usize, usize) -> usize) {
         let framed = matches!(op.phase, Phase::Framing | Phase::Unanswered);
         let unapplied = framed && matches!(op.operation, Operation::Write | Operation::Atomic);
-        let unsent = op.report == Report::Inject && !matches!(op.phase, Phase::Unanswered | Phase::Held);
         self.waiting = by(self.waiting, usize::from(op.phase == Phase::Waiting));
         self.unapplied = by(self.unapplied, usize::from(unapplied));
-        // Small injects cost more than their bytes.
-        self.inject_bytes = by(self.inject_bytes, if unsent { op.len.max(size_of::<Op>()) } else { 0 });
+        self.inject_bytes = by(self.inject_bytes, op.inject_weight());
     }
 }
 
 impl Op {
+    #[inline(always)]
+    fn inject_weight(&self) -> usize {
+        let unsent = self.report == Report::Inject && !matches!(self.phase, Phase::Unanswered | Phase::Held);
+        // Small injects cost more than their bytes.
+        if unsent { self.len.max(size_of::<Self>()) } else { 0 }
+    }
+
     /// The next contiguous bytes to send.
     pub(super) fn payload(&self, offset: usize) -> &[u8] {
-        if self.report == Report::Inject || self.operation == Operation::Atomic {
-            return self.copy.get(offset..).unwrap_or_default();
+        if matches!(self.report, Report::Inject | Report::Nobody) || self.operation == Operation::Atomic {
+            return self.copy.get(offset - self.copied_from..).unwrap_or_default();
         }
         let segment = self.memory.source(offset);
         // SAFETY: the operation owns the contents, or the caller of `Memory::raw` keeps them still.
@@ -110,6 +125,11 @@ impl Op {
     pub(super) fn fetches(&self) -> bool {
         self.operation == Operation::Read
             || (self.operation == Operation::Atomic && self.header.has(flag::FETCH))
+    }
+
+    /// Whether a device, ours or the peer's, may touch its memory at any moment.
+    pub(super) fn is_with_device(&self) -> bool {
+        self.in_device > 0 || (self.exposed && self.phase == Phase::Offered)
     }
 
     /// Lets go of memory that a device may still reach.
@@ -149,7 +169,7 @@ impl Turn<'_> {
     pub(super) fn adopt(
         &mut self,
         (operation, header): (Operation, Header),
-        len: usize,
+        (len, context): (usize, u64),
         report: Report,
         phase: Phase,
     ) -> (Id<Op>, &mut Op) {
@@ -167,18 +187,25 @@ impl Turn<'_> {
             registration: None,
             memory: Memory::empty(),
             copy: Vec::new(),
+            copied_from: 0,
             len,
             cursor: 0,
-            context: 0,
+            context,
             data: 0,
             one_sided: None,
             in_device: 0,
             fault: None,
+            exposed: false,
+            deadline: None,
+            warned: None,
             peer: channel.peer,
             channel: channel.origin.channel.id(),
         });
         channel.totals.change(op, usize::wrapping_add);
-        (id, op)
+        if self.common.work.indexed {
+            self.again().index_op(id);
+        }
+        (id, self.op(id))
     }
 
     /// Puts the newest operation in the backlog, and starts it if it can.
@@ -203,9 +230,13 @@ impl Turn<'_> {
     /// Takes one step of the first operation in the backlog.
     pub(super) fn advance_backlog(&mut self, transport: &mut impl Transport) -> Step {
         let Some(id) = self.channel.backlog else { return Step::Idle };
-        let first = self.channel.operations.first() == Some(id);
-        match self.op(id) {
-            Op { fence: true, .. } if !first => Step::Idle,
+        let ops = &self.common.work.ops;
+        // An abandoned send may wait for a match that never comes.
+        let is_over = |id| matches!(ops[id], Op { report: Report::Nobody, operation: Operation::Send, .. });
+        let is_first =
+            || ops.starting_at(self.channel.operations.first()).take_while(|other| *other != id).all(is_over);
+        match ops[id] {
+            Op { fence: true, phase: Phase::Waiting, .. } if !is_first() => Step::Idle,
             Op { operation: Operation::Send, .. } => self.advance_send(transport, id),
             _ => self.advance_request(transport, id),
         }
@@ -248,7 +279,9 @@ impl Turn<'_> {
             self.channel.held.front().filter(|(position, _)| *position <= departed)
         {
             self.channel.held.pop_front();
-            self.link.promise(position);
+            if self.op(id).report != Report::Nobody {
+                self.link.promise(position);
+            }
             if self.op(id).in_device > 0 {
                 self.set_phase(id, Phase::InDevice);
             } else {
@@ -297,7 +330,7 @@ impl Turn<'_> {
         if !header.has(flag::LAST) {
             return Ok(());
         }
-        let op = self.op(id);
+        let op = &self.common.work.ops[id];
         let status = match wire::decode(header.a).ok_or(violation(&"a reply with an unknown verdict"))? {
             Verdict::Done if op.fetches() && op.cursor < op.len => {
                 return Err(violation(&"a reply that ends early"));
@@ -312,6 +345,11 @@ impl Turn<'_> {
                 ErrorKind::AccessDenied,
                 &"the window's atomics are the device's, so they need its whole descriptor",
             )),
+            Verdict::GivenUp => {
+                let fault = op.warned.map_or(PEER_GAVE_UP, Fault::from).with_peer(self.link.address());
+                self.complete(id, Err(fault));
+                return Ok(());
+            }
         };
         self.complete(
             id,
@@ -340,17 +378,32 @@ impl Turn<'_> {
     }
 
     /// Ends an operation that no stream or frame refers to any more.
-    pub(super) fn complete(&mut self, id: Id<Op>, mut status: Result<(), Fault>) {
-        self.park(id);
+    pub(super) fn complete(&mut self, id: Id<Op>, status: Result<(), Fault>) {
         if self.channel.backlog == Some(id) {
             self.leave_backlog(id);
         }
-        if self.channel.backlog.is_some() || self.link.stage() == Stage::Closing {
+        if self.waits_for_operations() {
             self.schedule();
         }
-        let Common { work, completions, staging, .. } = self.common;
+        match self.op(id).report {
+            Report::Nobody => self.channel.abandoned -= 1,
+            _ => self.report(id, status),
+        }
+        let Common { work, staging, .. } = self.common;
         let op = &mut work.ops[id];
         self.channel.totals.change(op, usize::wrapping_sub);
+        staging.give(std::mem::take(&mut op.copy));
+        work.waiting.remove(id);
+        work.ops.drop_from(&mut self.channel.operations, id);
+        work.op_count -= 1;
+    }
+
+    /// Gives the program an operation's completion, with its memory.
+    #[inline(always)]
+    pub(super) fn report(&mut self, id: Id<Op>, mut status: Result<(), Fault>) {
+        self.park(id);
+        let Common { work, completions, .. } = self.common;
+        let op = &mut work.ops[id];
         if let Some(fault) = op.fault.take() {
             status = Err(*fault);
         }
@@ -373,12 +426,12 @@ impl Turn<'_> {
             tag: (op.operation == Operation::Send && op.header.has(flag::TAGGED)).then_some(op.header.a),
             peer: op.peer,
             silent: op.report != Report::Always,
+            deadline: op.deadline.take(),
             ..Outcome::of(op.operation, op.context)
         };
         completions.complete(Outlet { counter, ..bindings.sends }, outcome, &mut op.memory);
-        staging.give(std::mem::take(&mut op.copy));
-        work.waiting.remove(id);
-        work.ops.drop_from(&mut self.channel.operations, id);
-        work.op_count -= 1;
+        self.channel.totals.inject_bytes -= op.inject_weight();
+        op.report = Report::Nobody;
+        work.under_way.remove(id);
     }
 }

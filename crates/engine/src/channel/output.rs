@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use zerocopy::IntoBytes;
 
-use super::operation::Op;
+use super::operation::{Op, Report};
 use super::{Step, Turn};
 use crate::Transport;
 use crate::link::{Body, Stage};
@@ -33,8 +33,8 @@ pub(super) enum Source {
 
 /// The part of a payload that the transport has not taken.
 pub(super) struct Rest {
-    source: Source,
-    range: Range<usize>,
+    pub(super) source: Source,
+    pub(super) range: Range<usize>,
 }
 
 /// The range of an offered message or of a window that is still to be sent.
@@ -49,21 +49,30 @@ impl Turn<'_> {
     /// Writes and flushes what it can. Returns whether the link needs another turn.
     pub(super) fn serve(&mut self, transport: &mut impl Transport) -> bool {
         loop {
+            if self.channel.activity.unwanted {
+                self.retire_if_quiet();
+            }
             let unfinished = self.pump(transport);
             transport.flush(self.link.id());
             let completed = self.complete_departed(transport);
             let busy = unfinished || transport.held(self.link.id()) > 0;
-            let channel = &mut *self.channel;
-            // A fence or a goodbye may have been waiting for those sends.
-            if !busy && completed && (channel.backlog.is_some() || self.link.stage() == Stage::Closing) {
+            if !busy && completed && self.waits_for_operations() {
                 continue;
             }
+            let channel = &mut *self.channel;
             let clear = !busy && channel.backlog.is_none() && !channel.allowance.no_messages;
             if clear && std::mem::take(&mut channel.refused) {
                 self.common.agenda.stir();
             }
             return busy;
         }
+    }
+
+    /// Whether the end of an operation may let a fence, a goodbye or a retirement go ahead.
+    pub(super) fn waits_for_operations(&self) -> bool {
+        self.channel.backlog.is_some()
+            || self.link.stage() == Stage::Closing
+            || self.channel.activity.unwanted
     }
 
     /// Follows the first attempt to write a post.
@@ -117,7 +126,7 @@ impl Turn<'_> {
             return self.write_frame(transport, (*header).into(), Source::Answer, 0..payload.len(), |_| ());
         } else if !self.link.write_signals(transport, self.may_part()) {
             return Step::Blocked;
-        } else if self.link.has_said_goodbye() {
+        } else if self.link.has_said_goodbye() || self.link.is_retiring() {
             return Step::Idle;
         } else if self.channel.grant.due && !self.write_credit(transport) {
             return Step::Blocked;
@@ -147,6 +156,14 @@ impl Turn<'_> {
         let last = chunk.end == range.end;
         let token = *token;
         let (kind, source) = match *source {
+            Source::Op { id, .. } if self.common.work.ops[id].report == Report::Nobody => {
+                let step = self.break_off(transport, Kind::Data, token);
+                if step == Step::Advanced {
+                    self.channel.streams.pop_front();
+                    self.complete(id, Ok(()));
+                }
+                return step;
+            }
             Source::Op { id, .. } => (Kind::Data, Source::Op { id, last }),
             Source::Window(window) if chunk.is_empty() || self.common.windows.get(window).is_err() => {
                 self.channel.streams.pop_front();

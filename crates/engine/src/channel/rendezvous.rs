@@ -9,8 +9,8 @@ use super::operation::{Op, Phase, Report};
 use super::output::{Source, Stream};
 use super::request::DeviceToken;
 use super::{Common, Step, Turn};
-use crate::amount::Amount;
-use crate::faults::violation;
+use crate::deadlines::{Cause, Subject};
+use crate::faults::{PEER_GAVE_UP, violation};
 use crate::link::Ending;
 use crate::matcher::{Arrival, Message, Payload, Receive, fill};
 use crate::slab::Id;
@@ -19,16 +19,19 @@ use crate::{Action, OneSided, Posted, Transport};
 
 /// A matched receive whose payload is still arriving.
 pub(super) struct Landing {
-    receive: Receive,
+    /// `None` once it has been abandoned.
+    pub(super) receive: Option<Receive>,
     pub(super) arrival: Arrival,
     /// The bytes that fit the receive.
     wanted: usize,
-    pub(super) cursor: usize,
-    way: Way,
+    cursor: usize,
+    pub(super) way: Way,
+    /// Why it has only until its receive's deadline to end by itself.
+    pub(super) warned: Option<Cause>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Way {
+pub(super) enum Way {
     /// In the frame that is being read.
     Eager,
     /// In `Data` frames.
@@ -39,9 +42,16 @@ enum Way {
 }
 
 impl Landing {
-    pub(super) fn destination(&self) -> (*mut u8, usize) {
-        let segment = self.receive.memory.destination(self.cursor);
-        (segment.ptr, segment.len.min(self.wanted - self.cursor))
+    pub(super) fn destination(&self) -> Option<(*mut u8, usize)> {
+        let segment = self.receive.as_ref()?.memory.destination(self.cursor);
+        Some((segment.ptr, segment.len.min(self.wanted - self.cursor)))
+    }
+
+    /// `len` more bytes have come, and have been `written` to the destination or dropped.
+    pub(super) fn advance(&mut self, len: usize, written: bool) {
+        if written || self.receive.is_none() {
+            self.cursor = self.wanted.min(self.cursor + len);
+        }
     }
 }
 
@@ -84,7 +94,8 @@ impl Turn<'_> {
         let head = Header { kind: Kind::Offer as u8, flags, ..header }.extend([len as u64, address, key]);
         let step = self.write_bare(transport, head);
         if step == Step::Advanced {
-            self.channel.allowance.left = self.channel.allowance.left - Amount::message(0);
+            self.channel.allowance.spend_bare(1);
+            self.op(id).exposed = exposed.is_some();
             self.set_phase(id, Phase::Offered);
             self.leave_backlog(id);
             self.park(id);
@@ -121,6 +132,7 @@ impl Turn<'_> {
             return Err(violation(&"a pull of something that was not offered"));
         }
         self.set_phase(id, Phase::Streaming);
+        self.op(id).data = header.a;
         let source = Source::Op { id, last: false };
         self.channel.streams.push_back(Stream {
             source,
@@ -133,8 +145,16 @@ impl Turn<'_> {
 
     fn land(&mut self, receive: Receive, arrival: Arrival, way: Way) -> Id<Landing> {
         let wanted = arrival.len.min(receive.memory.capacity());
-        let landing = Landing { receive, arrival, wanted, cursor: 0, way };
-        self.common.work.landings.push(&mut self.channel.landings, |_| landing).0
+        let deadline = receive.deadline;
+        let landing = Landing { receive: Some(receive), arrival, wanted, cursor: 0, way, warned: None };
+        let id = self.common.work.landings.push(&mut self.channel.landings, |_| landing).0;
+        if let Some(deadline) = deadline {
+            self.common.completions.deadlines.get(deadline).subject = Subject::Landing(id.number());
+        }
+        if self.common.work.indexed {
+            self.index_landing(id);
+        }
+        id
     }
 
     pub(super) fn land_eager(&mut self, receive: Receive, arrival: Arrival) -> Id<Landing> {
@@ -167,8 +187,10 @@ impl Turn<'_> {
     pub(super) fn start_read(&mut self, transport: &mut impl Transport) -> Step {
         let Some(&id) = self.channel.reads.front() else { return Step::Idle };
         let landing = &mut self.common.work.landings[id];
-        let Way::ToRead(address, key) = landing.way else { unreachable!("only such landings are queued") };
-        let mut local = landing.receive.memory.destination(0);
+        let (Way::ToRead(address, key), Some(receive)) = (landing.way, &landing.receive) else {
+            unreachable!("only such landings are queued")
+        };
+        let mut local = receive.memory.destination(0);
         local.len = landing.wanted;
         let read =
             OneSided { action: Action::Read, local, address, key, token: DeviceToken::Landing(id).into() };
@@ -206,31 +228,53 @@ impl Turn<'_> {
     }
 
     /// A frame for the landing has ended.
-    pub(super) fn continue_landing(&mut self, id: Id<Landing>) {
-        let Landing { arrival, cursor, wanted, .. } = self.common.work.landings[id];
-        if cursor == wanted {
-            if arrival.wants_reply {
-                self.reply_done(&arrival);
+    pub(super) fn continue_landing(&mut self, id: Id<Landing>, header: &Header) {
+        let Landing { arrival, cursor, wanted, way, ref receive, .. } = self.common.work.landings[id];
+        if way == Way::Pulled && header.has(flag::BROKEN_OFF) {
+            self.finish_landing(id, Err(PEER_GAVE_UP.with_peer(self.link.address())));
+        } else if cursor == wanted {
+            match receive {
+                _ if !arrival.wants_reply => {}
+                Some(_) => self.reply_done(&arrival),
+                None => self.reply_given_up(&arrival),
             }
             self.finish_landing(id, Ok(()));
         }
     }
 
     /// Success means that all the wanted bytes were written.
-    fn finish_landing(&mut self, id: Id<Landing>, status: Result<(), Fault>) {
-        let Landing { mut receive, arrival, wanted, .. } =
-            self.common.work.landings.remove_from(&mut self.channel.landings, id);
-        // SAFETY: see above.
+    pub(super) fn finish_landing(&mut self, id: Id<Landing>, status: Result<(), Fault>) {
+        match self.common.work.landings[id].receive {
+            Some(_) => self.report_landing(id, status),
+            None => self.channel.abandoned -= 1,
+        }
+        self.common.work.landings.drop_from(&mut self.channel.landings, id);
+        if self.channel.activity.unwanted {
+            self.schedule();
+        }
+    }
+
+    /// Completes a landing's receive.
+    pub(super) fn report_landing(&mut self, id: Id<Landing>, status: Result<(), Fault>) {
+        let landing = &mut self.common.work.landings[id];
+        let Landing { arrival, wanted, warned, .. } = *landing;
+        let Some(mut receive) = landing.receive.take() else { return };
+        // SAFETY: see `finish_landing`, the only caller that passes a success.
         unsafe { receive.memory.set_filled(status.map_or(0, |()| wanted)) };
+        let status = status
+            .map_err(|fault| warned.map_or(fault, |cause| Fault::from(cause).with_peer(self.link.address())));
+        self.common.work.arriving.remove(id);
         self.common.complete_receive(receive, &arrival, status);
     }
 
     /// Fails every landing, once the transport has closed the link.
     pub(super) fn fail_landings(&mut self, ending: Ending) {
         while let Some(id) = self.channel.landings.first() {
-            let landing = &mut self.common.work.landings[id];
-            if !ending.quiet && landing.way == Way::Reading {
-                std::mem::forget(std::mem::take(&mut landing.receive.memory));
+            if let Landing { receive: Some(receive), way: Way::Reading, .. } =
+                &mut self.common.work.landings[id]
+                && !ending.quiet
+            {
+                std::mem::forget(std::mem::take(&mut receive.memory));
             }
             self.finish_landing(id, Err(ending.fault));
         }

@@ -69,7 +69,9 @@ impl Request<'_> {
             Self::Write(Contents::Lent(memory)) => {
                 check_source(memory, options.silent).map(|()| Access::WRITE)
             }
-            Self::Write(Contents::Injected(bytes)) => check_inject(bytes).map(|()| Access::WRITE),
+            Self::Write(Contents::Injected(bytes)) => {
+                check_inject(bytes, options.timeout).map(|()| Access::WRITE)
+            }
             Self::Atomic(atomic, result) => check_atomic(atomic, result.as_deref(), options),
         }?;
         options.window.permits(right, options.offset, self.len() as u64)?;
@@ -129,8 +131,7 @@ impl Turn<'_> {
         let report = contents.report(options.silent);
         self.make_room(report)?;
         let header = Header::new(kind, flags, 0, options.window.key, options.offset);
-        let (id, op) = self.adopt((operation, header), len, report, Phase::Waiting);
-        op.context = options.context;
+        let (id, op) = self.adopt((operation, header), (len, options.context), report, Phase::Waiting);
         op.fence = options.fence;
         op.data = options.data.unwrap_or(0);
         let device = options.window.device_access().filter(|_| atomic.is_none_or(Atomic::is_word));
@@ -140,6 +141,7 @@ impl Turn<'_> {
             self.op(id).copy = self.common.staging.copy(&[atomic.operands, atomic.compare]);
         }
         self.give_contents(id, contents);
+        self.set_timeout(transport, id, options.timeout);
         self.submit(transport, id, options.more);
         Ok(())
     }
@@ -149,7 +151,14 @@ impl Turn<'_> {
         let op = &mut self.common.work.ops[id];
         op.one_sided = op.one_sided.filter(|_| self.link.path().one_sided);
         let Op { operation, phase, mut header, len, cursor, data, .. } = *op;
-        if let Some(remote) = op.one_sided {
+        if op.report == Report::Nobody {
+            let step = self.break_off(transport, Kind::WriteMore, 0);
+            if step == Step::Advanced {
+                self.leave_backlog(id);
+                self.written(id);
+            }
+            return step;
+        } else if let Some(remote) = op.one_sided {
             return self.advance_one_sided(transport, id, remote);
         } else if op.in_device > 0 {
             // What the device started before it gave up must end before the frames start again.
@@ -165,6 +174,7 @@ impl Turn<'_> {
             header = Header::bare(Kind::WriteMore);
             cost = Amount::ZERO;
         }
+        self.overdraw(id, cost);
         if let Err(step) = self.afford(transport, cost) {
             return step;
         }
@@ -175,7 +185,7 @@ impl Turn<'_> {
             Source::Op { id, last },
             range.clone(),
             |turn| {
-                turn.channel.allowance.left = turn.channel.allowance.left - cost;
+                turn.channel.allowance.spend_bare(cost.messages);
                 turn.set_phase(id, Phase::Framing);
                 if last {
                     turn.leave_backlog(id);
@@ -247,7 +257,7 @@ impl Turn<'_> {
             {
                 return Step::Blocked;
             }
-            self.channel.allowance.left = self.channel.allowance.left - Amount::message(0);
+            self.channel.allowance.spend_bare(1);
         }
         self.leave_backlog(id);
         self.written(id);

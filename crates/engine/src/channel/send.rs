@@ -63,6 +63,7 @@ impl Turn<'_> {
     ) -> Result<(), Fault> {
         self.make_room(contents.report(options.silent))?;
         let id = self.adopt_send(contents, options, Phase::Waiting);
+        self.set_timeout(transport, id, options.timeout);
         self.submit(transport, id, options.more);
         Ok(())
     }
@@ -80,9 +81,12 @@ impl Turn<'_> {
             CompletionLevel::Delivered => flag::ACK_DELIVERY,
             _ => flag::ACK_MATCH,
         };
-        let (id, op) =
-            self.adopt((Operation::Send, header), contents.len(), contents.report(options.silent), phase);
-        op.context = options.context;
+        let (id, op) = self.adopt(
+            (Operation::Send, header),
+            (contents.len(), options.context),
+            contents.report(options.silent),
+            phase,
+        );
         op.fence = options.fence;
         self.give_contents(id, contents);
         id
@@ -102,8 +106,9 @@ impl Turn<'_> {
     /// Writes the message at the front of the backlog, with its payload or as an offer.
     pub(super) fn advance_send(&mut self, transport: &mut impl Transport, id: Id<Op>) -> Step {
         let Op { header, len, .. } = *self.op(id);
-        let allowance = &self.channel.allowance;
-        let eager = len <= self.link.eager_limit() && (len <= allowance.left.bytes || !allowance.no_bytes);
+        let short = len <= self.link.eager_limit();
+        self.overdraw(id, Amount::message(if short { len } else { 0 }));
+        let eager = short && !self.channel.allowance.must_offer(len);
         if let Err(step) = self.afford(transport, Amount::message(if eager { len } else { 0 })) {
             return step;
         } else if !eager {

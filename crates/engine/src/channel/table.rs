@@ -2,19 +2,19 @@
 
 use ferrofab_core::{Fault, Peer};
 
+use super::idle::Sweeps;
+use super::rendezvous::Landing;
 use super::request::DeviceToken;
 use super::{Channel, Common, Turn};
 use crate::Transport;
 use crate::amount::Amount;
 use crate::endpoint::Endpoint;
-use crate::faults::{CANCELLED, CLOSED, would_block};
-use crate::link::{self, Link, Stage};
+use crate::faults::{CLOSED, would_block};
+use crate::link::{self, Agenda, Link, Stage};
 use crate::matcher::{Message, Payload, Receive};
-use crate::names::{
-    ChannelKey, ChannelKind, EndpointKey, EndpointKind, LinkKey, LinkKind, Origin, RemoteKey,
-};
+use crate::names::{ChannelKey, ChannelKind, EndpointKind, LinkKey, LinkKind, Origin, RemoteKey};
 use crate::remotes::Source;
-use crate::slab::Slab;
+use crate::slab::{Id, Slab};
 
 pub(crate) type Endpoints = Slab<Endpoint, EndpointKind>;
 
@@ -22,6 +22,7 @@ pub(crate) type Endpoints = Slab<Endpoint, EndpointKind>;
 pub(crate) struct Channels {
     pub(super) table: Slab<Channel, ChannelKind>,
     pub(super) links: Slab<Link, LinkKind>,
+    pub(super) sweeps: Sweeps,
 }
 
 impl Channels {
@@ -79,6 +80,7 @@ impl Channels {
             }
         };
         common.remotes.get(remote).channel = Some(key);
+        self.links[self.table[key].link].wake(&mut common.agenda);
         peer.into_iter().for_each(|peer| endpoints[endpoint].set_route(peer, Some(key)));
         key
     }
@@ -100,8 +102,13 @@ impl Channels {
 
     /// The peer has been inserted into the address vector, or removed.
     pub(crate) fn name_remote(&mut self, key: RemoteKey, peer: Option<Peer>, common: &mut Common) {
-        common.remotes.get(key).peer = peer;
-        self.channels_of(key, common).into_iter().for_each(|channel| self.table[channel].peer = peer);
+        common.remotes.get(key).name(peer);
+        for channel in self.channels_of(key, common) {
+            let channel = &mut self.table[channel];
+            channel.peer = peer;
+            channel.sender.clone_from(&common.remotes.get(key).sender);
+            channel.activity.unwanted &= peer.is_none();
+        }
         common.remotes.forget_if_unused(key);
     }
 
@@ -204,26 +211,8 @@ impl Channels {
         );
     }
 
-    /// Starts to close an endpoint's links in good order.
-    pub(crate) fn close_links(
-        &mut self,
-        transport: &impl Transport,
-        endpoint: EndpointKey,
-        common: &mut Common,
-    ) {
-        for key in self.links.select(|link| link.endpoint() == endpoint) {
-            if let Some(channel) = self.links[key].channel() {
-                self.turn(channel, common).withdraw_backlog(CLOSED);
-            }
-            self.links[key].start_closing(transport.now(), &mut common.agenda);
-        }
-    }
-
-    /// Cancels the endpoint's oldest operation with this context that has not started.
-    pub(crate) fn cancel(&mut self, endpoint: EndpointKey, context: u64, common: &mut Common) -> bool {
-        let Some(id) = common.work.waiting.first((context, endpoint.number().into())) else { return false };
-        self.turn(common.work.ops[id].channel, common).complete(id, Err(CANCELLED));
-        true
+    pub(super) fn landing_turn<'a>(&'a mut self, id: Id<Landing>, common: &'a mut Common) -> Turn<'a> {
+        self.turn(common.work.landings[id].arrival.origin.channel.id(), common)
     }
 
     /// The channel of a link that is open.
@@ -288,6 +277,9 @@ impl Channels {
             } else {
                 return;
             };
+            while let Some(message) = common.work.withdrawn.pop() {
+                self.release(message.arrival.origin, message.weight(), common);
+            }
             match taken {
                 Ok(taken) => done += taken,
                 Err(fault) => return self.links[key].end(fault, &mut common.agenda),
@@ -316,10 +308,7 @@ impl Channels {
             Some(DeviceToken::Op(id)) => {
                 self.turn(common.work.ops[id].channel, common).on_part_end(id, status)
             }
-            Some(DeviceToken::Landing(id)) => {
-                self.turn(common.work.landings[id].arrival.origin.channel.id(), common)
-                    .on_read_end(id, status);
-            }
+            Some(DeviceToken::Landing(id)) => self.landing_turn(id, common).on_read_end(id, status),
             None => {}
         }
     }
@@ -355,18 +344,22 @@ impl Channels {
     /// The receiver stops keeping something for a sender, and tops up those that waited for the room.
     pub(crate) fn release(&mut self, origin: Origin, amount: Amount, common: &mut Common) {
         let remote = common.remotes.get(origin.remote);
-        remote.held = remote.held - amount;
-        let own = self.table.upgrade(origin.channel).filter(|key| self.table[*key].grant.waiting);
-        let mut top_up = |key: ChannelKey, still_waiting: bool| {
-            let channel = &mut self.table[key];
-            channel.grant.due = true;
-            channel.grant.waiting = still_waiting;
-            self.links[channel.link].schedule(&mut common.agenda);
-        };
-        match common.matchers[remote.bindings.matcher].budget().release(amount) {
-            Some(waiting) => waiting.for_each(|key| top_up(key, false)),
-            None => own.into_iter().for_each(|key| top_up(key, true)),
+        let own = self.table.upgrade(origin.channel);
+        match common.matchers[remote.bindings.matcher].budget().release(remote, amount, own.is_none()) {
+            Some(waiting) => waiting.for_each(|key| self.top_up(key, false, &mut common.agenda)),
+            None => {
+                if let Some(key) = own.or(remote.channel).filter(|key| self.table[*key].grant.waiting) {
+                    self.top_up(key, true, &mut common.agenda);
+                }
+            }
         }
         common.remotes.forget_if_unused(origin.remote);
+    }
+
+    pub(super) fn top_up(&mut self, key: ChannelKey, still_waiting: bool, agenda: &mut Agenda) {
+        let channel = &mut self.table[key];
+        channel.grant.due = true;
+        channel.grant.waiting = still_waiting;
+        self.links[channel.link].schedule(agenda);
     }
 }

@@ -59,8 +59,12 @@ impl Turn<'_> {
     }
 
     /// A chunk of the incoming write has ended.
-    pub(super) fn continue_write(&mut self) {
-        let Some(write) = self.channel.write.take_if(|write| write.left == 0) else { return };
+    pub(super) fn continue_write(&mut self, header: &Header) {
+        let broken_off = header.kind() == Some(Kind::WriteMore) && header.has(flag::BROKEN_OFF);
+        let Some(write) = self.channel.write.take_if(|write| write.left == 0 || broken_off) else { return };
+        if broken_off {
+            return self.give_verdict(write.token, Verdict::GivenUp);
+        }
         let window = write.window.and_then(|window| self.common.windows.get(window).or(Err(Verdict::BadKey)));
         let counter = window.map(Window::counter);
         self.give_verdict(write.token, counter.err().unwrap_or(Verdict::Done));
@@ -80,6 +84,7 @@ impl Turn<'_> {
         let outcome = Outcome { len, data: Some(data), peer, ..Outcome::of(Operation::RemoteWrite, 0) };
         let completions = &mut self.common.completions;
         completions.complete(Outlet { counter: None, ..bindings.receives }, outcome, &mut Memory::empty());
+        completions.name_sender(bindings.receives, self.channel.sender.as_ref());
         self.common.matchers[bindings.matcher].charge(
             origin,
             self.common.remotes.get(origin.remote),

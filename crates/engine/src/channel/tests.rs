@@ -33,7 +33,7 @@ impl Side {
         let matcher = common.matchers.insert(Matcher::new(outlet, &common.config));
         let transmit = common.transmit_contexts.insert(TransmitContext::new(64, false));
         let vector = common.vectors.insert(Vector::default());
-        let role = Role::Rdm(bindings(transmit, matcher, outlet), vector);
+        let role = Role::Rdm(bindings(transmit, matcher, outlet), vector, Default::default());
         let endpoint = domain.open_endpoint(&mut pipe, role, Some(address(port))).ok();
         let peer = domain.insert_address(vector, &address(3 - port)).unwrap();
         Self { domain, pipe, poster: Poster { matcher, endpoint }, outlet, peer }
@@ -103,7 +103,10 @@ fn what_waits_behind_a_fence_can_be_cancelled_and_the_rest_fails_in_order_with_t
     a.send(vec![0; 200], SendOptions::new().context(1));
     (2..5).for_each(|context| a.send(vec![0], SendOptions::new().context(context).fence()));
     assert!(a.settle(&mut b)[0].is_empty());
-    assert_eq!([1, 3, 3].map(|context| a.domain.cancel(a.poster, context)), [false, true, false]);
+    assert_eq!(
+        [9, 3, 3].map(|context| a.domain.cancel(&mut a.pipe, a.poster, context)),
+        [false, true, false]
+    );
     a.domain.closed(a.pipe.link.unwrap(), Fault::new(ErrorKind::PeerLost, &"cut"));
     let [done, _] = a.settle(&mut b);
     let ends =

@@ -1,5 +1,7 @@
 //! Opening, connecting and closing endpoints, and naming their peers.
 
+use std::task::Poll;
+
 use ferrofab_core::{Address, Error, ErrorKind, Fault, Peer, Result};
 
 use super::Domain;
@@ -134,17 +136,17 @@ impl Domain {
         Ok(())
     }
 
-    /// Returns whether it was open. [`finish_close`](Self::finish_close) follows once it has no links.
-    pub(crate) fn start_close(&mut self, transport: &mut impl Transport, key: EndpointKey) -> bool {
+    /// Starts to close an endpoint, or goes on with it. It is ready once its links have ended.
+    pub(crate) fn close(&mut self, transport: &mut impl Transport, key: EndpointKey) -> Poll<Result<()>> {
         let endpoint = &mut self.endpoints[key];
-        if !endpoint.start_close() {
-            return false;
-        } else if !endpoint.is_msg() {
-            transport.unlisten(ListenerId(key.number()));
+        if endpoint.start_close() {
+            if !endpoint.is_msg() {
+                transport.unlisten(ListenerId(key.number()));
+            }
+            self.common.fail_receives_of(endpoint, CLOSED);
+            self.close_links(transport, key);
         }
-        self.common.fail_receives_of(endpoint, CLOSED);
-        self.close_links(transport, key);
-        true
+        if self.has_links(key) { Poll::Pending } else { Poll::Ready(self.finish_close(key)) }
     }
 
     fn close_links(&mut self, transport: &mut impl Transport, key: EndpointKey) {
@@ -154,15 +156,15 @@ impl Domain {
         self.flush(transport);
     }
 
-    pub(crate) fn has_links(&self, key: EndpointKey) -> bool {
+    fn has_links(&self, key: EndpointKey) -> bool {
         self.endpoints[key].links > 0
     }
 
     /// Drops what is kept from the endpoint's peers.
-    pub(crate) fn finish_close(&mut self, key: EndpointKey) -> Result<()> {
+    fn finish_close(&mut self, key: EndpointKey) -> Result<()> {
         let common = &mut self.common;
-        if let Some(bindings) = self.endpoints[key].bindings() {
-            let remotes = common.remotes.of(key);
+        let remotes = common.remotes.of(key);
+        if let Some(bindings) = self.endpoints[key].bindings().filter(|_| !remotes.is_empty()) {
             let ours = |origin: &Origin| {
                 remotes.binary_search_by_key(&origin.remote.number(), |id| id.number()).is_ok()
             };
@@ -203,13 +205,20 @@ impl Domain {
         Ok(peer)
     }
 
-    pub(crate) fn remove_address(&mut self, vector: Id<Vector>, peer: Peer) -> Result<()> {
+    pub(crate) fn remove_address(
+        &mut self,
+        transport: &mut impl Transport,
+        vector: Id<Vector>,
+        peer: Peer,
+    ) -> Result<()> {
         let address = self.common.vectors[vector].remove(peer)?;
         for remote in self.remotes_at(vector, &address) {
             self.common.fail_directed(remote, Fault::new(ErrorKind::Cancelled, &"its peer was removed"));
             self.endpoints[self.common.remotes.get(remote).endpoint].set_route(peer, None);
+            self.channels.dismiss(remote, &mut self.common);
             self.channels.name_remote(remote, None, &mut self.common);
         }
+        self.serve(transport);
         Ok(())
     }
 }

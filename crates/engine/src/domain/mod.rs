@@ -53,7 +53,15 @@ impl Domain {
         if self.common.agenda.has_timers() {
             self.channels.run_timers(transport, &mut self.common);
         }
+        if !self.common.completions.deadlines.is_empty() {
+            self.channels.run_deadlines(transport, &mut self.common);
+        }
         self.serve(transport);
+    }
+
+    /// Sends what it can of the program's completed sends, as the process ends.
+    pub(crate) fn exit(&mut self, transport: &mut impl Transport) {
+        self.channels.exit(transport, &mut self.common);
     }
 
     pub(crate) fn progress(&mut self, transport: &mut impl Transport) {
@@ -69,7 +77,11 @@ impl Domain {
 
     /// When progress is next due even if nothing arrives.
     pub(crate) fn next_deadline(&self) -> Option<Duration> {
-        self.common.agenda.next_deadline().map(|(deadline, _)| deadline)
+        let of_link = self.common.agenda.next_deadline().map(|(deadline, _)| deadline);
+        of_link
+            .into_iter()
+            .chain(self.common.completions.deadlines.next().map(|(deadline, _)| deadline))
+            .min()
     }
 
     /// Progresses, and lets `read` take up to `max` entries from a queue that has some. Returns how many it took.
@@ -115,6 +127,7 @@ unsafe impl Sink for Domain {
 
     fn crowded(&mut self) {
         self.common.agenda.note_crowded();
+        self.channels.sweep_soon(true, &mut self.common);
     }
 
     #[inline(always)]

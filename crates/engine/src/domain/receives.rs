@@ -4,6 +4,7 @@ use ferrofab_core::{Claim, Envelope, Fault, Memory, Peek, RecvOptions};
 
 use super::Domain;
 use crate::Transport;
+use crate::deadlines::Subject;
 use crate::faults::{check_destination, invalid};
 use crate::matcher::{Pattern, Receive};
 use crate::names::{EndpointKey, MatcherKey, RemoteKey};
@@ -71,22 +72,32 @@ impl Domain {
             return Ok(true);
         }
         check_destination(memory, 0, options.silent)?;
-        if options.multi.is_some()
-            && (!memory.is_contiguous() || memory.capacity() == 0 || options.claim.is_some())
-        {
-            return Err(invalid(&"a multi-receive takes one buffer that is not empty, and no claim"));
+        let single = options.claim.is_some() || options.timeout.is_some();
+        if options.multi.is_some() && (!memory.is_contiguous() || memory.capacity() == 0 || single) {
+            return Err(invalid(
+                &"a multi-receive takes one buffer that is not empty, and no claim or timeout",
+            ));
         }
         let (pattern, remote) = self.pattern(poster, options)?;
         let Self { channels, endpoints, common, .. } = self;
         let matcher = &mut common.matchers[poster.matcher];
+        let mut accept = || {
+            let mut receive = Receive::new(memory, options);
+            let subject =
+                Subject::Posted { matcher: poster.matcher, tagged: options.tag.is_some(), place: 0 };
+            let deadlines = &mut common.completions.deadlines;
+            receive.deadline =
+                options.timeout.map(|timeout| deadlines.add(transport.now(), timeout, subject));
+            receive
+        };
         if let Some(claim) = options.claim {
             let message = matcher.take_claimed(claim)?;
-            channels.deliver_kept(Some(Receive::new(memory, options)), message, common);
+            channels.deliver_kept(Some(accept()), message, common);
             return Ok(false);
         }
         let ended = poster.endpoint.filter(|_| !matcher.is_shared()).and_then(|key| endpoints[key].ended());
         matcher.admit(&pattern, ended)?;
-        let mut left = matcher.open(memory, options);
+        let mut left = matcher.open(accept(), options);
         while let Some((receive, message)) =
             common.matchers[poster.matcher].post(pattern, &mut left, ended, &mut common.completions)
         {
@@ -136,9 +147,16 @@ impl Domain {
         Ok(())
     }
 
-    pub(crate) fn cancel(&mut self, poster: Poster, context: u64) -> bool {
-        let common = &mut self.common;
-        common.matchers[poster.matcher].cancel(context, &mut common.remotes, &mut common.completions)
-            || poster.endpoint.is_some_and(|key| self.channels.cancel(key, context, common))
+    pub(crate) fn cancel(&mut self, transport: &mut impl Transport, poster: Poster, context: u64) -> bool {
+        let Self { channels, common, .. } = self;
+        let matcher = &mut common.matchers[poster.matcher];
+        if !matcher.cancel(context, &mut common.remotes, &mut common.completions) {
+            let undone = channels.cancel((poster.matcher, poster.endpoint), context, transport.now(), common);
+            self.serve(transport);
+            return undone;
+        } else if matcher.awaits_pieces() {
+            channels.cancel_pieces(poster.matcher, context, transport.now(), common);
+        }
+        true
     }
 }

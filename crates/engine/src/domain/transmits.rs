@@ -20,6 +20,31 @@ impl Domain {
         Ok(Some(self.common.remote_at(endpoint, &address)))
     }
 
+    /// The peer that a call names, or a MSG endpoint's own.
+    fn target(&mut self, key: EndpointKey, peer: Option<Peer>) -> Result<RemoteKey, Fault> {
+        let endpoint = &self.endpoints[key];
+        let remote = if endpoint.is_msg() {
+            endpoint.partner()
+        } else {
+            self.remote_of(key, peer.ok_or(invalid(&"a post on an RDM endpoint must name its peer"))?)?
+        };
+        remote.ok_or(Fault::new(ErrorKind::WrongState, &"connect or accept first"))
+    }
+
+    pub(crate) fn abort(
+        &mut self,
+        transport: &mut impl Transport,
+        key: EndpointKey,
+        peer: Option<Peer>,
+    ) -> Result<(), Fault> {
+        let endpoint = &self.endpoints[key];
+        endpoint.ended().filter(|_| endpoint.is_closed()).map_or(Ok(()), Err)?;
+        let remote = self.target(key, peer)?;
+        self.channels.abort(remote, &mut self.common);
+        self.serve(transport);
+        Ok(())
+    }
+
     /// Runs `post` on the channel to a peer, which is dialled if there is none.
     fn transmit<T: Transport>(
         &mut self,
@@ -28,14 +53,8 @@ impl Domain {
         inject: bool,
         post: impl FnOnce(Turn<'_>, &mut T) -> Result<(), Fault>,
     ) -> Result<(), Fault> {
-        let endpoint = &self.endpoints[key];
-        endpoint.ended().map_or(Ok(()), Err)?;
-        let remote = if endpoint.is_msg() {
-            endpoint.partner()
-        } else {
-            self.remote_of(key, peer.ok_or(invalid(&"a post on an RDM endpoint must name its peer"))?)?
-        };
-        let remote = remote.ok_or(Fault::new(ErrorKind::WrongState, &"connect or accept first"))?;
+        self.endpoints[key].ended().map_or(Ok(()), Err)?;
+        let remote = self.target(key, peer)?;
         let Self { channels, endpoints, common, .. } = self;
         let channel = match inject {
             true => channels.channel_for_inject(remote, endpoints, common),
@@ -78,7 +97,7 @@ impl Domain {
         }
         let inject = match &contents {
             Contents::Lent(memory) => check_source(memory, options.silent).map(|()| false),
-            Contents::Injected(bytes) => check_inject(bytes).map(|()| true),
+            Contents::Injected(bytes) => check_inject(bytes, options.timeout).map(|()| true),
         }?;
         self.transmit(transport, (key, options.peer), inject, |mut turn, transport| {
             turn.send(transport, contents, options)

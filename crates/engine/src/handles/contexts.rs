@@ -109,7 +109,7 @@ impl<T: Transport> Receiver<T> {
     }
 
     pub(super) fn cancel(&self, context: u64) -> bool {
-        self.shared.enter(|domain, _| domain.cancel(self.poster, context))
+        self.shared.enter(|domain, transport| domain.cancel(transport, self.poster, context))
     }
 }
 

@@ -1,7 +1,8 @@
 //! Active endpoints.
 
 use std::any::Any;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
+use std::task::Poll;
 
 use ferrofab_core::{
     Address, Atomic, Claim, ConnectionRequest, Counted, Endpoint, EndpointConfig, EndpointId, EndpointType,
@@ -19,7 +20,7 @@ use crate::bindings::{Bindings, TransmitContext};
 use crate::channel::{Contents, Request};
 use crate::completions::{Counter, Outlet};
 use crate::domain::{Domain, Poster};
-use crate::endpoint::Role;
+use crate::endpoint::{Departures, Role};
 use crate::matcher::Matcher;
 use crate::names::EndpointKey;
 use crate::slab::Id;
@@ -28,8 +29,6 @@ pub(super) struct EndpointHandle<T: Transport> {
     receiver: Receiver<T>,
     endpoint: EndpointKey,
     id: EndpointId,
-    /// Makes a second `close` wait for the first, so that neither returns while raw memory is in use.
-    closing: Mutex<()>,
     /// Keeps alive what the endpoint is bound to.
     _config: EndpointConfig,
 }
@@ -83,7 +82,11 @@ impl<T: Transport> EndpointHandle<T> {
                 (EndpointType::Rdm, Some(vector), _) => {
                     address.get_or_insert_with(|| shared.network.info.address.clone());
                     let vector = VectorHandle::id_in(shared, vector)?;
-                    Box::new(move |bindings| Role::Rdm(bindings, vector))
+                    let notify =
+                        config.peer_events.as_ref().map(|events| EventHandle::bind(events, shared, id));
+                    let departures =
+                        Departures { notify: notify.transpose()?, keeps_receives: config.keeps_receives };
+                    Box::new(move |bindings| Role::Rdm(bindings, vector, departures))
                 }
                 (EndpointType::Msg, _, Some(events)) => {
                     let notify = EventHandle::bind(events, shared, id)?;
@@ -108,7 +111,7 @@ impl<T: Transport> EndpointHandle<T> {
         })?;
         let receiver =
             Receiver { shared: Arc::clone(shared), poster: Poster { matcher, endpoint: Some(endpoint) } };
-        Ok(Self { receiver, endpoint, id, closing: Mutex::new(()), _config: config.clone() })
+        Ok(Self { receiver, endpoint, id, _config: config.clone() })
     }
 
     #[inline(always)]
@@ -175,6 +178,10 @@ impl<T: Transport> Endpoint for EndpointHandle<T> {
         self.receiver.cancel(context)
     }
 
+    fn abort(&self, peer: Option<Peer>) -> Result<(), Fault> {
+        self.enter(|domain, transport| domain.abort(transport, self.endpoint, peer))
+    }
+
     fn read(&self, mut memory: Memory, len: usize, options: &RmaOptions) -> Result<(), Refused> {
         settle(self.request(Request::Read(&mut memory, len), options), memory)
     }
@@ -235,8 +242,11 @@ impl<T: Transport> Endpoint for EndpointHandle<T> {
     }
 
     fn close(&self) -> Result<()> {
-        let _alone = self.closing.lock().unwrap_or_else(PoisonError::into_inner);
         self.receiver.shared.close(self.endpoint)
+    }
+
+    fn try_close(&self) -> Poll<Result<()>> {
+        self.receiver.shared.try_close(self.endpoint)
     }
 }
 

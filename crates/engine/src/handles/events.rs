@@ -16,7 +16,7 @@ use super::shared::Shared;
 use super::waiting::{Source, Sources, Waiters, Wake};
 use crate::Transport;
 use crate::endpoint::{Notice, Notify, Role};
-use crate::limits::MAX_WAITING_EVENTS;
+use crate::limits::{MAX_WAITING_DEPARTURES, MAX_WAITING_EVENTS};
 use crate::names::{EndpointKey, LinkKind};
 use crate::slab;
 
@@ -68,6 +68,11 @@ impl EventHandle {
         mailbox.waiters.ring();
         Ok(Arc::new(move |notice| {
             mailbox.push(match notice {
+                Notice::Event(Event::PeerGone { .. })
+                    if locked(&mailbox.events).len() >= MAX_WAITING_DEPARTURES =>
+                {
+                    return false;
+                }
                 Notice::Event(event) => event,
                 Notice::Request { .. } if locked(&mailbox.events).len() >= MAX_WAITING_EVENTS => {
                     return false;

@@ -3,12 +3,13 @@
 use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::{Arc, OnceLock, Weak};
+use std::task::Poll;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use ferrofab_core::{Error, Fault, Result};
 use ferrofab_os::Bell;
-use ferrofab_os::internal::{Alarm, BiasedLock, run_deferred, spawn_deaf};
+use ferrofab_os::internal::{Alarm, AtExit, BiasedLock, run_deferred, spawn_deaf};
 
 use super::network::Network;
 use super::waiting::{Source, Wake};
@@ -38,6 +39,7 @@ pub(super) struct Shared<T: Transport> {
     descriptor: RawFd,
     process: u32,
     progress_thread: OnceLock<(JoinHandle<()>, Arc<Bell>)>,
+    _at_exit: AtExit,
 }
 
 impl<T: Transport> Core<T> {
@@ -84,9 +86,11 @@ impl<T: Transport> Shared<T> {
         let seed = transport.entropy().map_err(|error| Error::os("reading random bytes", error))?;
         let descriptor = transport.descriptor().as_raw_fd();
         Ok(Arc::new_cyclic(|this: &Weak<Self>| {
-            let this = this.clone();
-            let alarm =
-                Alarm::new(move || this.upgrade().into_iter().for_each(|shared| shared.enter(Domain::flush)));
+            let later = |step: fn(&Self)| {
+                let this = this.clone();
+                move || this.upgrade().into_iter().for_each(|shared| step(&shared))
+            };
+            let alarm = Alarm::new(later(|shared| shared.enter(Domain::flush)));
             let core = Core {
                 transport,
                 domain: Domain::new(network.config.clone(), seed),
@@ -99,8 +103,16 @@ impl<T: Transport> Shared<T> {
                 descriptor,
                 process: std::process::id(),
                 progress_thread: OnceLock::new(),
+                _at_exit: AtExit::new(later(Self::exit)),
             }
         }))
+    }
+
+    /// Unlike any other call, this attends to no sleeper and runs no `tracing` subscriber.
+    fn exit(&self) {
+        let mut guard = self.core.lock();
+        let Core { domain, transport, .. } = guard.get();
+        domain.exit(transport);
     }
 
     /// Runs `step` under the lock, and then whatever was put off until the lock is free.
@@ -169,12 +181,19 @@ impl<T: Transport> Shared<T> {
         }
     }
 
+    pub(super) fn try_close(&self, endpoint: EndpointKey) -> Poll<Result<()>> {
+        if self.is_inherited() {
+            return Poll::Ready(Ok(()));
+        }
+        self.enter(|domain, transport| domain.close(transport, endpoint))
+    }
+
     /// Closes an endpoint, once its links have ended.
     pub(super) fn close(&self, endpoint: EndpointKey) -> Result<()> {
-        if self.is_inherited() || !self.enter(|domain, transport| domain.start_close(transport, endpoint)) {
-            return Ok(());
-        }
-        while self.enter(|domain, _| domain.has_links(endpoint)) {
+        loop {
+            if let Poll::Ready(result) = self.try_close(endpoint) {
+                return result;
+            }
             // No descriptor says when bytes have arrived, so this sleeps briefly whatever happens.
             let nap = Some(Duration::from_micros(500));
             if self.skip(nap).is_none() {
@@ -182,7 +201,6 @@ impl<T: Transport> Shared<T> {
             }
             self.progress_fully();
         }
-        self.enter(|domain, _| domain.finish_close(endpoint))
     }
 
     /// Closes and forgets an endpoint whose handle is going.

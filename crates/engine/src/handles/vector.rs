@@ -37,7 +37,7 @@ impl<T: Transport> AddressVector for VectorHandle<T> {
     }
 
     fn remove(&self, peer: Peer) -> Result<()> {
-        self.shared.enter(|domain, _| domain.remove_address(self.id, peer))
+        self.shared.enter(|domain, transport| domain.remove_address(transport, self.id, peer))
     }
 
     fn lookup(&self, peer: Peer) -> Result<Address> {

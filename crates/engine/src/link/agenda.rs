@@ -21,6 +21,8 @@ pub(crate) struct Agenda {
     /// Each link's deadline and number, soonest first.
     pub(super) timers: BTreeSet<(Duration, u32)>,
     pub(super) strangers: usize,
+    /// The dials that hold a descriptor.
+    pub(super) dials: usize,
     /// Strangers should make room for new connections.
     pub(super) crowded: bool,
     /// Something has changed that neither a completion nor a descriptor will announce, so nobody may sleep on.
@@ -69,6 +71,10 @@ impl Agenda {
     #[inline(always)]
     pub(crate) fn has_timers(&self) -> bool {
         !self.timers.is_empty()
+    }
+
+    pub(crate) fn is_dialling(&self) -> bool {
+        self.dials > 0
     }
 
     /// A connection could not be taken for lack of descriptors.

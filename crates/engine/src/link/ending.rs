@@ -1,10 +1,9 @@
-//! The end of a link: deadlines, refusals, closing in good order, and dialling again.
+//! The end of a link: deadlines, refusals, and closing in good order.
 
 use std::time::Duration;
 
 use ferrofab_core::{ErrorKind, Fault};
 
-use super::handshake::Listens;
 use super::{Agenda, Link, Stage};
 use crate::Transport;
 use crate::faults::CLOSED;
@@ -13,10 +12,8 @@ use crate::names::{LinkKey, LinkKind};
 use crate::slab::Slab;
 use crate::wire::Refusal;
 
-/// How many handshakes a listener may drop before a dial fails.
-const MAX_DROPPED: u32 = 16;
 /// How long a stranger may take over its handshake while descriptors are short.
-const CROWDED_GRACE: Duration = Duration::from_millis(50);
+pub(super) const CROWDED_GRACE: Duration = Duration::from_millis(50);
 /// How often a closing link asks whether its bytes have arrived, which no descriptor announces.
 const CLOSING_TICK: Duration = Duration::from_millis(1);
 /// How long a closing link waits for its goodbye to arrive, where closing would lose it.
@@ -31,21 +28,14 @@ pub(crate) struct Ending {
     pub(crate) quiet: bool,
     /// It was closed with every completed send and inject in the hands of the peer's kernel or device.
     pub(crate) kept_promises: bool,
+    /// Both sides had agreed that it was idle.
+    pub(crate) retired: bool,
 }
 
 impl Ending {
     pub(crate) fn is_orderly(&self) -> bool {
-        matches!(self.fault.kind(), ErrorKind::Cancelled | ErrorKind::PeerClosed)
+        self.retired || matches!(self.fault.kind(), ErrorKind::Cancelled | ErrorKind::PeerClosed)
     }
-}
-
-/// What waits for a link that is being dialled.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Interest {
-    None,
-    Posts,
-    /// A directed receive, which may have been posted before its peer is up.
-    Receives,
 }
 
 /// Acts on the deadlines that have passed. A stranger has `timeout` for its handshake.
@@ -126,7 +116,7 @@ impl Link {
         match self.stage {
             Stage::Closing => {}
             Stage::Requested => self.refuse(Refusal::Rejected, &[], agenda),
-            Stage::Established => {
+            Stage::Established | Stage::Retiring => {
                 self.stage = Stage::Closing;
                 self.closing_since = Some(now);
                 self.schedule(agenda);
@@ -172,45 +162,12 @@ impl Link {
         }
         let quiet = !std::mem::take(&mut self.attached) || transport.close(self.id());
         self.stop_timing(agenda);
-        Ending { fault, was_established: self.handshake.is_none(), quiet, kept_promises }
+        let retired = self.retirement.agreed && fault.kind() == ErrorKind::PeerLost;
+        Ending { fault, was_established: self.handshake.is_none(), quiet, kept_promises, retired }
     }
 
     /// The private data that the listener refused it with.
     pub(crate) fn take_refusal_data(&mut self) -> Vec<u8> {
         std::mem::take(&mut self.handshake().refusal_data)
-    }
-
-    /// Decides what follows a handshake that failed. Returns whether the link will dial again, after a rest.
-    pub(crate) fn try_again(
-        &mut self,
-        cause: ErrorKind,
-        interest: Interest,
-        now: Duration,
-        timeout: Duration,
-        agenda: &mut Agenda,
-    ) -> bool {
-        let handshake = self.handshake();
-        let again = if cause == ErrorKind::PeerLost {
-            // A listener rightly drops a dialler that is too busy to answer, however often that happens.
-            let slow = handshake.dials > 0 && now >= handshake.dialled_at + timeout / 2;
-            handshake.dropped = if slow { 1 } else { handshake.dropped + 1 };
-            let connected = handshake.identity.listens == Listens::Not;
-            let wanted =
-                if connected { handshake.reached == Stage::Dialling } else { interest != Interest::None };
-            wanted && handshake.dropped <= MAX_DROPPED
-        } else {
-            // A peer that was there and has gone is lost.
-            let early = handshake.dropped == 0 && handshake.since.is_some_and(|since| now < since + timeout);
-            cause == ErrorKind::Unreachable && interest == Interest::Receives && early
-        };
-        if again {
-            let rest = Duration::from_millis(1 << handshake.dials.min(7));
-            handshake.heard.clear();
-            self.output = Default::default();
-            self.stage = Stage::Resting;
-            self.to_admit = false;
-            self.set_deadline(Some(now + rest), agenda);
-        }
-        again
     }
 }

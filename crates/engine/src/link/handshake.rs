@@ -17,12 +17,14 @@ use ferrofab_core::{Address, ErrorKind, Fault};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::{Agenda, Link, Stage};
-use crate::faults::violation;
+use crate::faults::{shortage, violation};
 use crate::limits::MAX_PAYLOAD;
 use crate::names::EndpointKey;
 use crate::secrets::Secrets;
 use crate::settings::Config;
-use crate::wire::{self, HEADER, Header, Introduction, Kind, MAGIC, Preamble, Refusal, VERSION, flag};
+use crate::wire::{
+    self, HEADER, Header, Introduction, Kind, MAGIC, Preamble, Refusal, VERSION, feature, flag,
+};
 use crate::{GREETING_OVERHEAD, Transport};
 
 /// The longest payload before a link is established.
@@ -83,6 +85,10 @@ pub(super) struct Handshake {
     pub(super) dials: u32,
     /// The attempts that reached somebody and came to nothing.
     pub(super) dropped: u32,
+    /// Since when its dials have lacked descriptors.
+    pub(super) short_since: Option<Duration>,
+    /// Its last dial had to make room for others.
+    pub(super) displaced: bool,
     /// The stage that the link was in when it ended.
     pub(super) reached: Stage,
 }
@@ -108,8 +114,15 @@ impl Handshake {
             dialled_at: Duration::ZERO,
             dials: 0,
             dropped: 0,
+            short_since: None,
+            displaced: false,
             reached: Stage::Undialled,
         }
+    }
+
+    fn features(&self) -> u8 {
+        let retiring = if self.identity.listens == Listens::Rdm { feature::RETIRING } else { 0 };
+        feature::GIVING_UP | feature::OVERDRAFT | retiring
     }
 
     fn proof(&self, side: Side, incarnation: u64, rest: &[u8]) -> blake3::Hash {
@@ -223,9 +236,16 @@ impl Link {
         let len = handshake.data.len() as u16;
         let preamble = Preamble { magic: MAGIC, version: VERSION, connected: connected.into(), len };
         let greeting = [preamble.as_bytes(), &handshake.data].concat();
-        match transport.connect(self.id(), from.as_ref(), &self.address, &greeting) {
-            Ok(()) => self.attached = true,
-            Err(fault) => self.end(fault, agenda),
+        // The last descriptors are for answering peers, and for the program.
+        let dialled = match !connected && agenda.is_dialling() && transport.is_short_of_descriptors() {
+            true => Err(shortage()),
+            false => transport.connect(self.id(), from.as_ref(), &self.address, &greeting),
+        };
+        self.attached = dialled.is_ok();
+        self.dialling = self.attached && !connected;
+        agenda.dials += usize::from(self.dialling);
+        if let Err(fault) = dialled {
+            self.end(fault, agenda);
         }
     }
 
@@ -304,6 +324,9 @@ impl Link {
     fn on_whole(&mut self, whole: &[u8], agenda: &mut Agenda) -> Result<Option<Heard>, Fault> {
         let (header, payload) = Header::read_from_prefix(whole).unwrap_or_default();
         let stage = self.stage;
+        if matches!(header.kind(), Some(Kind::Hello | Kind::Welcome)) {
+            self.features = header.a as u8 & self.handshake().features();
+        }
         let handshake = self.handshake();
         match (stage, header.kind()) {
             (Stage::Stranger, _) if handshake.identity.listens == Listens::Msg => {
@@ -326,12 +349,15 @@ impl Link {
                 let address = handshake.identity.address.as_ref().map(Address::to_bytes).unwrap_or_default();
                 let flags = if handshake.identity.everywhere { flag::EVERYWHERE } else { 0 };
                 let hello = handshake.introduce(Side::Dialler, &address);
-                self.say(Header { flags, ..Header::bare(Kind::Hello) }, &hello, Stage::Introduced, agenda);
+                let header = Header::new(Kind::Hello, flags, 0, handshake.features().into(), 0);
+                self.say(header, &hello, Stage::Introduced, agenda);
             }
             (Stage::Challenged, Some(Kind::Hello)) => match handshake.verify(Side::Dialler, payload) {
                 Some(address) => {
                     self.stage = Stage::Parked;
-                    self.stop_timing(agenda);
+                    if self.stranger {
+                        self.stop_timing(agenda);
+                    }
                     let address = Address::from_bytes(address).ok();
                     return Ok(Some(Heard::Hello { address, everywhere: header.has(flag::EVERYWHERE) }));
                 }
@@ -356,7 +382,8 @@ impl Link {
     pub(crate) fn welcome(&mut self, credit: Header, agenda: &mut Agenda) {
         let data = std::mem::take(&mut self.handshake().data);
         let welcome = self.handshake().introduce(Side::Listener, &data);
-        self.say(Header { kind: Kind::Welcome as u8, ..credit }, &welcome, Stage::Welcomed, agenda);
+        let header = Header { kind: Kind::Welcome as u8, a: self.handshake().features().into(), ..credit };
+        self.say(header, &welcome, Stage::Welcomed, agenda);
         self.to_admit = true;
     }
 
@@ -368,6 +395,7 @@ impl Link {
         }
         self.stage = Stage::Established;
         self.handshake = None;
+        self.stop_timing(agenda);
         self.schedule(agenda);
     }
 

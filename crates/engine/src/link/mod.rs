@@ -8,6 +8,8 @@ mod ending;
 mod handshake;
 mod input;
 mod output;
+mod redial;
+mod retiring;
 #[cfg(test)]
 mod tests;
 
@@ -16,12 +18,14 @@ use std::time::Duration;
 use ferrofab_core::{Address, Fault};
 
 pub(crate) use self::agenda::Agenda;
-pub(crate) use self::ending::{Ending, Interest, run_timers};
+pub(crate) use self::ending::{Ending, run_timers};
 use self::handshake::Handshake;
 pub(crate) use self::handshake::{Heard, Identity, Listens};
 use self::input::Input;
 pub(crate) use self::output::Body;
 use self::output::Output;
+pub(crate) use self::redial::Interest;
+use self::retiring::Retirement;
 use crate::names::{ChannelKey, EndpointKey, LinkKey, LinkKind};
 use crate::slab::Weak;
 use crate::{LinkId, Path};
@@ -51,6 +55,8 @@ pub(crate) enum Stage {
     /// Listener: is about to send a refusal, and end.
     Refusing,
     Established,
+    /// Has asked or agreed to close for being idle, and starts nothing.
+    Retiring,
     /// Waits for its completed sends to leave.
     Closing,
     /// Is about to be closed.
@@ -74,6 +80,11 @@ pub(crate) struct Link {
     attached: bool,
     /// Whether it is counted among the agenda's strangers.
     stranger: bool,
+    /// Whether it is counted among the agenda's dials.
+    dialling: bool,
+    /// What both sides understand.
+    features: u8,
+    retirement: Retirement,
     deadline: Option<Duration>,
     /// Present until the link is established.
     handshake: Option<Box<Handshake>>,
@@ -107,6 +118,9 @@ impl Link {
             address,
             attached: false,
             stranger: false,
+            dialling: false,
+            features: 0,
+            retirement: Retirement::default(),
             deadline: None,
             handshake: Some(Box::new(Handshake::new(identity, seed))),
             to_admit: false,
@@ -142,12 +156,20 @@ impl Link {
     /// Whether it carries its channel's frames.
     #[inline(always)]
     pub(crate) fn is_open(&self) -> bool {
-        matches!(self.stage, Stage::Established | Stage::Closing)
+        matches!(self.stage, Stage::Established | Stage::Retiring | Stage::Closing)
     }
 
     /// Whether what arrives on it is still of use.
     pub(crate) fn is_listening(&self) -> bool {
         !matches!(self.stage, Stage::Ended | Stage::Refusing)
+    }
+
+    pub(crate) fn is_attached(&self) -> bool {
+        self.attached
+    }
+
+    pub(crate) fn has_feature(&self, feature: u8) -> bool {
+        self.features & feature != 0
     }
 
     pub(crate) fn endpoint(&self) -> EndpointKey {
@@ -192,7 +214,7 @@ impl Link {
         }
     }
 
-    fn set_deadline(&mut self, deadline: Option<Duration>, agenda: &mut Agenda) {
+    pub(crate) fn set_deadline(&mut self, deadline: Option<Duration>, agenda: &mut Agenda) {
         let number = self.weak.id().number();
         if let Some(old) = std::mem::replace(&mut self.deadline, deadline) {
             agenda.timers.remove(&(old, number));
@@ -200,9 +222,10 @@ impl Link {
         agenda.timers.extend(deadline.map(|deadline| (deadline, number)));
     }
 
-    /// Stops its timer, and no longer counts it as a stranger.
+    /// Stops its timer, and no longer counts it as a stranger or a dial.
     fn stop_timing(&mut self, agenda: &mut Agenda) {
         agenda.strangers -= usize::from(std::mem::take(&mut self.stranger));
+        agenda.dials -= usize::from(std::mem::take(&mut self.dialling));
         self.set_deadline(None, agenda);
     }
 }

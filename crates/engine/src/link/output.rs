@@ -121,6 +121,9 @@ impl Link {
     /// Writes the link's own frames, between those of its channel. A closing link says goodbye once it `may_part`.
     /// Returns whether there was room.
     pub(crate) fn write_signals(&mut self, transport: &mut impl Transport, may_part: bool) -> bool {
+        if !self.write_retirement(transport) {
+            return false;
+        }
         let Output { ping, pong, .. } = self.output;
         let goodbye = may_part && self.stage == Stage::Closing;
         for (due, kind) in [(pong, Kind::Pong), (ping, Kind::Ping), (goodbye, Kind::Goodbye)] {
@@ -137,7 +140,7 @@ impl Link {
 
     /// A write brings out a dead link, and an answer proves a live one.
     pub(crate) fn ping(&mut self, agenda: &mut Agenda) {
-        if self.stage == Stage::Established {
+        if matches!(self.stage, Stage::Established | Stage::Retiring) {
             self.output.ping = true;
             self.schedule(agenda);
         }

@@ -4,6 +4,7 @@ use ferrofab_core::{Memory, Operation, RecvOptions};
 
 use crate::amount::Amount;
 use crate::completions::{Outcome, take_by_words};
+use crate::deadlines::Deadline;
 use crate::names::Origin;
 use crate::slab::Id;
 use crate::wire::{Header, flag};
@@ -63,12 +64,23 @@ pub(crate) struct Receive {
     /// While posted, the buffer to cut pieces from. Once matched, the buffer that `memory` is a piece of.
     pub(super) multi: Option<Id<MultiKind>>,
     pub(super) silent: bool,
+    pub(crate) deadline: Option<Id<Deadline>>,
 }
 
 impl Receive {
     #[inline(always)]
     pub(crate) fn new(memory: &mut Memory, options: &RecvOptions) -> Self {
-        Self { memory: take_by_words(memory), context: options.context, multi: None, silent: options.silent }
+        let RecvOptions { context, silent, .. } = *options;
+        Self { memory: take_by_words(memory), context, multi: None, silent, deadline: None }
+    }
+
+    pub(crate) fn context(&self) -> u64 {
+        self.context
+    }
+
+    /// Whether a matched receive is a piece of a multi-receive buffer.
+    pub(crate) fn is_piece(&self) -> bool {
+        self.multi.is_some()
     }
 }
 

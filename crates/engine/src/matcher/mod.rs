@@ -23,11 +23,12 @@ use self::posted::{Node, Posted};
 use self::unexpected::Unexpected;
 use crate::amount::Amount;
 use crate::completions::{Completions, Outcome, Outlet};
+use crate::deadlines::{Cause, Subject};
 use crate::faults::{CANCELLED, invalid, would_block};
-use crate::names::{Origin, RemoteKey};
+use crate::names::{ChannelKind, Origin, RemoteKey};
 use crate::remotes::{Remote, Remotes, Source};
 use crate::settings::Config;
-use crate::slab::Id;
+use crate::slab::{Id, Weak};
 
 /// Index 0 of each pair is for untagged messages, and 1 for tagged ones.
 pub(crate) struct Matcher {
@@ -93,10 +94,10 @@ impl Matcher {
     }
 
     #[inline(always)]
-    fn push(&mut self, pattern: Pattern, receive: impl FnOnce() -> Receive) {
+    fn push(&mut self, pattern: Pattern, receive: impl FnOnce() -> Receive) -> Id<Node> {
         self.postings += 1;
         let number = self.postings;
-        self.posted[usize::from(pattern.tagged)].push(|| Node { receive: receive(), pattern, number });
+        self.posted[usize::from(pattern.tagged)].push(|| Node { receive: receive(), pattern, number })
     }
 
     /// Whether a receive can be posted. After a connection has `ended`, it needs a message that came before.
@@ -106,9 +107,8 @@ impl Matcher {
         obstacle.filter(|_| self.peek(pattern).is_none()).map_or(Ok(()), Err)
     }
 
-    /// The receive for a post, which takes its memory. [`post`](Self::post) follows.
-    pub(crate) fn open(&mut self, memory: &mut Memory, options: &RecvOptions) -> Option<Receive> {
-        let mut receive = Receive::new(memory, options);
+    /// Readies a new receive. [`post`](Self::post) follows.
+    pub(crate) fn open(&mut self, mut receive: Receive, options: &RecvOptions) -> Option<Receive> {
         if let Some(min_free) = options.multi {
             self.multis.open(&mut receive, min_free);
         }
@@ -138,7 +138,15 @@ impl Matcher {
                 return piece.map(|piece| (piece, unexpected.remove(id)));
             }
             (None, Some(multi), Some(fault)) => self.multis.retire(multi, Err(fault), completions),
-            (None, ..) => self.push(pattern, || receive),
+            (None, ..) => {
+                let deadline = receive.deadline;
+                let id = self.push(pattern, || receive);
+                if let Some(deadline) = deadline
+                    && let Subject::Posted { place, .. } = &mut completions.deadlines.get(deadline).subject
+                {
+                    *place = id.number();
+                }
+            }
         }
         None
     }
@@ -159,7 +167,9 @@ impl Matcher {
     ) -> bool {
         let posted = &mut self.posted[usize::from(arrival.tag.is_some())];
         let Some(id) = posted.find(arrival.tag.unwrap_or(0), source) else { return false };
-        let Receive { memory, context, multi: None, silent: false } = &mut posted.get(id).receive else {
+        let Receive { memory, context, multi: None, silent: false, deadline: None } =
+            &mut posted.get(id).receive
+        else {
             return false;
         };
         if !memory.is_contiguous() || arrival.len > memory.capacity() {
@@ -219,12 +229,16 @@ impl Matcher {
                 Fault::new(ErrorKind::Truncated, &"the receive buffer is shorter than the message");
             status = Err(truncated.with_peer(&remote.address));
         }
-        let Receive { context, multi, silent, .. } = receive;
+        let Receive { context, multi, silent, deadline, .. } = receive;
         let costs_nothing = multi.is_some() && receive.memory.capacity() == 0;
-        let outcome = Outcome { status, len, lost, peer: remote.peer, silent, ..arrival.outcome(context) };
+        let outcome =
+            Outcome { status, len, lost, peer: remote.peer, silent, deadline, ..arrival.outcome(context) };
         completions.complete(remote.bindings.receives, outcome, &mut receive.memory);
-        if costs_nothing && (status.is_err() || !silent) {
-            self.charge(arrival.origin, remote, completions);
+        if status.is_err() || !silent {
+            completions.name_sender(remote.bindings.receives, remote.sender.as_ref());
+            if costs_nothing {
+                self.charge(arrival.origin, remote, completions);
+            }
         }
         if let Some(multi) = multi {
             self.multis.piece_done(multi, completions);
@@ -252,8 +266,35 @@ impl Matcher {
     pub(crate) fn extract(&mut self, mut test: impl FnMut(&Message) -> bool) -> Vec<Message> {
         let mut claimed = Vec::from_iter(self.claimed.extract_if(|_, message| test(message)));
         claimed.sort_unstable_by_key(|(claim, _)| claim.to_raw());
-        let waiting = self.unexpected.iter_mut().flat_map(|queue| queue.extract(&mut test));
-        claimed.into_iter().map(|(_, message)| message).chain(waiting).collect()
+        claimed.into_iter().map(|(_, message)| message).chain(self.extract_unclaimed(test)).collect()
+    }
+
+    pub(crate) fn extract_unclaimed(&mut self, mut test: impl FnMut(&Message) -> bool) -> Vec<Message> {
+        self.unexpected.iter_mut().flat_map(|queue| queue.extract(&mut test)).collect()
+    }
+
+    /// Takes out the waiting offer with this token that came by a channel, or else any of that channel's.
+    pub(crate) fn take_offer(&mut self, channel: Weak<ChannelKind>, token: Option<u32>) -> Option<Message> {
+        self.unexpected
+            .iter_mut()
+            .find_map(|queue| queue.find_offer(channel, token).map(|id| queue.remove(id)))
+    }
+
+    /// Whether a multi-receive buffer takes no more messages, and waits for some that it took.
+    pub(crate) fn awaits_pieces(&self) -> bool {
+        self.multis.awaits_pieces()
+    }
+
+    /// Fails a posted receive whose deadline has passed.
+    pub(crate) fn expire(
+        &mut self,
+        tagged: bool,
+        place: u32,
+        remotes: &mut Remotes,
+        completions: &mut Completions,
+    ) {
+        let node = self.posted[usize::from(tagged)].remove(Id::at(place));
+        self.fail_node(node, Cause::Timeout.into(), remotes, completions);
     }
 
     /// Cancels the oldest receive with this context. Returns whether there was one.
@@ -307,20 +348,25 @@ impl Matcher {
             .iter_mut()
             .filter_map(|posted| find(posted).map(|id| (posted.get(id).number, id, posted)));
         let Some((_, id, posted)) = found.min_by_key(|(number, ..)| *number) else { return false };
-        let Node { mut receive, pattern, .. } = posted.remove(id);
+        let node = posted.remove(id);
+        self.fail_node(node, fault, remotes, completions);
+        true
+    }
+
+    fn fail_node(&mut self, node: Node, fault: Fault, remotes: &mut Remotes, completions: &mut Completions) {
+        let Node { mut receive, pattern, .. } = node;
         if let Some(multi) = receive.multi {
-            self.multis.retire(multi, Err(fault), completions);
-            return true;
+            return self.multis.retire(multi, Err(fault), completions);
         }
         let mut outlet = self.outlet;
         let mut outcome = Outcome::of(Operation::Recv, receive.context);
         outcome.status = Err(fault);
+        outcome.deadline = receive.deadline;
         outcome.tag = pattern.tagged.then_some(0);
         if let Some(remote) = pattern.remote().map(|remote| remotes.get(remote)) {
             outlet.counter = remote.bindings.receives.counter;
             outcome.peer = remote.peer;
         }
         completions.complete(outlet, outcome, &mut receive.memory);
-        true
     }
 }

@@ -22,12 +22,14 @@ struct Multi {
 
 pub(super) struct Multis {
     table: Slab<Multi, MultiKind>,
+    /// How many of them have a status.
+    retired: usize,
     outlet: Outlet,
 }
 
 impl Multis {
     pub(super) fn new(outlet: Outlet) -> Self {
-        Self { table: Slab::default(), outlet: Outlet { counter: None, ..outlet } }
+        Self { table: Slab::default(), retired: 0, outlet: Outlet { counter: None, ..outlet } }
     }
 
     /// Moves the memory of `receive` into a new buffer, which `receive` then stands for.
@@ -51,7 +53,8 @@ impl Multis {
         let memory = multi.rest.split_to(len.min(multi.rest.capacity()));
         multi.used |= len > 0;
         multi.pieces += 1;
-        let piece = Receive { memory, context: multi.context, multi: Some(id), silent: multi.silent };
+        let piece =
+            Receive { memory, context: multi.context, multi: Some(id), silent: multi.silent, deadline: None };
         (Some(piece), multi.rest.capacity() < multi.min_free)
     }
 
@@ -62,7 +65,12 @@ impl Multis {
         completions: &mut Completions,
     ) {
         self.table[id].status = Some(status);
+        self.retired += 1;
         self.release_if_done(id, completions);
+    }
+
+    pub(super) fn awaits_pieces(&self) -> bool {
+        self.retired > 0
     }
 
     pub(super) fn piece_done(&mut self, id: Id<MultiKind>, completions: &mut Completions) {
@@ -72,6 +80,7 @@ impl Multis {
 
     fn release_if_done(&mut self, id: Id<MultiKind>, completions: &mut Completions) {
         let Multi { pieces: 0, status: Some(status), context, .. } = self.table[id] else { return };
+        self.retired -= 1;
         let outcome = Outcome { status, ..Outcome::of(Operation::Release, context) };
         completions.complete(self.outlet, outcome, &mut self.table.remove(id).rest);
     }

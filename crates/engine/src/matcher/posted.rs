@@ -33,8 +33,8 @@ impl Posted {
     }
 
     #[inline(always)]
-    pub(super) fn push(&mut self, make: impl FnOnce() -> Node) {
-        self.nodes.push(&mut self.order, |_| make());
+    pub(super) fn push(&mut self, make: impl FnOnce() -> Node) -> Id<Node> {
+        self.nodes.push(&mut self.order, |_| make()).0
     }
 
     #[inline(always)]

@@ -62,7 +62,7 @@ proptest! {
         let mut matcher = Matcher::new(outlet, &config());
         let bindings = bindings(Id::new(1).unwrap(), Id::new(1).unwrap(), outlet);
         let senders = Vec::from_iter((0..SENDERS as u32).map(|at| {
-            remotes.add(Id::new(at / 2 + 1).unwrap(), bindings, true, &address(at as u16 % 2 + 1), None)
+            remotes.add(Id::new(at / 2 + 1).unwrap(), bindings, true, &address(at as u16 % 2 + 1))
         }));
         let mut channels = Slab::default();
         let channel = channels.insert(());
@@ -76,7 +76,7 @@ proptest! {
                     let mut options = RecvOptions::new().tag(tag).ignore(ignore).context(number as u64 % 16);
                     options.any_endpoint = any_endpoint;
                     let pattern = Pattern::new(&options, from.map(|from| remotes.get(senders[from]).source));
-                    let mut left = matcher.open(&mut vec![0; number].into(), &options);
+                    let mut left = matcher.open(Receive::new(&mut vec![0; number].into(), &options), &options);
                     let taken = matcher.post(pattern, &mut left, None, &mut completions);
                     found.extend(taken.map(|(_, message)| message.arrival.data.unwrap() as usize));
                 }

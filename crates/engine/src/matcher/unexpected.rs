@@ -1,10 +1,11 @@
 //! Messages that wait for a receive, oldest first.
 
-use super::message::Message;
+use super::message::{Message, Payload};
 use super::pattern::{Mask, Pattern, SHALLOW};
 use crate::index::Index;
+use crate::names::ChannelKind;
 use crate::remotes::Source;
-use crate::slab::{Id, List, Slab};
+use crate::slab::{Id, List, Slab, Weak};
 
 /// Each index costs memory for each message. A receive with yet another mask searches the list.
 const MAX_INDICES: usize = 32;
@@ -21,6 +22,8 @@ pub(super) struct Unexpected {
     order: List<Node>,
     /// One for each mask that a deep search has had.
     indices: Vec<(Mask, Index<Node>)>,
+    /// The offers, by their channel, and by that and their token.
+    offers: [Index<Node>; 2],
 }
 
 impl Unexpected {
@@ -35,7 +38,7 @@ impl Unexpected {
 
     /// The oldest message that fits a receive.
     pub(super) fn find(&mut self, pattern: &Pattern) -> Option<Id<Node>> {
-        let Self { nodes, order, indices } = self;
+        let Self { nodes, order, indices, .. } = self;
         let fits = |id: &Id<Node>| pattern.fits(nodes[*id].tag, nodes[*id].source);
         let found = nodes.starting_at(order.first()).take(SHALLOW).find(fits);
         if found.is_some() || order.len() <= SHALLOW {
@@ -54,12 +57,27 @@ impl Unexpected {
         index.first(mask.key(pattern.tag, pattern.source))
     }
 
+    /// The offer with this token that came by a channel, or else its oldest.
+    pub(super) fn find_offer(&mut self, channel: Weak<ChannelKind>, token: Option<u32>) -> Option<Id<Node>> {
+        let index = &mut self.offers[usize::from(token.is_some())];
+        index.catch_up(&self.nodes, &self.order, |Node { message: Message { arrival, payload }, .. }| {
+            match payload {
+                Payload::Offered(_) => {
+                    (arrival.origin.channel.bits(), token.map_or(0, |_| arrival.token.into()))
+                }
+                Payload::Here(_) => (0, 0),
+            }
+        });
+        index.first((channel.bits(), token.unwrap_or(0).into()))
+    }
+
     pub(super) fn get(&self, id: Id<Node>) -> &Message {
         &self.nodes[id].message
     }
 
     pub(super) fn remove(&mut self, id: Id<Node>) -> Message {
         self.indices.iter_mut().for_each(|(_, index)| _ = index.remove(id));
+        self.offers.iter_mut().for_each(|index| _ = index.remove(id));
         self.nodes.remove_from(&mut self.order, id).message
     }
 

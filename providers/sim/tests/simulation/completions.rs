@@ -6,6 +6,7 @@ use std::sync::Arc;
 use ferrofab_core::{Completion, EndpointId, ErrorKind, Operation, SharedReceiveContext};
 
 use crate::ledger::{Kind, Op, Place, Taking, identity, payload};
+use crate::program::RDM_PORT;
 use crate::run::Run;
 
 fn contents(completion: &Completion) -> Vec<u8> {
@@ -30,6 +31,9 @@ impl Run {
         let mut batch = Vec::new();
         let count = self.program(host).queue.read(&mut batch, max);
         self.check_batch(host, batch);
+        if count == 0 && max > 0 {
+            self.check_deadlines(host);
+        }
         count
     }
 
@@ -42,6 +46,9 @@ impl Run {
                 .hash(&mut self.digest);
             self.counts.add("completions", 1);
             self.counts.add("failures", status.is_err().into());
+            let kind = status.err().map(|fault| fault.kind());
+            self.counts.add("peer_gave_up", (kind == Some(ErrorKind::PeerGaveUp)).into());
+            self.counts.add("timeouts", (kind == Some(ErrorKind::TimedOut) && self.impatient).into());
             match (operation, data) {
                 (Operation::RemoteWrite, Some(write)) => self.on_remote_write(write as usize, &completion),
                 (Operation::Recv, Some(message)) => self.on_message(host, message as usize, &completion),
@@ -77,7 +84,13 @@ impl Run {
             let closed = |window: usize| self.windows[window].window.is_none();
             let expected = match (fault.kind(), &op.kind) {
                 (ErrorKind::Protocol, _) => panic!("{op:?}: {fault}"),
-                (ErrorKind::Cancelled, _) => op.cancelled.is_some() || op.orphaned,
+                (ErrorKind::Cancelled, _) => op.is_unwanted() || op.orphaned,
+                (ErrorKind::TimedOut, _) => op.given_up,
+                (ErrorKind::PeerGaveUp, Kind::Send { .. }) => self.ledger.round().any(|(_, other)| {
+                    other.is_receive()
+                        && other.given_up
+                        && Some(self.ledger.lives[other.life].place.host()) == op.to.map(Place::host)
+                }),
                 (
                     ErrorKind::BadKey,
                     Kind::Write { window, .. } | Kind::Read { window, .. } | Kind::Add { window },
@@ -98,7 +111,7 @@ impl Run {
         match op.kind {
             Kind::Write { .. } => self.expect_written(id, "completed"),
             Kind::Read { window, source } => {
-                let sure = |write: &Op| write.cancelled.is_none() && !self.ledger.excuses(write);
+                let sure = |write: &Op| !write.is_unwanted() && !self.ledger.excuses(write);
                 let right = contents(completion) == payload(source.unwrap_or(window), op.len);
                 assert!(
                     right || source.is_some_and(|write| !sure(&self.ledger.ops[write])),
@@ -145,9 +158,8 @@ impl Run {
         };
         *taken = Some(taking);
         assert!(message >= self.ledger.start, "{sent:?} outlived its round");
-        assert!(sent.cancelled.is_none(), "{sent:?} was cancelled and received");
         for (id, write) in self.ledger.round().take_while(|(id, _)| *id < message) {
-            if write.shares_flow(&sent) && write.cancelled.is_none() && !self.ledger.excuses(write) {
+            if write.shares_flow(&sent) && !write.is_unwanted() && !self.ledger.excuses(write) {
                 self.expect_written(id, "followed by a message");
             }
         }
@@ -194,11 +206,25 @@ impl Run {
                 "{message} names no sender"
             ),
         }
+        match (sender, completion.peer) {
+            (Place::Rdm { host, slot }, None) => {
+                assert_eq!(completion.sender.as_deref(), Some(&self.hosts[host].address(RDM_PORT + slot)));
+            }
+            _ => assert_eq!(completion.sender, None),
+        }
         let (status, len) = (completion.status.map_err(|fault| fault.kind()), sent.len.min(capacity));
         if let Ok(()) | Err(ErrorKind::Truncated) = status {
             let expected = (len, sent.len - len, len == sent.len);
             assert_eq!((completion.len, completion.lost, status.is_ok()), expected, "{sent:?}");
             assert!(contents(completion) == payload(message, len), "wrong bytes in message {message}");
+            assert!(sent.cancelled.is_none(), "{sent:?} was cancelled and received");
+        } else if matches!(status, Err(ErrorKind::Cancelled | ErrorKind::TimedOut)) && receive.given_up {
+            // Its own program has lost this message.
+        } else if status == Err(ErrorKind::PeerGaveUp) || sent.is_unwanted() {
+            assert!(
+                sent.is_unwanted() && !self.ledger.is_owed(sent) || sent.silent,
+                "{sent:?}: {completion:?}"
+            );
         } else {
             assert!(status != Err(ErrorKind::Protocol), "{completion:?}");
             assert!(self.ledger.excuses(sent), "{message} failed with no fault: {completion:?}");

@@ -66,7 +66,8 @@ impl Run {
     pub fn strike(&mut self, life: usize) {
         let place = self.ledger.lives[life].place;
         let host = place.host();
-        match self.rng.u8(..8) {
+        match self.rng.u8(..10) {
+            8.. => self.abort(life),
             0 => self.kill(host),
             1 | 2 => {
                 self.kill(host);

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::LazyLock;
+use std::time::Duration;
 
 use ferrofab_core::{CompletionLevel, ErrorKind, Memory, Operation};
 
@@ -104,6 +105,14 @@ pub enum Kind {
     },
 }
 
+/// When an operation that has been given up on must have ended.
+#[derive(Clone, Copy, Debug)]
+pub enum Due {
+    /// If a device has its memory, `cancel_timeout` later.
+    Timeout(Duration),
+    End(Duration),
+}
+
 /// An operation. Its index is its context, and the remote data of a message or a write.
 #[derive(Clone, Debug)]
 pub struct Op {
@@ -116,6 +125,9 @@ pub struct Op {
     pub fence: bool,
     /// How many operations had been posted when `cancel` took it.
     pub cancelled: Option<usize>,
+    /// It has a timeout, or was cancelled too late to be undone.
+    pub given_up: bool,
+    pub due: Option<Due>,
     /// Its peer was removed from the address vector while it was posted.
     pub orphaned: bool,
     /// How it ended, and how many operations had been posted by then.
@@ -124,8 +136,20 @@ pub struct Op {
 
 impl Op {
     pub fn new(kind: Kind, life: usize, to: Option<Place>, len: usize) -> Self {
-        let (memory, cancelled, outcome) = (None, None, None);
-        Self { kind, life, to, len, memory, silent: false, fence: false, cancelled, orphaned: false, outcome }
+        Self {
+            kind,
+            life,
+            to,
+            len,
+            memory: None,
+            silent: false,
+            fence: false,
+            cancelled: None,
+            given_up: false,
+            due: None,
+            orphaned: false,
+            outcome: None,
+        }
     }
 
     pub fn operation(&self) -> Operation {
@@ -141,6 +165,15 @@ impl Op {
 
     pub fn is_receive(&self) -> bool {
         matches!(self.kind, Kind::Recv { .. })
+    }
+
+    pub fn is_multi(&self) -> bool {
+        matches!(self.kind, Kind::Recv { multi: true, .. })
+    }
+
+    /// Whether its program may have stopped it.
+    pub fn is_unwanted(&self) -> bool {
+        self.given_up || self.cancelled.is_some()
     }
 
     pub fn is_pending(&self) -> bool {
@@ -182,6 +215,11 @@ impl Ledger {
 
     pub fn disturb(&mut self, place: Place) {
         self.disturbed.insert(place);
+        self.any_fault = true;
+    }
+
+    pub fn sever(&mut self, one: usize, other: usize) {
+        self.severed.insert([one.min(other), one.max(other)]);
         self.any_fault = true;
     }
 

@@ -15,6 +15,7 @@ macro_rules! note {
 mod audit;
 mod completions;
 mod faults;
+mod giving_up;
 mod ledger;
 mod program;
 mod run;
@@ -76,9 +77,17 @@ fn every_promise_holds_under_random_workloads_and_faults() {
     assert!(failures.is_empty(), "\n{}", failures.join("\n"));
     println!("{count} seeds: {totals:#?}");
     if count >= 1000 {
-        for path in
-            ["rendezvous_sends", "unexpected_messages", "one_sided_operations", "credit_stalls", "links_lost"]
-        {
+        for path in [
+            "rendezvous_sends",
+            "unexpected_messages",
+            "one_sided_operations",
+            "credit_stalls",
+            "links_lost",
+            "links_retired",
+            "aborts",
+            "timeouts",
+            "peer_gave_up",
+        ] {
             assert!(totals[path] >= count / 10, "the workload hardly reaches {path}");
         }
     }

@@ -26,6 +26,7 @@ pub struct Limits {
     pub budget_bytes: usize,
     pub credit_messages: usize,
     pub credit_bytes: usize,
+    pub cancel_timeout: Duration,
 }
 
 pub struct Summary {
@@ -39,7 +40,10 @@ pub struct Run {
     pub verbose: bool,
     pub tamper: Tamper,
     pub network: Network,
-    max_delay: Duration,
+    pub max_delay: Duration,
+    pub devices: bool,
+    /// Whether the posts of this round have timeouts.
+    pub impatient: bool,
     pub hints: Hints,
     pub limits: Limits,
     pub hosts: Vec<Host>,
@@ -64,7 +68,8 @@ impl Run {
         conditions.max_delay = Duration::from_micros(pick(&[1, 50, 2000]) as u64);
         conditions.queue = pick(&[64, 300, 4096, 1 << 16]);
         conditions.hold_back = pick(&[0, 100, 1 << 14]);
-        if pick(&[0, 1]) == 1 {
+        let devices = pick(&[0, 1]) == 1;
+        if devices {
             // SAFETY: one thread drives the network, and only windows' descriptors are used.
             conditions = unsafe { conditions.with_devices() };
         }
@@ -77,6 +82,7 @@ impl Run {
             budget_bytes: pick(&[1, 500, 8000, 1 << 20]),
             credit_messages: pick(&[1, 2, 8, 256]),
             credit_bytes: pick(&[0, 100, 2000, 1 << 16]),
+            cancel_timeout: conditions.max_delay * pick(&[0, 1, 10, 1000]) as u32,
         };
         let settings = [
             ("eager_limit", limits.eager),
@@ -87,6 +93,7 @@ impl Run {
             ("unexpected_bytes", limits.budget_bytes),
             ("credit_messages", limits.credit_messages),
             ("credit_bytes", limits.credit_bytes),
+            ("max_links", pick(&[1, 2, 1000, 1000])),
         ];
         let hints = settings.iter().fold(Hints::new(), |hints, (name, value)| hints.set(name, value));
         let hints = hints.set("connect_timeout", TIMEOUT.as_secs()).set("peer_timeout", TIMEOUT.as_secs());
@@ -96,7 +103,11 @@ impl Run {
             verbose,
             tamper,
             max_delay: conditions.max_delay,
-            hints: hints.set("close_timeout", "10ms"),
+            devices,
+            impatient: false,
+            hints: hints
+                .set("close_timeout", "10ms")
+                .set("cancel_timeout", format!("{}us", limits.cancel_timeout.as_micros())),
             limits,
             hosts: (0..hosts).map(|_| network.host()).collect(),
             programs: (0..hosts).map(|_| None).collect(),
@@ -142,6 +153,7 @@ impl Run {
 
     fn round(&mut self) {
         let harsh = self.rng.bool();
+        self.impatient = self.one_in(3);
         note!(self, "a round begins; harsh: {harsh}");
         for _ in 0..[0, 0, 1, if harsh { 4 } else { 1 }][self.rng.usize(..4)] {
             self.cross(harsh);
@@ -161,6 +173,7 @@ impl Run {
             let step = steps[self.rng.usize(..steps.len())];
             self.step(step, harsh);
         }
+        self.impatient = false;
         self.calm();
     }
 
@@ -205,7 +218,10 @@ impl Run {
                 let id = self.rng.usize(
                     self.ledger.start.max(self.ledger.ops.len().saturating_sub(20))..self.ledger.ops.len(),
                 );
-                self.cancel(id);
+                // With devices, giving up may end a link, which would excuse too much in every round.
+                if self.impatient || !self.devices {
+                    self.cancel(id);
+                }
             }
             6 => self.remove_address(life),
             7 if lives.len() < self.places.len() + 4 => {

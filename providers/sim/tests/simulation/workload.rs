@@ -1,13 +1,14 @@
 //! What the programs post.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use ferrofab_core::{
     Atomic, AtomicOp, CompletionLevel, Endpoint, Fault, Memory, Peek, RecvOptions, RmaOptions, SendOptions,
     SharedBuffer,
 };
 
-use crate::ledger::{Kind, LONGEST, Op, Place, Taking, Wanted, identity, payload};
+use crate::ledger::{Due, Kind, LONGEST, Op, Place, Taking, Wanted, identity, payload};
 use crate::program::{CONSTANT, WINDOW};
 use crate::run::Run;
 
@@ -65,7 +66,7 @@ impl Run {
     fn post(
         &mut self,
         mut op: Op,
-        memory: Option<Memory>,
+        (memory, timeout): (Option<Memory>, Option<Duration>),
         call: impl FnOnce(Memory) -> Result<(), Fault>,
     ) -> bool {
         let injects = memory.is_none() && op.silent;
@@ -79,6 +80,9 @@ impl Run {
             return false;
         }
         self.ledger.ops.push(op);
+        if let Some(timeout) = timeout {
+            self.give_up(self.ledger.ops.len() - 1, Due::Timeout(self.network.now() + timeout));
+        }
         true
     }
 
@@ -92,6 +96,7 @@ impl Run {
         let memory = (len > 4096 || !self.one_in(4)).then(|| self.source(host, bytes));
         if let Some(memory) = &memory {
             options.silent = memory.is_disposable() && self.one_in(3);
+            options.timeout = self.timeout();
             options.level = match self.rng.u8(..8) {
                 0 => CompletionLevel::Delivered,
                 1 => CompletionLevel::Matched,
@@ -105,7 +110,7 @@ impl Run {
             fence: options.fence,
             ..Op::new(kind, life, Some(to), len)
         };
-        self.post(op, memory, |memory| match injects {
+        self.post(op, (memory, options.timeout), |memory| match injects {
             true => endpoint.inject(bytes, &options),
             false => endpoint.send(memory, &options).map_err(|refused| refused.fault),
         });
@@ -133,11 +138,12 @@ impl Run {
         let (endpoint, mut options) = (self.endpoint(life), self.options_for(life, wanted));
         let len = if self.one_in(6) { self.size() } else { self.limits.longest + 1 };
         options.multi = (len > 0 && self.one_in(8)).then(|| self.rng.usize(..=len));
+        options.timeout = self.timeout().filter(|_| options.multi.is_none());
         let memory = if options.multi.is_some() { Vec::with_capacity(len).into() } else { self.room(len) };
         let kind = Kind::Recv { wanted, multi: options.multi.is_some(), claimed: None, carved: 0 };
         let to = wanted.source.map(|(place, _)| place).or(self.ledger.lives[life].partner);
         let shared = self.shared_context(life).filter(|_| wanted.source.is_none() && self.one_in(2));
-        self.post(Op::new(kind, life, to, len), Some(memory), |memory| {
+        self.post(Op::new(kind, life, to, len), (Some(memory), options.timeout), |memory| {
             match shared {
                 Some(shared) => shared.recv(memory, &options),
                 None => endpoint.recv(memory, &options),
@@ -176,32 +182,13 @@ impl Run {
         let wanted = Wanted { tag: None, ignore: 0, source: None };
         let (options, memory) = (self.options_for(life, wanted).claim(claim), self.room(len));
         let kind = Kind::Recv { wanted, multi: false, claimed: Some(message), carved: 0 };
-        self.post(Op::new(kind, life, None, len), Some(memory), |memory| {
+        self.post(Op::new(kind, life, None, len), (Some(memory), None), |memory| {
             endpoint.recv(memory, &options).map_err(|refused| refused.fault)
         });
         true
     }
 
     /// Tries to cancel an operation, through whatever is left to cancel it through.
-    pub fn cancel(&mut self, id: usize) {
-        let (life, receives) = (self.ledger.ops[id].life, self.ledger.ops[id].is_receive());
-        let Some(program) = &self.programs[self.ledger.lives[life].place.host()] else { return };
-        let cancelled = match (program.endpoints.get(&life), self.shared_context(life).filter(|_| receives)) {
-            _ if program.paused => false,
-            (Some(endpoint), _) => endpoint.cancel(id as u64),
-            (None, shared) => shared.is_some_and(|shared| shared.cancel(id as u64)),
-        };
-        note!(self, "cancel {id}: {cancelled}");
-        if cancelled {
-            let now = self.ledger.ops.len();
-            let op = &mut self.ledger.ops[id];
-            assert!(
-                op.outcome.is_none() && op.cancelled.replace(now).is_none(),
-                "{op:?} ended and was cancelled"
-            );
-        }
-    }
-
     pub fn rma(&mut self, life: usize) {
         let (id, to, host) =
             (self.ledger.ops.len(), self.destination(life), self.ledger.lives[life].place.host());
@@ -211,6 +198,7 @@ impl Run {
         options.peer = self.peer(host, to);
         options.more = self.one_in(8);
         options.fence = self.one_in(16);
+        options.timeout = self.timeout();
         let fence = options.fence;
         let op = |kind, len| Op { fence, ..Op::new(kind, life, Some(to), len) };
         match self.rng.u8(..8) {
@@ -220,11 +208,14 @@ impl Run {
                 let (injects, announces) = (memory.is_none(), self.rng.bool());
                 options.offset = offset as u64;
                 options.data = announces.then_some(id as u64);
+                options.timeout = options.timeout.filter(|_| !injects);
                 self.windows[window].used += len;
                 let kind = Kind::Write { window, offset, announces, announced: false };
-                self.post(Op { silent: injects, ..op(kind, len) }, memory, |memory| match injects {
-                    true => endpoint.inject_write(bytes, &options),
-                    false => endpoint.write(memory, &options).map_err(|refused| refused.fault),
+                self.post(Op { silent: injects, ..op(kind, len) }, (memory, options.timeout), |memory| {
+                    match injects {
+                        true => endpoint.inject_write(bytes, &options),
+                        false => endpoint.write(memory, &options).map_err(|refused| refused.fault),
+                    }
                 });
             }
             0..6 => {
@@ -240,15 +231,17 @@ impl Run {
                 let (source, offset, len) = written.last().unwrap_or((None, CONSTANT, len.min(LONGEST)));
                 let memory = self.room(len);
                 options.offset = offset as u64;
-                self.post(op(Kind::Read { window, source }, len), Some(memory), |memory| {
-                    endpoint.read(memory, len, &options).map_err(|refused| refused.fault)
-                });
+                self.post(
+                    op(Kind::Read { window, source }, len),
+                    (Some(memory), options.timeout),
+                    |memory| endpoint.read(memory, len, &options).map_err(|refused| refused.fault),
+                );
             }
             _ => {
                 let (one, result) =
                     (Atomic::new(AtomicOp::Sum, &[1_u64]), self.rng.bool().then(|| self.room(8)));
                 let fetches = result.is_some();
-                self.post(op(Kind::Add { window }, 8), result, |result| match fetches {
+                self.post(op(Kind::Add { window }, 8), (result, options.timeout), |result| match fetches {
                     true => endpoint.fetch_atomic(&one, result, &options).map_err(|refused| refused.fault),
                     false => endpoint.atomic(&one, &options),
                 });
