@@ -47,8 +47,8 @@ pub trait Endpoint: Any + Send + Sync {
     /// Gives up on the oldest unmatched receive with this context, or else on an operation that has not started, or
     /// else on one that is under way.
     ///
-    /// After `true`, it completes as [`Cancelled`](ErrorKind::Cancelled) and has had no effect at the peer. After
-    /// `false`, there was none, or it had gone too far to undo. With [`GIVING_UP`](crate::Capabilities::GIVING_UP), such
+    /// After `true`, it completes as [`Cancelled`](ErrorKind::Cancelled) and none of its bytes reach the peer's program.
+    /// After `false`, there was none, or it had gone too far to undo. With [`GIVING_UP`](crate::Capabilities::GIVING_UP), such
     /// an operation has the setting `cancel_timeout` to finish. Then it fails as `Cancelled`, whatever the peer does,
     /// and may have had some or all of its effect.
     fn cancel(&self, context: u64) -> bool;

@@ -115,15 +115,16 @@ impl Channels {
 
     /// Ends every link to a peer, fails the receives that name it, and drops its unmatched messages.
     pub(crate) fn abort(&mut self, remote: RemoteKey, common: &mut Common) {
+        let fault = ABORTED.with_peer(&common.remotes.get(remote).address);
         for key in self.channels_of(remote, common) {
             let channel = &mut self.table[key];
             channel.inject_waits = false;
             let successor = channel.successor.take().and_then(|link| self.links.upgrade(link));
             for link in successor.into_iter().chain([channel.link]) {
-                self.links[link].end(ABORTED, &mut common.agenda);
+                self.links[link].end(fault, &mut common.agenda);
             }
         }
-        common.fail_directed(remote, ABORTED);
+        common.fail_directed(remote, fault);
         let matcher = &mut common.matchers[common.remotes.get(remote).bindings.matcher];
         for message in matcher.extract_unclaimed(|message| message.arrival.origin.remote == remote) {
             self.deliver_kept(None, message, common);

@@ -120,7 +120,7 @@ impl Channels {
         for key in self.channels_of(remote, common) {
             let mut turn = self.turn(key, common);
             turn.channel.activity.unwanted = true;
-            if turn.link.is_dormant() {
+            if turn.link.stage() == Stage::Dormant {
                 turn.link.end(CLOSED, &mut turn.common.agenda);
             }
             turn.schedule();

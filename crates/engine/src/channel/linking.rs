@@ -195,7 +195,7 @@ impl Channels {
         };
         let old = self.table[key].link;
         let yields = match self.links[old].stage() {
-            Stage::Undialled | Stage::Resting => true,
+            Stage::Undialled | Stage::Resting | Stage::Dormant => true,
             Stage::Dialling | Stage::Introduced => ours < theirs,
             _ => false,
         };

@@ -39,7 +39,7 @@ pub(super) struct Shared<T: Transport> {
     descriptor: RawFd,
     process: u32,
     progress_thread: OnceLock<(JoinHandle<()>, Arc<Bell>)>,
-    _at_exit: AtExit,
+    _at_exit: Option<AtExit>,
 }
 
 impl<T: Transport> Core<T> {
@@ -85,6 +85,7 @@ impl<T: Transport> Shared<T> {
         let mut transport = (network.open_transport)()?;
         let seed = transport.entropy().map_err(|error| Error::os("reading random bytes", error))?;
         let descriptor = transport.descriptor().as_raw_fd();
+        let is_real = transport.skip(Some(Duration::ZERO)).is_none();
         Ok(Arc::new_cyclic(|this: &Weak<Self>| {
             let later = |step: fn(&Self)| {
                 let this = this.clone();
@@ -103,7 +104,7 @@ impl<T: Transport> Shared<T> {
                 descriptor,
                 process: std::process::id(),
                 progress_thread: OnceLock::new(),
-                _at_exit: AtExit::new(later(Self::exit)),
+                _at_exit: is_real.then(|| AtExit::new(later(Self::exit))),
             }
         }))
     }

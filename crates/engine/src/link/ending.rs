@@ -50,7 +50,7 @@ pub(crate) fn run_timers(
         let link = &mut links[key];
         link.set_deadline(None, agenda);
         match link.stage {
-            Stage::Resting => link.stage = Stage::Undialled,
+            Stage::Resting | Stage::Dormant => link.stage = Stage::Undialled,
             Stage::Closing | Stage::Refusing => {}
             // A stranger's first timer only tells it the time.
             _ if deadline.is_zero() => link.set_deadline(Some(now + timeout), agenda),

@@ -36,6 +36,8 @@ pub(crate) enum Stage {
     Undialled,
     /// Dialler: waits for its timer before it dials again.
     Resting,
+    /// Dialler: stands in for a retired link, and dials when it is needed or its timer fires.
+    Dormant,
     /// Dialler: waits for the challenge.
     Dialling,
     /// Dialler: waits for the welcome.

@@ -83,20 +83,16 @@ impl Link {
         !self.retirement.question_due
     }
 
-    /// Makes a new link one that stands in for a retired one. It dials at `until`, or when it is woken.
+    /// Makes a new link one that stands in for a retired one.
     pub(crate) fn lie_dormant(&mut self, until: Duration, agenda: &mut Agenda) {
-        self.stage = Stage::Resting;
+        self.stage = Stage::Dormant;
         // Its peer was there, so it is not waited for as one that is still starting.
         self.handshake().dropped = 1;
         self.set_deadline(Some(until), agenda);
     }
 
-    pub(crate) fn is_dormant(&self) -> bool {
-        self.stage == Stage::Resting && self.handshake.as_ref().is_some_and(|handshake| handshake.dials == 0)
-    }
-
     pub(crate) fn wake(&mut self, agenda: &mut Agenda) {
-        if self.is_dormant() {
+        if self.stage == Stage::Dormant {
             self.stage = Stage::Undialled;
             self.schedule(agenda);
         }

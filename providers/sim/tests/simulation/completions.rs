@@ -217,7 +217,7 @@ impl Run {
             let expected = (len, sent.len - len, len == sent.len);
             assert_eq!((completion.len, completion.lost, status.is_ok()), expected, "{sent:?}");
             assert!(contents(completion) == payload(message, len), "wrong bytes in message {message}");
-            assert!(sent.cancelled.is_none(), "{sent:?} was cancelled and received");
+            assert!(sent.cancelled.is_none() || len == 0, "{sent:?} was cancelled and received");
         } else if matches!(status, Err(ErrorKind::Cancelled | ErrorKind::TimedOut)) && receive.given_up {
             // Its own program has lost this message.
         } else if status == Err(ErrorKind::PeerGaveUp) || sent.is_unwanted() {
