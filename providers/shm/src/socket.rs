@@ -4,7 +4,7 @@
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 
 use rustix::net::{
     self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
@@ -76,7 +76,20 @@ pub(crate) fn connect(realm: &str, from: SocketAddr, address: SocketAddr) -> io:
 
 /// Whether the other end belongs to this process's user.
 pub(crate) fn is_same_user(socket: &Socket) -> bool {
-    net::sockopt::socket_peercred(socket).is_ok_and(|peer| peer.uid == rustix::process::geteuid())
+    // A peer in another PID namespace has the pid 0, which rustix's `UCred` cannot hold.
+    let mut peer = libc::ucred { pid: 0, uid: libc::uid_t::MAX, gid: libc::gid_t::MAX };
+    let mut len = size_of_val(&peer) as libc::socklen_t;
+    // SAFETY: the kernel writes at most `len` bytes, into a structure of integers that has that size.
+    let status = unsafe {
+        libc::getsockopt(
+            socket.as_raw_fd(),
+            libc::SOL_SOCKET,
+            libc::SO_PEERCRED,
+            (&raw mut peer).cast(),
+            &raw mut len,
+        )
+    };
+    status == 0 && peer.uid == rustix::process::geteuid().as_raw()
 }
 
 pub(crate) fn send(socket: &Socket, kind: u8, bytes: &[u8], file: Option<BorrowedFd<'_>>) -> io::Result<()> {
