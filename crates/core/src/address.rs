@@ -134,8 +134,8 @@ impl fmt::Debug for Address {
 
 /// An entry of an [`AddressVector`](crate::AddressVector): libfabric's `fi_addr_t`.
 ///
-/// Indices count up from 0 in the order of insertion. A removed entry's index is used again under a new
-/// generation, so a stale `Peer` is an error and never another endpoint.
+/// Indices count up from 0 in the order of insertion. The index of a removed entry is used again, the lowest
+/// first, under a new generation, so a stale `Peer` is an error and never another endpoint.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 #[repr(align(8))]
 pub struct Peer {

@@ -1,5 +1,7 @@
 //! The address vector. Each rank of a job holds every other's address, so an entry is as small as can be.
 
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
 use std::hash::BuildHasher;
 
 use ferrofab_core::{Address, Error, ErrorKind, Fault, Peer, Result};
@@ -13,7 +15,8 @@ pub(crate) struct Vector {
     hasher: DefaultHashBuilder,
     /// Only for the indices that have seen a removal.
     generations: HashMap<u32, u32>,
-    free: Vec<u32>,
+    /// The lowest is used first, so that a program can tell where an address will go.
+    free: BinaryHeap<Reverse<u32>>,
 }
 
 /// Makes room for `len` items in a table that has one for each address. Doubling would leave up to half unused.
@@ -48,7 +51,7 @@ impl Vector {
             return Ok(peer);
         }
         let index = match self.free.pop() {
-            Some(index) => index,
+            Some(Reverse(index)) => index,
             None => self.grow()?,
         };
         let Self { entries, by_address, hasher, .. } = self;
@@ -85,7 +88,7 @@ impl Vector {
         }
         self.entries[index as usize] = None;
         self.generations.insert(index, peer.generation().wrapping_add(1) % u32::MAX);
-        self.free.push(index);
+        self.free.push(Reverse(index));
         Ok(address)
     }
 }

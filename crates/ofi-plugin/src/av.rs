@@ -152,8 +152,7 @@ entry! {
     fn remove(av: *mut fid_av, addresses: *mut fi_addr_t, count: usize, flags: u64) -> c_int {
         let vector = Vector::at(av)?;
         (flags == 0).then_some(()).ok_or(BAD_FLAGS)?;
-        // The library uses the last index that was freed first, and a table should use the lowest.
-        array(addresses, count)?.iter().rev().map(|each| vector.remove(*each)).fold(Ok(()), Outcome::and)?;
+        array(addresses, count)?.iter().map(|each| vector.remove(*each)).fold(Ok(()), Outcome::and)?;
         Ok(0)
     }
 

@@ -64,9 +64,9 @@ pub fn many(side: &Side) -> Outcome {
     }
     for &at in &chosen {
         entries[at] = peers.insert(&all[at])?;
+        ensure_eq!(entries[at].index() as usize, at, "the lowest free index");
     }
     for (peer, address) in entries.into_iter().zip(&all) {
-        ensure!((peer.index() as usize) < all.len(), "{peer:?} was made while an index was free");
         ensure_eq!((peers.lookup(peer)?, peers.insert(address)?), (address.clone(), peer));
     }
     Ok(())

@@ -1,5 +1,7 @@
 //! Address vectors.
 
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
 use std::ptr::null_mut;
 use std::sync::{Arc, Mutex};
 
@@ -16,7 +18,7 @@ use crate::queues::own;
 struct Entries {
     /// By index: the generation, and the entry unless it was removed.
     places: Vec<(u32, Option<(Address, fi_addr_t)>)>,
-    free: Vec<u32>,
+    free: BinaryHeap<Reverse<u32>>,
     peers: HashMap<fi_addr_t, Peer>,
     /// All that libfabric was ever given. Removing an address from it is undefined while a transfer uses that.
     inserted: HashMap<Address, fi_addr_t>,
@@ -86,9 +88,9 @@ impl AddressVector for VectorHandle {
         };
         entries.inserted.insert(address.clone(), target);
         Ok(*entries.peers.entry(target).or_insert_with(|| {
-            let index = entries.free.pop().unwrap_or_else(|| {
+            let Reverse(index) = entries.free.pop().unwrap_or_else(|| {
                 entries.places.push((0, None));
-                entries.places.len() as u32 - 1
+                Reverse(entries.places.len() as u32 - 1)
             });
             let place = &mut entries.places[index as usize];
             place.1 = Some((address.clone(), target));
@@ -105,7 +107,7 @@ impl AddressVector for VectorHandle {
         let target = entries.get(peer)?.1;
         entries.peers.remove(&target);
         entries.places[peer.index() as usize] = (peer.generation().wrapping_add(1) % u32::MAX, None);
-        entries.free.push(peer.index());
+        entries.free.push(Reverse(peer.index()));
         drop(entries);
         self.0.shared.enter(|state| {
             for (_, port) in &mut state.ports {
