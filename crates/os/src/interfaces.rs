@@ -52,13 +52,27 @@ impl Interface {
     }
 }
 
-/// Every address of a working interface, best first: routable before link-local before loopback, and IPv4
-/// before IPv6.
+/// How container runtimes and hypervisors begin the names of networks that end at this host.
+const HOST_ONLY: [&str; 8] = ["docker", "br-", "podman", "cni", "virbr", "lxcbr", "lxdbr", "veth"];
+
+/// Every address of a working interface, best first: routable, link-local, host-only and loopback. Among the same kind,
+/// those of a default route's interface come first, and then IPv4 before IPv6.
 fn all() -> Result<Vec<Interface>> {
     let mut found =
         if_addrs::get_if_addrs().map_err(|error| Error::os("listing network interfaces", error))?;
     found.retain(|each| each.is_oper_up() || each.is_loopback());
-    found.sort_by_key(|each| (each.is_loopback(), each.is_link_local(), each.ip().is_ipv6()));
+    let defaults = crate::routes::default_interfaces();
+    found.sort_by_cached_key(|each| {
+        let route = defaults.iter().position(|name| *name == each.name);
+        let host_only = route.is_none() && HOST_ONLY.iter().any(|prefix| each.name.starts_with(prefix));
+        (
+            each.is_loopback(),
+            host_only,
+            each.is_link_local(),
+            route.unwrap_or(usize::MAX),
+            each.ip().is_ipv6(),
+        )
+    });
     let describe = |each: if_addrs::Interface| {
         let scope = each.index.filter(|_| each.is_link_local()).unwrap_or(0);
         let (address, network) = match &each.addr {

@@ -13,6 +13,7 @@ pub mod interfaces;
 mod lock;
 mod pace;
 mod poller;
+mod routes;
 mod table;
 mod thread;
 mod waiting;
