@@ -1,6 +1,7 @@
 //! Where an endpoint is, and the short name that an address vector gives it.
 
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::net::{IpAddr, SocketAddr, SocketAddrV6, ToSocketAddrs};
 use std::num::NonZeroU64;
 use std::sync::Arc;
@@ -8,13 +9,36 @@ use std::sync::Arc;
 use crate::{Error, ErrorKind, Result};
 
 /// The address of an endpoint. Send it to a peer with [`to_bytes`](Self::to_bytes).
+///
+/// The scope id of a link-local address numbers an interface of one host, so addresses that differ only in that are equal.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Address(Form);
 
-#[derive(Clone, PartialEq, Eq, Hash)]
+#[derive(Clone)]
 enum Form {
     Socket(SocketAddr),
     Opaque(Arc<[u8]>),
+}
+
+impl PartialEq for Form {
+    fn eq(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Socket(one), Self::Socket(other)) => one.ip() == other.ip() && one.port() == other.port(),
+            (Self::Opaque(one), Self::Opaque(other)) => one == other,
+            _ => false,
+        }
+    }
+}
+
+impl Eq for Form {}
+
+impl Hash for Form {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        match self {
+            Self::Socket(socket) => (socket.ip(), socket.port()).hash(state),
+            Self::Opaque(bytes) => bytes.hash(state),
+        }
+    }
 }
 
 const FORMAT_VERSION: u8 = 1;
@@ -210,8 +234,15 @@ mod tests {
             (&[1, 0, b'h', b'i'], Address::opaque(b"hi").unwrap()),
         ] {
             assert_eq!(address.to_bytes(), bytes);
+            assert_eq!(Address::from_bytes(bytes).unwrap().socket(), address.socket());
             assert_eq!(Address::from_bytes(bytes).unwrap(), address);
         }
+    }
+
+    #[test]
+    fn a_scope_is_no_part_of_identity() {
+        let typed = ["[fe80::1%3]:80", "[fe80::1%4]:80", "[fe80::1]:80", "[fe80::2%3]:80", "[fe80::1%3]:81"];
+        assert_eq!(std::collections::HashSet::from(typed.map(one)).len(), 3);
     }
 
     #[test]

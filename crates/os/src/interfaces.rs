@@ -1,5 +1,6 @@
 //! The host's IP addresses, and which of them fit the hints.
 
+use std::cmp::Reverse;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6, UdpSocket};
 
 use ferrofab_core::{Address, Error, ErrorKind, Hints, Result};
@@ -50,6 +51,41 @@ impl Interface {
         address.set_port(bound.port());
         address
     }
+
+    /// `address` as this host must write it. The scope id of a link-local one may be missing, or be an index of its
+    /// owner's host, so it becomes this interface's. An interface that was not `chosen` by the user, and is at a routable
+    /// address, says little about the link. It gives way to any that the scope id can name.
+    pub fn scoped(&self, mut address: SocketAddr, chosen: bool) -> SocketAddr {
+        if let SocketAddr::V6(v6) = &mut address
+            && v6.ip().is_unicast_link_local()
+            && let Some(scope) = self.scope_for(*v6, chosen, &all().unwrap_or_default())
+        {
+            v6.set_scope_id(scope);
+        }
+        address
+    }
+
+    fn scope_for(&self, wanted: SocketAddrV6, chosen: bool, host: &[Self]) -> Option<u32> {
+        let presumed = chosen || self.scope().is_some();
+        let best = host.iter().filter(|each| each.scope().is_some()).min_by_key(|each| {
+            let named = each.scope() == Some(wanted.scope_id());
+            let local = each.address.ip() == *wanted.ip() && (named || wanted.scope_id() == 0);
+            let own = each.name == self.name;
+            Reverse((local, own && presumed, named, own))
+        });
+        best?.scope()
+    }
+
+    fn scope(&self) -> Option<u32> {
+        scope_of(self.address)
+    }
+}
+
+fn scope_of(address: SocketAddr) -> Option<u32> {
+    match address {
+        SocketAddr::V6(v6) if v6.scope_id() != 0 => Some(v6.scope_id()),
+        _ => None,
+    }
 }
 
 /// How container runtimes and hypervisors begin the names of networks that end at this host.
@@ -98,14 +134,21 @@ pub fn matching(hints: &Hints) -> Result<Vec<Interface>> {
     let (wanted, refusal) = match (&hints.source, &hints.destination) {
         (Some(source), _) => (sockets(source)?, format!("the source {source:?} is no address of this host")),
         (None, Some(destination)) => {
-            let routes = sockets(destination)?.into_iter().filter_map(route_to).collect();
+            // A link-local one's scope id may be missing, or mean nothing here.
+            let route = |to| route_to(Interface::loopback().scoped(to, false));
+            let routes = sockets(destination)?.into_iter().filter_map(route).collect();
             (routes, format!("this host has no route to the destination {destination:?}"))
         }
         (None, None) if interfaces.is_empty() => (Vec::new(), "no network interface is up".to_owned()),
         (None, None) => return Ok(interfaces),
     };
-    let fitting: Vec<Interface> =
-        wanted.iter().flat_map(|wanted| interfaces.iter().filter_map(|each| fit(each, *wanted))).collect();
+    let fitting_one = |wanted: SocketAddr| {
+        let mut found = Vec::from_iter(interfaces.iter().filter_map(|each| fit(each, wanted)));
+        // The VLANs of one device all have the same link-local address.
+        found.sort_by_key(|each| scope_of(wanted).is_some_and(|scope| each.scope() != Some(scope)));
+        found
+    };
+    let fitting: Vec<Interface> = wanted.into_iter().flat_map(fitting_one).collect();
     if fitting.is_empty() { Err(Error::new(ErrorKind::Unsupported, refusal)) } else { Ok(fitting) }
 }
 
@@ -135,7 +178,9 @@ fn route_to(mut destination: SocketAddr) -> Option<SocketAddr> {
     let socket = UdpSocket::bind((any, 0)).ok()?;
     destination.set_port(destination.port().max(1));
     socket.connect(destination).ok()?;
-    Some((socket.local_addr().ok()?.ip(), 0).into())
+    let mut local = socket.local_addr().ok()?;
+    local.set_port(0);
+    Some(local)
 }
 
 #[cfg(test)]
@@ -164,6 +209,31 @@ mod tests {
         assert_eq!(found.listen_address().to_string(), "0.0.0.0:4000");
         assert_eq!(found.advertise(found.listen_address()), found.address);
         assert!(!found.address.ip().is_unspecified());
+    }
+
+    #[test]
+    fn a_link_local_address_gets_a_scope_of_this_host() {
+        let host = [("eth1", "[2001:db8::1]:0"), ("eth0", "[fe80::a%2]:0"), ("eth1", "[fe80::b%3]:0")].map(
+            |(name, address)| Interface {
+                name: name.into(),
+                address: address.parse().unwrap(),
+                ..Interface::loopback()
+            },
+        );
+        let [routable, link_local, _] = &host;
+        for (own, chosen, address, scope) in [
+            (link_local, false, "[fe80::1%9]:1", 2),
+            (link_local, false, "[fe80::1%3]:1", 2),
+            (link_local, false, "[fe80::b%3]:1", 3),
+            (link_local, false, "[fe80::b]:1", 3),
+            (routable, false, "[fe80::1%2]:1", 2),
+            (routable, true, "[fe80::1%2]:1", 3),
+            (routable, false, "[fe80::1%9]:1", 3),
+            (&Interface::loopback(), true, "[fe80::1]:1", 2),
+        ] {
+            let found = own.scope_for(address.parse().unwrap(), chosen, &host);
+            assert_eq!(found, Some(scope), "{address} from {}, chosen: {chosen}", own.address);
+        }
     }
 
     #[test]

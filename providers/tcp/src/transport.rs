@@ -96,7 +96,7 @@ impl TcpTransport {
         let socket = self.socket(address)?;
         // A restarted endpoint takes its port back while old connections linger.
         socket.set_reuse_address(address.port() != 0)?;
-        socket.bind(&address.into())?;
+        socket.bind(&self.device.interface.scoped(address, self.device.pinned).into())?;
         socket.set_reuse_address(true)?;
         Ok(socket)
     }
@@ -109,6 +109,7 @@ impl TcpTransport {
     }
 
     fn dial(&mut self, link: LinkId, from: Option<&Address>, to: SocketAddr) -> io::Result<()> {
+        let to = self.device.interface.scoped(to, self.device.pinned);
         let mut own = self.device.interface.address;
         own.set_port(0);
         let pinned = self.device.pinned

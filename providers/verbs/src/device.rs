@@ -77,7 +77,7 @@ pub(crate) fn find(hints: &Hints) -> Result<Vec<Device>> {
     let (mut devices, mut refusals) = (Vec::new(), Vec::new());
     for interface in interfaces::matching(hints)? {
         let (ip, named) = (interface.address.ip(), asked && !interface.wildcard);
-        // A link-local address means nothing to a peer without its own scope.
+        // Every port has a link-local address, even one that is not set up to carry traffic.
         let link_local = matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
         if !named && (ip.is_loopback() || link_local && config.gid_index.is_none()) {
             continue;

@@ -105,7 +105,7 @@ pub(crate) fn listen_address(device: &Device, address: &Address) -> Result<Socke
     Ok(if address.ip().is_unspecified() {
         with_port(device.interface().address, address.port())
     } else {
-        address
+        device.interface().scoped(address, true)
     })
 }
 
@@ -133,5 +133,5 @@ pub(crate) fn dial_addresses(
         let reason = &"one address is IPv4 and the other IPv6; name a source of the peer's kind in the hints";
         return Err(Fault::new(ErrorKind::Unreachable, reason));
     }
-    Ok((from, to))
+    Ok((device.interface().scoped(from, true), device.interface().scoped(to, true)))
 }
