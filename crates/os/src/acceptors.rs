@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use socket2::Socket;
 
+use crate::fork::CloseOnFork;
 use crate::{Interest, Poller, Table};
 
 /// Sets a listener's token apart from a link's number.
@@ -15,7 +16,7 @@ const LISTENER: u64 = 1 << 32;
 /// A transport's listening sockets, by number. Their tokens in the [`Poller`] do not fit a `u32`.
 #[derive(Debug, Default)]
 pub struct Acceptors {
-    sockets: Table<Socket>,
+    sockets: Table<CloseOnFork<Socket>>,
     paused: Vec<u32>,
 }
 
@@ -33,14 +34,14 @@ impl Acceptors {
 
     /// Listens on a bound, non-blocking socket, with the longest backlog that the kernel allows.
     pub fn listen(&mut self, poller: &Poller, number: u32, socket: impl Into<OwnedFd>) -> io::Result<()> {
-        let socket = Socket::from(socket.into());
+        let socket = CloseOnFork::new(Socket::from(socket.into()));
         socket.listen(i32::MAX)?;
         poller.add(&socket, LISTENER + u64::from(number), Interest::Read)?;
         self.sockets.insert(number, socket);
         Ok(())
     }
 
-    /// Stops listening, even if a forked child holds the descriptor.
+    /// Stops listening, even if a child that has just been made still holds the descriptor.
     pub fn close(&mut self, poller: &Poller, number: u32) {
         self.paused.retain(|paused| *paused != number);
         if let Some(socket) = self.sockets.remove(number) {

@@ -8,6 +8,7 @@ mod copy;
 mod deferred;
 mod descriptors;
 mod exit;
+mod fork;
 mod inherit;
 pub mod interfaces;
 mod lock;
@@ -33,6 +34,7 @@ pub mod internal {
     pub use crate::deferred::{after_unlock, run_deferred};
     pub use crate::descriptors::is_short_of_descriptors;
     pub use crate::exit::AtExit;
+    pub use crate::fork::CloseOnFork;
     pub use crate::inherit::inherited_socket;
     pub use crate::lock::{BiasGuard, BiasedLock, Guard};
     pub use crate::pace::Pace;

@@ -5,6 +5,7 @@ use std::os::fd::OwnedFd;
 
 use ferrofab_core::{ErrorKind, Fault};
 use ferrofab_engine::{LinkId, Sink};
+use ferrofab_os::internal::CloseOnFork;
 use socket2::Socket;
 
 use crate::ring::{Corrupt, Reader, Writer};
@@ -43,12 +44,12 @@ pub(crate) struct Link {
     /// It is among those that every poll reads.
     pub(crate) active: bool,
     dialled: bool,
-    pub(crate) socket: Socket,
+    pub(crate) socket: CloseOnFork<Socket>,
 }
 
 impl Link {
     pub(crate) fn new(socket: Socket, dialled: bool, rings: Option<Rings>) -> Self {
-        Self { rings, used: false, active: false, dialled, socket }
+        Self { rings, used: false, active: false, dialled, socket: CloseOnFork::new(socket) }
     }
 
     #[cold]

@@ -5,6 +5,7 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::time::{Duration, Instant};
 
 use rustix::net::{
     self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
@@ -28,6 +29,9 @@ pub(crate) const MAX_PACKET: usize = 512;
 /// The ports that a listener chooses from.
 const PORTS: std::ops::Range<u32> = 1024..65536;
 
+/// How long a listener waits for a child process to let go of its name.
+const RELEASE_TIME: Duration = Duration::from_secs(5);
+
 fn name(realm: &str, address: SocketAddr) -> io::Result<SocketAddrUnix> {
     let address = SocketAddr::new(address.ip(), address.port());
     Ok(SocketAddrUnix::new_abstract_name(format!("ferrofab/{realm}/{address}").as_bytes())?)
@@ -43,7 +47,7 @@ fn new_socket() -> io::Result<Socket> {
 }
 
 /// Binds `address`, or a free port of its host if its port is 0.
-pub(crate) fn bind(realm: &str, mut address: SocketAddr) -> io::Result<(Socket, SocketAddr)> {
+fn bind(realm: &str, mut address: SocketAddr) -> io::Result<(Socket, SocketAddr)> {
     let socket = new_socket()?;
     let (first, tries) = match address.port() {
         0 => (u32::from_le_bytes(ferrofab_os::random()?) >> 1, PORTS.len() as u32),
@@ -57,6 +61,32 @@ pub(crate) fn bind(realm: &str, mut address: SocketAddr) -> io::Result<(Socket, 
         }
     }
     Err(io::ErrorKind::AddrInUse.into())
+}
+
+/// As [`bind`]. A name stays taken while any copy of its socket is open, and a child that has just been made has copies
+/// until it first runs, or calls `exec`. So this waits for a name whose listener has stopped.
+pub(crate) fn bind_listener(realm: &str, address: SocketAddr) -> io::Result<(Socket, SocketAddr)> {
+    let start = Instant::now();
+    loop {
+        match bind(realm, address) {
+            Err(error)
+                if error.kind() == io::ErrorKind::AddrInUse
+                    && address.port() != 0
+                    && start.elapsed() < RELEASE_TIME
+                    && has_no_listener(&name(realm, address)?) =>
+            {
+                std::thread::sleep(Duration::from_micros(200))
+            }
+            outcome => return outcome,
+        }
+    }
+}
+
+/// Linux looks for the listener before it objects that a socket is connected already, so this disturbs nobody.
+fn has_no_listener(name: &SocketAddrUnix) -> bool {
+    Socket::pair(Domain::UNIX, Type::SEQPACKET.nonblocking(), None).is_ok_and(|(connected, _other)| {
+        net::connect(&connected, name) == Err(rustix::io::Errno::CONNREFUSED)
+    })
 }
 
 /// Connects to the listener at a local `address`, or else to one on every address with its port.
@@ -122,4 +152,26 @@ pub(crate) fn receive<'a>(
         _ => None,
     });
     Ok((&buffer[..message.bytes], file))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_name_whose_listener_has_stopped_is_waited_for() {
+        let (listener, address) = bind_listener("test", (Ipv4Addr::LOCALHOST, 0).into()).unwrap();
+        listener.listen(1).unwrap();
+        assert!(!has_no_listener(&name("test", address).unwrap()));
+        assert_eq!(bind_listener("test", address).unwrap_err().kind(), io::ErrorKind::AddrInUse);
+        assert_eq!(listener.accept().unwrap_err().kind(), io::ErrorKind::WouldBlock);
+
+        listener.shutdown(std::net::Shutdown::Both).unwrap();
+        assert!(bind("test", address).is_err());
+        std::thread::spawn(move || {
+            std::thread::sleep(Duration::from_millis(20));
+            drop(listener);
+        });
+        bind_listener("test", address).unwrap();
+    }
 }

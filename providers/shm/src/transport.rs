@@ -222,7 +222,8 @@ unsafe impl Transport for ShmTransport {
             let wanted = address
                 .socket()
                 .filter(|socket| socket.ip().is_unspecified() || interfaces::is_local(socket.ip()));
-            let (socket, bound) = socket::bind(self.realm, wanted.ok_or(io::ErrorKind::AddrNotAvailable)?)?;
+            let (socket, bound) =
+                socket::bind_listener(self.realm, wanted.ok_or(io::ErrorKind::AddrNotAvailable)?)?;
             self.acceptors.listen(&self.poller, listener.0, socket)?;
             io::Result::Ok(self.home.advertise(bound).into())
         };
@@ -254,7 +255,7 @@ unsafe impl Transport for ShmTransport {
     }
 
     fn detach(&mut self, link: LinkId) -> Option<Socket> {
-        self.take(link).map(|link| link.socket)
+        self.take(link).map(|link| link.socket.into_inner())
     }
 
     fn accept(&mut self, link: LinkId, socket: Socket) -> Result<(), Fault> {

@@ -8,6 +8,7 @@ use std::time::Duration;
 use ferrofab_core::{ErrorKind, Fault};
 use ferrofab_engine::{LinkId, Sink};
 use ferrofab_os::Interest;
+use ferrofab_os::internal::CloseOnFork;
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags};
 use socket2::{MaybeUninitSlice, Socket};
@@ -61,7 +62,7 @@ fn send_parts(socket: &Socket, parts: [*const [u8]; 2]) -> Result<usize, Errno> 
 }
 
 pub(crate) struct Connection {
-    pub(crate) socket: Socket,
+    pub(crate) socket: CloseOnFork<Socket>,
     /// Bytes that the kernel has not taken yet, from `sent` on.
     stage: Vec<u8>,
     sent: usize,
@@ -84,7 +85,7 @@ pub(crate) struct Connection {
 impl Connection {
     pub(crate) fn new(socket: Socket) -> Self {
         Self {
-            socket,
+            socket: CloseOnFork::new(socket),
             stage: Vec::new(),
             sent: 0,
             full: false,

@@ -337,7 +337,7 @@ unsafe impl Transport for TcpTransport {
     }
 
     fn detach(&mut self, link: LinkId) -> Option<Socket> {
-        self.take(link).map(|connection| connection.socket)
+        self.take(link).map(|connection| connection.socket.into_inner())
     }
 
     fn accept(&mut self, link: LinkId, socket: Socket) -> Result<(), Fault> {

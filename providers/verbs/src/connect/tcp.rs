@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use ferrofab_core::{Error, ErrorKind, Fault, Result};
 use ferrofab_engine::{LinkId, ListenerId};
+use ferrofab_os::internal::CloseOnFork;
 use ferrofab_os::{Acceptors, Interest, Poller, Ready};
 use hashbrown::HashMap;
 use socket2::{Domain, Socket, TcpKeepalive, Type};
@@ -23,7 +24,7 @@ use crate::{Device, faults};
 
 /// A request that has not been answered.
 pub(super) struct Request {
-    socket: Socket,
+    socket: CloseOnFork<Socket>,
     card: Card,
 }
 
@@ -40,7 +41,7 @@ enum Phase {
 }
 
 struct Connection {
-    socket: Socket,
+    socket: CloseOnFork<Socket>,
     phase: Phase,
     /// The peer's last card, or the first `filled` bytes of its next.
     card: Card,
@@ -73,7 +74,7 @@ impl Connection {
 
     /// Reads on, and returns whether the card is whole.
     fn read(&mut self) -> Result<bool, Fault> {
-        match self.socket.read(&mut self.card.as_mut_bytes()[self.filled..]) {
+        match (&*self.socket).read(&mut self.card.as_mut_bytes()[self.filled..]) {
             Ok(0) => return Err(faults::DISCONNECTED),
             Ok(len) => self.filled += len,
             Err(error) if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => {}
@@ -174,6 +175,7 @@ impl Tcp {
             };
             let Some((socket, from)) = accepted else { return };
             let Some(from) = from else { continue };
+            let socket = CloseOnFork::new(socket);
             let link = report.sink.incoming(id, from.into());
             let outcome = self.keep_alive(&socket).and_then(|()| {
                 self.insert(
@@ -249,7 +251,7 @@ impl Connector for Tcp {
         if greeting.len() > MAX_GREETING {
             return Err(super::hello::TOO_LONG);
         }
-        let socket = new_socket(to).map_err(not_connected)?;
+        let socket = CloseOnFork::new(new_socket(to).map_err(not_connected)?);
         match socket.bind(&from.into()).and_then(|()| socket.connect(&to.into())) {
             Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => {
                 return Err(not_connected(error));

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{io, ptr, slice};
 
+use ferrofab_os::internal::CloseOnFork;
 use rdma_mummy_sys as ffi;
 use socket2::SockAddr;
 
@@ -17,8 +18,8 @@ use super::{Handle, check, set_nonblocking};
 /// `RDMA_OPTION_ID` and `RDMA_OPTION_ID_TOS`, which the bindings lack.
 const TYPE_OF_SERVICE: (c_int, c_int) = (0, 0);
 
-/// Where the events of some ids arrive.
-pub(crate) struct Channel(Handle<ffi::rdma_event_channel>);
+/// Where the events of some ids arrive. Their ports and connections last until its descriptor closes.
+pub(crate) struct Channel(CloseOnFork<Handle<ffi::rdma_event_channel>>);
 
 /// Tells an id from all others that are alive.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -47,7 +48,8 @@ impl Channel {
             0
         }
         // SAFETY: a channel is made from nothing.
-        let channel = Self(unsafe { Handle::new(ffi::rdma_create_event_channel(), destroy)? });
+        let channel =
+            Self(CloseOnFork::new(unsafe { Handle::new(ffi::rdma_create_event_channel(), destroy)? }));
         set_nonblocking(channel.as_fd())?;
         Ok(Arc::new(channel))
     }
@@ -77,8 +79,14 @@ impl Channel {
 
 impl AsFd for Channel {
     fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+impl AsFd for Handle<ffi::rdma_event_channel> {
+    fn as_fd(&self) -> BorrowedFd<'_> {
         // SAFETY: the channel owns the descriptor.
-        unsafe { BorrowedFd::borrow_raw((*self.0.ptr()).fd) }
+        unsafe { BorrowedFd::borrow_raw((*self.ptr()).fd) }
     }
 }
 
