@@ -22,6 +22,7 @@ mod limits;
 mod link;
 mod matcher;
 mod names;
+mod ports;
 mod profile;
 mod remotes;
 mod secrets;

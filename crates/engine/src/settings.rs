@@ -10,6 +10,7 @@ use ferrofab_core::{Error, ErrorKind, Result};
 use crate::Profile;
 use crate::amount::Amount;
 use crate::limits::{MAX_DEPTH, MAX_KEY_FILE, MAX_PAYLOAD, MAX_PRIVATE_DATA};
+use crate::ports::PortRange;
 
 /// Declares each setting, and the list of them all.
 macro_rules! declare {
@@ -41,6 +42,7 @@ declare! {
     SPIN_TIME = "spin_time", "20us", "How long a blocking wait polls before it sleeps.";
     YIELD_AFTER = "yield_after", "4096", "The empty reads of a completion queue after which a spinning thread offers its core to others. 0 means never.";
     FAST_PATH = "fast_path", "yes", "Whether plain messages take the fast path. Turning it off changes nothing but the speed.";
+    PORT_RANGE = "port_range", "", "The ports to listen on when an address names none, such as 20100-20140.";
     JOB_KEY = "job_key", "", "A secret that peers must prove before they are admitted.", secret;
     JOB_KEY_FILE = "job_key_file", "", "A file that holds the job key. White space around the key is ignored.";
 }
@@ -90,6 +92,7 @@ pub(crate) struct Config {
     pub(crate) spin_time: Duration,
     pub(crate) yield_after: u32,
     pub(crate) fast_path: bool,
+    pub(crate) port_range: Option<PortRange>,
     /// Derived from the job key, or from the empty one.
     pub(crate) proof_key: [u8; 32],
 }
@@ -119,6 +122,7 @@ impl Config {
             spin_time: settings.get_within(&SPIN_TIME, Duration::ZERO, YEAR)?,
             yield_after: settings.get(&YIELD_AFTER)?,
             fast_path: settings.get(&FAST_PATH)?,
+            port_range: settings.get(&PORT_RANGE)?,
             proof_key: blake3::derive_key("ferrofab job key, version 1", &job_key(settings)?),
         })
     }

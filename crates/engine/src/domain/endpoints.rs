@@ -10,6 +10,7 @@ use crate::endpoint::{Endpoint, Role};
 use crate::faults::CLOSED;
 use crate::link::{Identity, Listens};
 use crate::names::{EndpointKey, LinkKind, Origin, RemoteKey};
+use crate::ports::listen_within;
 use crate::slab::{Id, Weak};
 use crate::vector::Vector;
 use crate::{ListenerId, Transport};
@@ -47,7 +48,8 @@ impl Domain {
             Endpoint::new(role, identity)
         });
         if let Some(address) = address.filter(|_| listens != Listens::Not) {
-            let bound = transport.listen(ListenerId(endpoint.number()), &address);
+            let listen = |address: &Address| transport.listen(ListenerId(endpoint.number()), address);
+            let bound = listen_within(self.common.config.port_range, &address, incarnation, listen);
             self.endpoints[endpoint].identity.address =
                 Some(bound.inspect_err(|_| self.remove_endpoint(endpoint))?);
         }
