@@ -86,6 +86,15 @@ impl Launcher {
 
 /// Under another launcher, each process would otherwise run as a job of one, and seem to succeed.
 fn check_alone() -> Result<()> {
+    for (name, alone) in [("PMI_SIZE", 1), ("PMI_RANK", 0)] {
+        if let Some(value) = variable::<u32>(name)?.filter(|value| *value > alone) {
+            let why =
+                format!("{name} is {value}, but neither PMI_FD nor PMI_PORT leads to the job's launcher");
+            return Err(Error::new(ErrorKind::Unsupported, why).advise(format_args!(
+                "use `srun --mpi=pmi2` or MPICH's mpiexec, and pass their variables on; to run alone, unset {name}"
+            )));
+        }
+    }
     let sizes = [variable::<u32>(FOREIGN_SIZES[0])?, variable(FOREIGN_SIZES[1])?];
     let name = match sizes.iter().position(|size| *size > Some(1)) {
         Some(index) => FOREIGN_SIZES[index],
