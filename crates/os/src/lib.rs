@@ -12,6 +12,7 @@ mod fork;
 mod inherit;
 pub mod interfaces;
 mod lock;
+mod naps;
 mod pace;
 mod poller;
 mod routes;
@@ -37,6 +38,7 @@ pub mod internal {
     pub use crate::fork::CloseOnFork;
     pub use crate::inherit::inherited_socket;
     pub use crate::lock::{BiasGuard, BiasedLock, Guard};
+    pub use crate::naps::Naps;
     pub use crate::pace::Pace;
     pub use crate::thread::spawn_deaf;
     pub use crate::waiting::{Source, Sources, Waiters};

@@ -1,8 +1,6 @@
 //! When a poll that needs no system call should make one anyway.
 
-use std::time::Duration;
-
-use crate::clock;
+use crate::naps::Naps;
 
 /// Polls between two looks while there is traffic.
 const BUSY: u32 = 1 << 13;
@@ -17,8 +15,8 @@ const CLOCK: u32 = 16;
 pub struct Pace {
     polls_left: u32,
     idle_polls: u32,
-    looked_at: Duration,
-    /// The clock had moved when it was last read, so the next poll reads it again.
+    naps: Naps,
+    /// The last poll that read the clock found that time had passed.
     slow: bool,
 }
 
@@ -28,19 +26,17 @@ impl Pace {
     pub fn is_due(&mut self, found: bool) -> bool {
         self.polls_left = self.polls_left.saturating_sub(1);
         self.idle_polls = if found { 0 } else { self.idle_polls + 1 };
-        (self.slow || self.polls_left.is_multiple_of(CLOCK)) && self.decide()
+        (self.naps.is_timing() || self.polls_left.is_multiple_of(CLOCK)) && self.decide()
     }
 
     /// The clock serves a program that polls too rarely for the counts to.
     #[inline(never)]
     fn decide(&mut self) -> bool {
-        let now = clock::coarse();
-        self.slow = now != self.looked_at;
+        self.slow = self.naps.is_due(self.idle_polls > 0);
         let due = self.polls_left == 0 || self.idle_polls >= IDLE || self.slow;
         if due {
             self.polls_left = BUSY;
             self.idle_polls = 0;
-            self.looked_at = now;
         }
         due
     }

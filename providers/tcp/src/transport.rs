@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use ferrofab_core::{Address, Error, ErrorKind, Fault, Result, Statistics};
 use ferrofab_engine::{LinkId, ListenerId, Path, Sink, Transport};
-use ferrofab_os::internal::after_unlock;
+use ferrofab_os::internal::{Naps, after_unlock};
 use ferrofab_os::{Acceptors, Interest, Poller, Ready, Table, clock};
 use socket2::{Domain, Socket, Type};
 
@@ -40,7 +40,7 @@ pub struct TcpTransport {
     last: Option<LinkId>,
     idle_polls: u32,
     polls_to_sweep: u32,
-    swept_at: Duration,
+    naps: Naps,
     timer_running: bool,
 }
 
@@ -71,7 +71,7 @@ impl TcpTransport {
             last: None,
             idle_polls: 0,
             polls_to_sweep: 0,
-            swept_at: Duration::ZERO,
+            naps: Naps::default(),
             timer_running: false,
         })
     }
@@ -280,7 +280,6 @@ impl TcpTransport {
     #[inline(never)]
     fn sweep(&mut self, sink: &mut impl Sink) {
         self.polls_to_sweep = POLLS_PER_SWEEP;
-        self.swept_at = clock::coarse();
         if let Some(connection) = self.hot.and_then(|hot| self.connections.get(hot.0)) {
             self.hot_sweeps = self.hot_sweeps.saturating_add(1);
             if self.hot_sweeps == SWEEPS_TO_LEAVE {
@@ -409,7 +408,7 @@ unsafe impl Transport for TcpTransport {
     fn poll(&mut self, sink: &mut impl Sink) {
         self.scratch.polls += 1;
         // The clock keeps a program that polls rarely from putting off the other sockets for long.
-        if self.hot.is_none() || self.polls_to_sweep == 0 || clock::coarse() != self.swept_at {
+        if self.hot.is_none() || self.polls_to_sweep == 0 || self.naps.is_due(self.idle_polls > 0) {
             self.sweep(sink);
             if self.hot_sweeps < SWEEPS_TO_LEAVE {
                 return;

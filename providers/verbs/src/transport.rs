@@ -8,7 +8,7 @@ use std::{fmt, io};
 
 use ferrofab_core::{Access, Address, Error, ErrorKind, Fault, Registration, Result, Statistics};
 use ferrofab_engine::{LinkId, ListenerId, OneSided, Path, Posted, Sink, Transport};
-use ferrofab_os::internal::after_unlock;
+use ferrofab_os::internal::{Naps, after_unlock};
 use ferrofab_os::{Interest, Poller, Ready, clock};
 
 use crate::connect::{self, Connector, Pending, Report};
@@ -44,7 +44,7 @@ pub struct VerbsTransport {
     poller: Poller,
     ready: Vec<Ready>,
     polls_left: u32,
-    last_check: Duration,
+    naps: Naps,
     /// Somebody may be asleep on the descriptor.
     armed: bool,
     timer: Option<Duration>,
@@ -67,7 +67,7 @@ impl VerbsTransport {
             poller,
             ready: Vec::with_capacity(4),
             polls_left: 0,
-            last_check: Duration::ZERO,
+            naps: Naps::default(),
             armed: false,
             timer: None,
             setup_ticker: Ticker::new(connect::tick_period(&device)),
@@ -313,9 +313,7 @@ unsafe impl Transport for VerbsTransport {
         if !self.process.is_current() {
             return self.links.iter_mut().for_each(|links| links.disown(sink));
         }
-        let tick = clock::coarse();
-        if self.polls_left == 0 || tick != self.last_check {
-            self.last_check = tick;
+        if self.polls_left == 0 || self.naps.is_due(true) {
             self.check(sink);
         } else {
             self.polls_left -= 1;
