@@ -27,3 +27,4 @@ pub use ferrofab_core::{
     RecvOptions, Refused, Registration, Result, RmaOptions, SendOptions, SharedBuffer, SharedReceiveContext,
     SharedTransmitContext, Statistics, Waitable, Window, WindowConfig, WindowDescriptor, WordOp, settings,
 };
+pub use ferrofab_os::interruptible;

@@ -64,7 +64,8 @@ entry! {
     }
 
     fn wait(counter: *mut fid_cntr, threshold: u64, milliseconds: c_int) -> c_int {
-        let reached = Counter::at(counter)?.inner.wait(threshold, timeout(milliseconds));
-        reached.map(|_| 0).map_err(|error| Errno::from(error.kind()))
+        let counter = Counter::at(counter)?;
+        let (reached, interrupted) = ferrofab::interruptible(|| counter.inner.wait(threshold, timeout(milliseconds)));
+        reached.map(|_| 0).map_err(|error| if interrupted { Errno(libc::EINTR) } else { error.kind().into() })
     }
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use ferrofab::{Completion, EndpointId, InPlaceQueue, Waitable};
+use ferrofab::{Completion, EndpointId, InPlaceQueue, Waitable, interruptible};
 use ferrofab_ofi_sys::*;
 
 use crate::abi::*;
@@ -133,10 +133,11 @@ impl Queue {
         locked(&self.hidden).takes(failed)
     }
 
-    /// Calls `read` until it finds something, the time is up or a signal comes.
+    /// Calls `read` until it finds something, the time is up, or the queue or the thread is signalled.
     fn wait(&self, milliseconds: c_int, read: impl Fn() -> Outcome<isize>) -> Outcome<isize> {
         let start = Instant::now();
         let signals = self.signals.0.load(SeqCst);
+        let mut interrupted = false;
         loop {
             let found = read()?;
             if found != isize::failure(AGAIN) {
@@ -144,10 +145,12 @@ impl Queue {
             }
             let left = timeout(milliseconds).map(|all| all.saturating_sub(start.elapsed()));
             let signalled = self.signals.1.swap(false, SeqCst) || self.signals.0.load(SeqCst) != signals;
-            if signalled || left.is_some_and(|left| left.is_zero()) {
+            if signalled || interrupted || left.is_some_and(|left| left.is_zero()) {
                 return Err(AGAIN);
             }
-            self.inner.wait_for_entry(left)?;
+            let (waited, by_signal) = interruptible(|| self.inner.wait_for_entry(left));
+            waited?;
+            interrupted = by_signal;
         }
     }
 }

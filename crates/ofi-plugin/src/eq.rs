@@ -5,7 +5,7 @@ use std::ffi::{c_char, c_int, c_void};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use ferrofab::{EndpointId, Event, EventQueue, Fault};
+use ferrofab::{EndpointId, Event, EventQueue, Fault, interruptible};
 use ferrofab_ofi_sys::*;
 
 use crate::abi::*;
@@ -182,8 +182,11 @@ entry! {
             if status != isize::failure(AGAIN) || left.is_some_and(|left| left.is_zero()) {
                 return Ok(status);
             }
-            if let Some(event) = events.inner.wait(left)? {
+            let (event, interrupted) = interruptible(|| events.inner.wait(left));
+            if let Some(event) = event? {
                 events.keep(&mut locked(&events.held), event);
+            } else if interrupted {
+                return Err(AGAIN);
             }
         }
     }

@@ -16,6 +16,7 @@ mod naps;
 mod pace;
 mod poller;
 mod routes;
+mod signals;
 mod table;
 mod thread;
 mod waiting;
@@ -25,6 +26,7 @@ mod watch;
 pub use acceptors::Acceptors;
 pub use bell::{Bell, sleep};
 pub use poller::{Interest, Poller, Ready};
+pub use signals::interruptible;
 pub use table::Table;
 
 /// For ferrofab's own crates, which depend on this one's exact version. It may change in any release.

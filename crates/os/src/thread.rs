@@ -1,26 +1,52 @@
 //! The library's own threads.
 
 use std::io;
-use std::mem::MaybeUninit;
+use std::marker::PhantomData;
 use std::thread::{Builder, JoinHandle};
 
-/// Starts a thread that blocks every signal, so that the program's signals go to the program's threads. Only those of its
-/// own faults are left, which would otherwise skip the program's handlers.
-pub fn spawn_deaf(name: &str, run: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
-    let mut all = MaybeUninit::uninit();
-    let mut before = MaybeUninit::uninit();
-    // A thread starts with its parent's mask, so there is no moment at which it could take one.
-    // SAFETY: each set is filled before it is read, and with valid arguments none of these calls fails.
-    unsafe {
-        libc::sigfillset(all.as_mut_ptr());
-        for fault in [libc::SIGSEGV, libc::SIGBUS, libc::SIGFPE, libc::SIGILL, libc::SIGTRAP, libc::SIGSYS] {
-            libc::sigdelset(all.as_mut_ptr(), fault);
+/// While this lives, its thread blocks every signal but those of its own faults, which would otherwise skip the program's
+/// handlers.
+pub(crate) struct Deafness {
+    before: libc::sigset_t,
+    same_thread: PhantomData<*const ()>,
+}
+
+impl Deafness {
+    pub(crate) fn start() -> Self {
+        // SAFETY: all zeros are a valid set, and with valid arguments none of these calls fails.
+        unsafe {
+            let [mut all, mut before] = [std::mem::zeroed(); 2];
+            libc::sigfillset(&raw mut all);
+            for fault in
+                [libc::SIGSEGV, libc::SIGBUS, libc::SIGFPE, libc::SIGILL, libc::SIGTRAP, libc::SIGSYS]
+            {
+                libc::sigdelset(&raw mut all, fault);
+            }
+            libc::pthread_sigmask(libc::SIG_SETMASK, &raw const all, &raw mut before);
+            Self { before, same_thread: PhantomData }
         }
-        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
-        let thread = Builder::new().name(name.into()).spawn(run);
-        libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut());
-        thread
     }
+
+    pub(crate) fn mask_before(&self) -> &libc::sigset_t {
+        &self.before
+    }
+}
+
+impl Drop for Deafness {
+    fn drop(&mut self) {
+        // SAFETY: the set is the one that this thread had.
+        unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &raw const self.before, std::ptr::null_mut()) };
+    }
+}
+
+/// Starts a thread that blocks signals, so that the program's signals go to the program's threads.
+pub fn spawn_deaf<R: Send + 'static>(
+    name: &str,
+    run: impl FnOnce() -> R + Send + 'static,
+) -> io::Result<JoinHandle<R>> {
+    // A thread starts with its parent's mask, so there is no moment at which it could take one.
+    let _deafness = Deafness::start();
+    Builder::new().name(name.into()).spawn(run)
 }
 
 /// Asks for the shortest time slice. Since Linux 6.12, such a thread takes the core from a computing one as soon as it

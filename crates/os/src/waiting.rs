@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use ferrofab_core::{Error, Result};
 use smallvec::SmallVec;
 
+use crate::signals::Sleeper;
 use crate::{Bell, Interest, Poller};
 
 /// A domain or a listener, as a waiter sees it. `W` says what the waiter waits for.
@@ -95,7 +96,8 @@ impl Waiters {
         self.ring();
     }
 
-    /// Calls `look`, which progresses, until it finds something, the timeout passes or a signal comes.
+    /// Calls `look`, which progresses, until it finds something, the timeout passes or [`signal`](Self::signal) is
+    /// called. Within [`interruptible`](crate::interruptible), a signal handler ends it too.
     #[inline]
     pub fn wait<W: Copy, R>(
         &self,
@@ -113,6 +115,7 @@ impl Waiters {
         // In a simulation the timeout runs on its clock, and a spin would find nothing new.
         let skip = |sources: &Sources<W>, most| sources.iter().find_map(|source| source.skip(most));
         let mut skipped = skip(&sources(), Some(Duration::ZERO));
+        let mut sleeper = Sleeper::default();
         let outcome = loop {
             let waited = skipped.unwrap_or_else(|| start.elapsed());
             let spinning = skipped.is_none() && waited < self.spin_time;
@@ -124,7 +127,11 @@ impl Waiters {
             let signalled = || {
                 self.bells().waiting.iter().any(|(each, signalled)| *signalled && Arc::ptr_eq(each, &bell))
             };
-            if found.is_some() || left == Some(Duration::ZERO) || signalled() {
+            if found.is_some()
+                || left == Some(Duration::ZERO)
+                || signalled()
+                || sleeper.is_interrupted(waited)
+            {
                 break Ok(found);
             }
             if spinning {
@@ -134,7 +141,7 @@ impl Waiters {
             let nap = enlist_all(&sources, wake, &bell).into_iter().chain(left).min();
             skipped = skipped.and_then(|before| Some(before + skip(&sources, nap)?));
             let descriptors = sources.iter().map(|source| source.descriptor()).chain([bell.as_fd()]);
-            let slept = if skipped.is_some() { Ok(()) } else { crate::sleep(descriptors, nap) };
+            let slept = if skipped.is_some() { Ok(()) } else { sleeper.sleep(descriptors, nap) };
             sources.iter().for_each(|source| source.dismiss(&bell));
             if let Err(error) = slept {
                 break Err(Error::os("sleeping", error));

@@ -10,7 +10,7 @@ use ferrofab_core::{
     EndpointConfig, Error, Info, Memory, Refused, Registration, Result, SharedReceiveContext,
     SharedTransmitContext, Statistics, Window, WindowConfig,
 };
-use ferrofab_os::internal::{Source, Sources};
+use ferrofab_os::internal::{Source, Sources, spawn_deaf};
 use ferrofab_os::{Bell, Poller};
 use slab::Slab;
 
@@ -100,7 +100,7 @@ pub(crate) fn open(network: &Arc<Network>, config: &DomainConfig) -> Result<Arc<
     if config.auto_progress {
         let runner = Watched::new()?;
         let own = Arc::clone(&runner);
-        let thread = std::thread::Builder::new().name("ferrofab-ofi".into()).spawn(move || own.run(&shared));
+        let thread = spawn_deaf("ferrofab-ofi", move || own.run(&shared));
         owner.thread =
             Some((runner, thread.map_err(|error| Error::os("starting the progress thread", error))?));
     }

@@ -3,12 +3,13 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 
 use ferrofab::{
     Access, Address, Domain, EndpointConfig, Error, Event, EventQueue, Hints, Memory, Result, Window,
     WindowConfig,
 };
+use ferrofab_os::internal::spawn_deaf;
 
 use super::MEMORY;
 use crate::meeting::{MOST_HANDSHAKES, Protocol};
@@ -83,7 +84,7 @@ impl Publisher {
             (domain.window(memory, &WindowConfig::new(access))?, fabric.listen(None, &events)?);
         let (address, answer, own) =
             (listener.address(), window.descriptor().to_bytes(), (Arc::clone(&events), Arc::clone(&closing)));
-        let thread = thread::Builder::new().name("ferrofab-publisher".into()).spawn(move || {
+        let thread = spawn_deaf("ferrofab-publisher", move || {
             let _listener = listener;
             serve(&*domain, &own.0, (protocol, &answer), &own.1)
         });
