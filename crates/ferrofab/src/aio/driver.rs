@@ -67,7 +67,7 @@ impl Driver {
             }
             std::io::Result::Ok(())
         };
-        let thread = std::thread::Builder::new().name("ferrofab-aio".into()).spawn(run);
+        let thread = ferrofab_os::internal::spawn_deaf("ferrofab-aio", run);
         thread.map(|_| Self(hub)).map_err(|error| Error::os("starting the driver's thread", error))
     }
 
