@@ -120,6 +120,9 @@ pub struct RecvOptions {
     /// For ferrofab's own plug-in: on a shared context, match `peer` through any of its endpoints.
     #[doc(hidden)]
     pub any_endpoint: bool,
+    /// For ferrofab's own plug-in: a peek progresses only after it has found nothing, as libfabric's do.
+    #[doc(hidden)]
+    pub look_first: bool,
 }
 
 impl RecvOptions {
@@ -133,8 +136,18 @@ impl RecvOptions {
     #[doc(hidden)]
     #[inline(always)]
     pub fn is_plain(&self) -> bool {
-        let Self { peer: _, tag: _, ignore: _, context: _, any_endpoint: _, multi, claim, silent, timeout } =
-            *self;
+        let Self {
+            peer: _,
+            tag: _,
+            ignore: _,
+            context: _,
+            any_endpoint: _,
+            look_first: _,
+            multi,
+            claim,
+            silent,
+            timeout,
+        } = *self;
         multi.is_none() && claim.is_none() && !silent && timeout.is_none()
     }
 

@@ -161,7 +161,10 @@ impl<'a> Receiver<'a> {
         Ok(0)
     }
 
-    fn peek(self, options: &RecvOptions, flags: u64) -> Outcome<isize> {
+    fn peek(self, mut options: RecvOptions, flags: u64) -> Outcome<isize> {
+        // MPICH probes us before its own queue, and receives in the other order. A message that a probe itself brings
+        // in would overtake one that had been waiting there.
+        options.look_first = true;
         let action = match flags {
             _ if flags & FI_DISCARD != 0 => Peek::Discard,
             _ if flags & FI_CLAIM != 0 => Peek::Claim,
@@ -169,13 +172,13 @@ impl<'a> Receiver<'a> {
         };
         let queue = self.queue()?;
         let found = match self {
-            Self::Endpoint(endpoint) => endpoint.live()?.inner.peek(options, action),
-            Self::Shared(context) => Ok(context.peek(*options, action)?),
+            Self::Endpoint(endpoint) => endpoint.live()?.inner.peek(&options, action),
+            Self::Shared(context) => Ok(context.peek(options, action)?),
         }?;
         if let Some(envelope) = found.filter(|envelope| envelope.claim.is_some()) {
             locked(&self.receiving().claimed).insert(options.context, envelope);
         }
-        Self::report(&queue, options, found)
+        Self::report(&queue, &options, found)
     }
 
     fn finish_claim(self, buffers: Buffers, options: RecvOptions, flags: u64) -> Outcome<isize> {
@@ -235,7 +238,7 @@ entry! {
         match flags & !FLAGS {
             0 => receiver.post(buffers, options, Some(flags)),
             other if other & !(FI_PEEK | FI_CLAIM | FI_DISCARD) != 0 || other == FI_DISCARD => Err(BAD_FLAGS),
-            other if other & FI_PEEK != 0 => receiver.peek(&options, flags),
+            other if other & FI_PEEK != 0 => receiver.peek(options, flags),
             _ => receiver.finish_claim(buffers, options, flags),
         }
     }

@@ -95,8 +95,13 @@ impl<T: Transport> Receiver<T> {
 
     pub(super) fn peek(&self, options: &RecvOptions, action: Peek) -> Result<Option<Envelope>, Fault> {
         self.shared.enter(|domain, transport| {
-            domain.progress(transport);
+            if !options.look_first {
+                domain.progress(transport);
+            }
             let found = domain.peek(self.poster, options, action);
+            if options.look_first && matches!(found, Ok(None)) {
+                domain.progress(transport);
+            }
             domain.serve(transport);
             found
         })
