@@ -159,6 +159,7 @@ impl Hints {
 
     /// What `provider` offers that fits these hints, best first, or the hint that it refuses.
     pub fn ask(&self, provider: &dyn Provider) -> Result<Vec<Info>> {
+        crate::spelling::check_job_key(&self.settings)?;
         let mut offers = provider.discover(self)?;
         let mut narrow = |hint: String, fits: &dyn Fn(&Info) -> bool, has: &dyn Fn(&Info) -> String| {
             let mut had: Vec<String> = offers.iter().map(has).collect();

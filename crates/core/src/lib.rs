@@ -12,6 +12,7 @@ mod event;
 mod memory;
 mod options;
 pub mod settings;
+mod spelling;
 mod traits;
 mod window;
 

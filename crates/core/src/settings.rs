@@ -4,9 +4,12 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Duration;
 
+pub use crate::spelling::UnknownVariable;
+#[doc(hidden)]
+pub use crate::spelling::{nearest, unknown_variables};
 use crate::{Error, ErrorKind, Result};
 
-const PREFIX: &str = "FERROFAB_";
+pub(crate) const PREFIX: &str = "FERROFAB_";
 
 /// The declaration of a setting.
 #[derive(Debug)]

@@ -22,7 +22,7 @@ pub fn providers() -> Vec<Arc<dyn Provider>> {
 /// Everything that fits `hints`, best first. If nothing does, the error says which provider refused which hint.
 pub fn discover(hints: &Hints) -> Result<Vec<Info>> {
     let mut providers = providers();
-    check_setting_names(hints, &providers)?;
+    crate::names::check(hints)?;
     if let Some(wanted) = hints.provider.clone().or(hints.settings.get(&PROVIDER)?) {
         let names: Vec<String> = providers.iter().map(|provider| provider.name().to_owned()).collect();
         providers.retain(|provider| provider.answers_to(&wanted));
@@ -54,21 +54,4 @@ pub fn discover(hints: &Hints) -> Result<Vec<Info>> {
 /// Opens the best fabric that fits `hints`.
 pub fn open(hints: &Hints) -> Result<Arc<dyn Fabric>> {
     discover(hints)?[0].open()
-}
-
-/// A misspelt setting would otherwise do nothing, silently.
-fn check_setting_names(hints: &Hints, providers: &[Arc<dyn Provider>]) -> Result<()> {
-    let known: Vec<_> =
-        providers.iter().flat_map(|provider| provider.settings()).chain([&PROVIDER]).collect();
-    // A program may tune verbs whether or not this build has it.
-    let excused = |name: &str| !cfg!(feature = "verbs") && name.starts_with("verbs_");
-    match hints
-        .settings
-        .names()
-        .find(|name| !excused(name) && known.iter().all(|setting| setting.name != *name))
-    {
-        Some(name) => Err(Error::new(ErrorKind::InvalidArgument, format!("there is no setting {name:?}"))
-            .advise("`fabtest info` lists them")),
-        None => Ok(()),
-    }
 }

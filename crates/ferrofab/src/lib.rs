@@ -13,6 +13,7 @@ pub mod aio;
 mod discovery;
 #[cfg(doctest)]
 mod misuse;
+mod names;
 #[cfg(not(feature = "verbs"))]
 mod no_verbs;
 
@@ -28,3 +29,4 @@ pub use ferrofab_core::{
     SharedTransmitContext, Statistics, Waitable, Window, WindowConfig, WindowDescriptor, WordOp, settings,
 };
 pub use ferrofab_os::interruptible;
+pub use names::unknown_variables;

@@ -20,6 +20,7 @@ mod signals;
 mod table;
 mod thread;
 mod waiting;
+mod warning;
 #[cfg(feature = "tokio")]
 mod watch;
 
@@ -44,6 +45,7 @@ pub mod internal {
     pub use crate::pace::Pace;
     pub use crate::thread::spawn_deaf;
     pub use crate::waiting::{Source, Sources, Waiters};
+    pub use crate::warning::warn_once;
     #[cfg(feature = "tokio")]
     pub use crate::watch::Watch;
 }

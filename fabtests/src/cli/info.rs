@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 use std::sync::Arc;
 
-use ferrofab_core::settings::{self, Setting, Settings};
+use ferrofab_core::settings::{self, Setting, Settings, UnknownVariable};
 use ferrofab_core::{Capabilities, ErrorKind, Hints, Info, Provider};
 use serde_json::{Map, Value, json};
 
@@ -16,6 +16,7 @@ pub fn show(args: &Args, providers: &[Arc<dyn Provider>]) -> Result<Status, Stop
     let mut hints = args.hints();
     hints.source = args.source.clone();
     hints.endpoint_type = args.endpoint;
+    let unknown = ferrofab::unknown_variables(providers);
     let providers = plan::choose(providers, &hints)?;
     let ask = |provider: &Arc<dyn Provider>| match args.markdown {
         // What a local run uses is the same on every host.
@@ -33,13 +34,14 @@ pub fn show(args: &Args, providers: &[Arc<dyn Provider>]) -> Result<Status, Stop
     } else {
         for (provider, answer) in providers.iter().zip(&answers) {
             if args.json {
-                json(out, &**provider, answer, &hints)
+                json(out, &**provider, answer, &hints, &unknown)
             } else {
                 describe(out, &**provider, answer)
             }?;
         }
         if !args.json {
             list_settings(out, &providers, &hints.settings)?;
+            unknown.iter().try_for_each(|unknown| writeln!(out, "  {unknown}"))?;
         }
     }
     match answers.iter().filter_map(|it| it.as_ref().err()).find(|it| it.kind() == ErrorKind::InvalidArgument)
@@ -138,7 +140,13 @@ fn list_settings(out: &mut impl Write, providers: &[Arc<dyn Provider>], values: 
     Ok(())
 }
 
-fn json(out: &mut impl Write, provider: &dyn Provider, answer: &Answer, hints: &Hints) -> io::Result<()> {
+fn json(
+    out: &mut impl Write,
+    provider: &dyn Provider,
+    answer: &Answer,
+    hints: &Hints,
+    unknown: &[UnknownVariable],
+) -> io::Result<()> {
     let offer = |info: &Info| {
         json!({
             "device": info.device,
@@ -157,6 +165,8 @@ fn json(out: &mut impl Write, provider: &dyn Provider, answer: &Answer, hints: &
         Err(error) => line["reason"] = error.message().into(),
     }
     line["settings"] = Value::Object(settings.collect());
+    line["unknown_variables"] =
+        unknown.iter().map(|it| json!({"name": it.name, "nearest": it.nearest})).collect();
     writeln!(out, "{line}")
 }
 

@@ -78,6 +78,12 @@ pub fn definition() -> clap::Command {
 }
 
 fn dispatch(args: &Args, providers: &[Arc<dyn Provider>]) -> Result<Status, Stop> {
+    // A local run's other side has the same environment.
+    if !args.child {
+        ferrofab::unknown_variables(providers)
+            .iter()
+            .for_each(|unknown| note(&format!("warning: {unknown}")));
+    }
     match (crate::harness::canonical(&args.test).as_str(), &args.operands[..]) {
         ("help", _) => Ok(definition().print_help().map(|()| Status::Passed)?),
         ("list", [] | [_]) => list(args),

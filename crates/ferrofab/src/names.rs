@@ -1,0 +1,47 @@
+//! The names of the settings. A misspelt one would otherwise do nothing, silently.
+
+use std::sync::Arc;
+
+use ferrofab_core::settings::{self, PROVIDER, UnknownVariable};
+use ferrofab_core::{Error, ErrorKind, Hints, Provider, Result};
+use ferrofab_os::internal::warn_once;
+
+/// The libfabric plug-in's own, which may be set for all of a job's programs.
+const OF_THE_PLUGIN: &str = "plugin_statistics";
+/// How the variables of ferrofab's own tests begin.
+const OF_TESTS: [&str; 3] = ["FERROFAB_TEST_", "FERROFAB_SIM_SEED", "FERROFAB_RELEASE_DIR"];
+
+fn known(others: &[Arc<dyn Provider>]) -> Vec<&'static str> {
+    let providers = crate::providers();
+    let settings = providers.iter().chain(others).flat_map(|provider| provider.settings());
+    settings.chain([&PROVIDER]).map(|setting| setting.name).collect()
+}
+
+/// A program may tune verbs whether or not this build has it.
+fn is_unbuilt(name: &str, verbs_prefix: &str) -> bool {
+    !cfg!(feature = "verbs") && name.starts_with(verbs_prefix)
+}
+
+/// The `FERROFAB_*` variables that are settings neither of this build's providers nor of the `others`.
+/// [`discover`](crate::discover) warns of each, once.
+pub fn unknown_variables(others: &[Arc<dyn Provider>]) -> Vec<UnknownVariable> {
+    let mut unknown = settings::unknown_variables(&[&known(others)[..], &[OF_THE_PLUGIN]].concat());
+    unknown.retain(|UnknownVariable { name, .. }| {
+        !is_unbuilt(name, "FERROFAB_VERBS_") && !OF_TESTS.iter().any(|prefix| name.starts_with(prefix))
+    });
+    unknown
+}
+
+/// Refuses an unknown name in code. One in the environment may be meant for another version, so it gets a warning.
+pub(crate) fn check(hints: &Hints) -> Result<()> {
+    let known = known(&[]);
+    if let Some(name) =
+        hints.settings.names().find(|name| !is_unbuilt(name, "verbs_") && !known.contains(name))
+    {
+        let why =
+            format!("there is no setting {name:?} (the nearest is {})", settings::nearest(name, &known));
+        return Err(Error::new(ErrorKind::InvalidArgument, why).advise("`fabtest info` lists them"));
+    }
+    unknown_variables(&[]).iter().for_each(|unknown| warn_once(&unknown.name, unknown));
+    Ok(())
+}
