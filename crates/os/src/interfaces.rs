@@ -88,8 +88,14 @@ fn scope_of(address: SocketAddr) -> Option<u32> {
     }
 }
 
-/// How container runtimes and hypervisors begin the names of networks that end at this host.
-const HOST_ONLY: [&str; 8] = ["docker", "br-", "podman", "cni", "virbr", "lxcbr", "lxdbr", "veth"];
+/// Whether it is named as container runtimes and hypervisors name a network that ends at this host.
+fn is_host_only(interface: &if_addrs::Interface) -> bool {
+    let name = &interface.name;
+    let is_docker_id = |id: &str| id.len() == 12 && id.bytes().all(|digit| digit.is_ascii_hexdigit());
+    ["docker", "podman", "cni", "virbr", "lxcbr", "lxdbr"].iter().any(|prefix| name.starts_with(prefix))
+        || name.strip_prefix("br-").is_some_and(is_docker_id)
+        || name.starts_with("veth") && interface.is_link_local()
+}
 
 /// Every address of a working interface, best first: routable, link-local, host-only and loopback. Among the same kind,
 /// those of a default route's interface come first, and then IPv4 before IPv6.
@@ -100,7 +106,7 @@ fn all() -> Result<Vec<Interface>> {
     let defaults = crate::routes::default_interfaces();
     found.sort_by_cached_key(|each| {
         let route = defaults.iter().position(|name| *name == each.name);
-        let host_only = route.is_none() && HOST_ONLY.iter().any(|prefix| each.name.starts_with(prefix));
+        let host_only = route.is_none() && is_host_only(each);
         (
             each.is_loopback(),
             host_only,
