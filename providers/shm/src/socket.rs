@@ -119,7 +119,16 @@ pub(crate) fn is_same_user(socket: &Socket) -> bool {
             &raw mut len,
         )
     };
-    status == 0 && peer.uid == rustix::process::geteuid().as_raw()
+    status == 0
+        && peer.uid == rustix::process::geteuid().as_raw()
+        && (peer.pid != 0 || !may_be_anybody(peer.uid))
+}
+
+/// From outside a container, every user whom its user namespace does not map shows as one and the same.
+fn may_be_anybody(uid: libc::uid_t) -> bool {
+    let read = |path| std::fs::read_to_string(path).unwrap_or_default();
+    let overflow = read("/proc/sys/kernel/overflowuid").trim().parse().unwrap_or(65534);
+    uid == overflow && !read("/proc/self/uid_map").split_whitespace().eq(["0", "0", "4294967295"])
 }
 
 pub(crate) fn send(socket: &Socket, kind: u8, bytes: &[u8], file: Option<BorrowedFd<'_>>) -> io::Result<()> {
