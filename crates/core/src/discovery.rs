@@ -289,4 +289,9 @@ pub trait Provider: Send + Sync {
     /// A bad setting is [`ErrorKind::InvalidArgument`], which ends discovery. Any other error says why this
     /// provider is of no use here and what to do about it, and discovery goes on to the next.
     fn discover(&self, hints: &Hints) -> Result<Vec<Info>>;
+
+    /// What a user should know of those offers, such as why a faster path is not among them. `fabtest info` shows it.
+    fn notes(&self, _hints: &Hints) -> Vec<String> {
+        Vec::new()
+    }
 }

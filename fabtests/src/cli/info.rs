@@ -36,7 +36,7 @@ pub fn show(args: &Args, providers: &[Arc<dyn Provider>]) -> Result<Status, Stop
             if args.json {
                 json(out, &**provider, answer, &hints, &unknown)
             } else {
-                describe(out, &**provider, answer)
+                describe(out, &**provider, answer, &hints)
             }?;
         }
         if !args.json {
@@ -84,7 +84,7 @@ fn capabilities(info: &Info) -> Vec<&'static str> {
     info.capabilities.iter_names().map(|(name, _)| name).collect()
 }
 
-fn describe(out: &mut impl Write, provider: &dyn Provider, answer: &Answer) -> io::Result<()> {
+fn describe(out: &mut impl Write, provider: &dyn Provider, answer: &Answer, hints: &Hints) -> io::Result<()> {
     let offers = match answer {
         Ok(offers) => offers,
         Err(error) => {
@@ -92,6 +92,9 @@ fn describe(out: &mut impl Write, provider: &dyn Provider, answer: &Answer) -> i
         }
     };
     writeln!(out, "{}: usable", provider.name())?;
+    for note in provider.notes(hints) {
+        writeln!(out, "  note: {}", printable(&note))?;
+    }
     let alike = |one: &Info, other: &Info| {
         (&one.provider, one.capabilities, &one.attributes)
             == (&other.provider, other.capabilities, &other.attributes)
@@ -161,7 +164,10 @@ fn json(
         provider.settings().into_iter().map(|it| (it.name.to_owned(), value(&hints.settings, it).into()));
     let mut line = json!({"provider": provider.name(), "usable": answer.is_ok()});
     match answer {
-        Ok(offers) => line["offers"] = offers.iter().map(offer).collect(),
+        Ok(offers) => {
+            line["offers"] = offers.iter().map(offer).collect();
+            line["notes"] = provider.notes(hints).into();
+        }
         Err(error) => line["reason"] = error.message().into(),
     }
     line["settings"] = Value::Object(settings.collect());

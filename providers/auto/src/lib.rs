@@ -1,11 +1,12 @@
 //! ferrofab's provider for whole jobs: one endpoint that reaches the peers on its host by shared memory, and
 //! the rest by verbs or else tcp, under one matcher.
 
+mod reasons;
 mod routes;
 mod transport;
 
 use ferrofab_core::settings::Setting;
-use ferrofab_core::{Capabilities, ErrorKind, Hints, Info, Provider, Result};
+use ferrofab_core::{Capabilities, Error, ErrorKind, Hints, Info, Provider, Result};
 use ferrofab_engine::{Profile, Transport};
 use ferrofab_os::interfaces::Interface;
 use ferrofab_shm::{Shm, ShmTransport};
@@ -51,10 +52,19 @@ fn over_verbs(hints: &Hints) -> Result<Vec<Info>> {
     ferrofab_verbs::Verbs::devices(hints)?.into_iter().map(one).collect()
 }
 
-fn over_tcp(hints: &Hints) -> Result<Vec<Info>> {
+#[cfg(not(feature = "verbs"))]
+fn over_verbs(_: &Hints) -> Result<Vec<Info>> {
+    Err(Error::new(ErrorKind::Unsupported, "this build lacks the cargo feature `verbs`"))
+}
+
+fn over_tcp(hints: &Hints, verbs_refusal: Option<&Error>) -> Result<Vec<Info>> {
     let one = |device: ferrofab_tcp::Device| {
         let interface = device.interface().clone();
-        offer(hints, (interface.name.clone(), interface), device.profile(), move || device.open())
+        let reason = verbs_refusal.filter(|_| !interface.address.ip().is_loopback()).map(reasons::for_tcp);
+        offer(hints, (interface.name.clone(), interface), device.profile(), move || {
+            reason.as_deref().into_iter().for_each(reasons::warn_of_tcp);
+            device.open()
+        })
     };
     Tcp::devices(hints)?.into_iter().map(one).collect()
 }
@@ -74,13 +84,10 @@ impl Provider for Auto {
     }
 
     fn discover(&self, hints: &Hints) -> Result<Vec<Info>> {
-        let networks = [
-            #[cfg(feature = "verbs")]
-            over_verbs(hints),
-            over_tcp(hints),
-        ];
+        let verbs = over_verbs(hints);
+        let tcp = over_tcp(hints, verbs.as_ref().err());
         let (mut offers, mut refusal) = (Vec::new(), None);
-        for network in networks {
+        for network in [verbs, tcp] {
             match network {
                 Ok(found) => offers.extend(found),
                 Err(error) if error.kind() == ErrorKind::InvalidArgument => return Err(error),
@@ -88,5 +95,15 @@ impl Provider for Auto {
             }
         }
         refusal.filter(|_| offers.is_empty()).map_or(Ok(offers), Err)
+    }
+
+    fn notes(&self, hints: &Hints) -> Vec<String> {
+        over_verbs(hints)
+            .as_ref()
+            .err()
+            .map(reasons::for_tcp)
+            .into_iter()
+            .chain(reasons::for_no_shm())
+            .collect()
     }
 }

@@ -8,8 +8,8 @@ use ferrofab_os::Table;
 pub(crate) struct Routes {
     /// By link number. A link that is not here is shm's.
     by_network: Vec<bool>,
-    /// The dials by shm whose handshake has not ended, each with whether it has failed.
-    pub(crate) attempts: Table<(Address, bool)>,
+    /// The dials by shm whose handshake has not ended, each with its fault once it has failed.
+    pub(crate) attempts: Table<(Address, Option<Fault>)>,
 }
 
 impl Routes {
@@ -76,7 +76,7 @@ unsafe impl<S: Sink> Sink for Tap<'_, S> {
     fn closed(&mut self, link: LinkId, mut fault: Fault) {
         // This kind makes the engine dial again, and that dial can go by the network.
         if let Some((_, failed)) = self.routes.attempts.get_mut(link.0) {
-            *failed = true;
+            failed.get_or_insert(fault);
             fault = fault.with_kind(ErrorKind::PeerLost);
         }
         self.sink.closed(link, fault);

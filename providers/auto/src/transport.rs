@@ -6,9 +6,10 @@ use std::os::fd::{AsFd, BorrowedFd};
 use ferrofab_core::{Access, Address, Error, ErrorKind, Fault, Registration, Result, Statistics};
 use ferrofab_engine::{LinkId, ListenerId, OneSided, Path, Posted, Sink, Transport};
 use ferrofab_os::internal::Pace;
-use ferrofab_os::{Interest, Poller};
+use ferrofab_os::{Interest, Poller, Table};
 use ferrofab_shm::ShmTransport;
 
+use crate::reasons;
 use crate::routes::{Routes, Tap};
 
 /// How many more polls look at the network after it was last used. A look can cost a system call, which
@@ -34,7 +35,9 @@ pub(crate) struct AutoTransport<N> {
     network: N,
     network_eager_limit: usize,
     /// Listeners that answered by shm but could not share memory. The next dial to each skips shm.
-    unshared: VecDeque<Address>,
+    unshared: VecDeque<(Address, Fault)>,
+    /// The dials by the network whose handshake has not ended, each with why it is not by shm.
+    fallbacks: Table<(Address, Fault)>,
     poller: Poller,
 }
 
@@ -57,8 +60,8 @@ impl<N: Transport> AutoTransport<N> {
         };
         let poller =
             Poller::new().and_then(watch_both).map_err(|error| Error::os("making an epoll set", error))?;
-        let (routes, pace, unshared) = Default::default();
-        Ok(Self { shm, routes, pace, warmth: 0, network, network_eager_limit, unshared, poller })
+        let (routes, pace, unshared, fallbacks) = Default::default();
+        Ok(Self { shm, routes, pace, warmth: 0, network, network_eager_limit, unshared, fallbacks, poller })
     }
 
     #[inline(never)]
@@ -121,22 +124,28 @@ unsafe impl<N: Transport> Transport for AutoTransport<N> {
         greeting: &[u8],
     ) -> Result<(), Fault> {
         self.pace.hurry();
-        let unshared =
-            self.unshared.iter().position(|address| address == to).and_then(|at| self.unshared.remove(at));
-        if unshared.is_none() {
-            match self.shm.connect(link, from, to, greeting) {
+        let unshared = self
+            .unshared
+            .iter()
+            .position(|(address, _)| address == to)
+            .and_then(|at| self.unshared.remove(at));
+        let fault = match unshared {
+            Some((_, fault)) => fault,
+            None => match self.shm.connect(link, from, to, greeting) {
                 Ok(()) => {
                     self.routes.set(link, false);
-                    self.routes.attempts.insert(link.0, (to.clone(), false));
+                    self.routes.attempts.insert(link.0, (to.clone(), None));
                     return Ok(());
                 }
                 Err(busy) if busy.kind() == ErrorKind::PeerLost => return Err(busy),
-                Err(_) => {}
-            }
-        }
+                Err(fault) => fault,
+            },
+        };
         self.routes.set(link, true);
         self.warmth = WARMTH;
-        self.network.connect(link, from, to, greeting)
+        self.network.connect(link, from, to, greeting)?;
+        self.fallbacks.insert(link.0, (to.clone(), fault));
+        Ok(())
     }
 
     fn detach(&mut self, link: LinkId) -> Option<Pending<N>> {
@@ -160,11 +169,12 @@ unsafe impl<N: Transport> Transport for AutoTransport<N> {
     }
 
     fn close(&mut self, link: LinkId) -> bool {
-        if let Some((address, true)) = self.routes.attempts.remove(link.0)
+        self.fallbacks.remove(link.0);
+        if let Some((address, Some(fault))) = self.routes.attempts.remove(link.0)
             && !self.shm.has_memory(link)
         {
             self.unshared.truncate(MAX_UNSHARED);
-            self.unshared.push_front(address);
+            self.unshared.push_front((address, fault));
         }
         routed!(self.close(link))
     }
@@ -230,6 +240,10 @@ unsafe impl<N: Transport> Transport for AutoTransport<N> {
 
     fn admit(&mut self, link: LinkId) -> Result<(), Fault> {
         self.routes.attempts.remove(link.0);
+        // Until now, the peer may just not have been up.
+        if let Some((peer, fault)) = self.fallbacks.remove(link.0) {
+            reasons::warn_of_network(peer, self.network.path(link).name, fault);
+        }
         routed!(self.admit(link))
     }
 

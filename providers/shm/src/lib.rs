@@ -27,6 +27,12 @@ impl Shm {
         profile.thresholds = vec![ring::INLINE - ferrofab_engine::FRAME_HEADER, ring::PIECE, ring::USUAL];
         profile
     }
+
+    /// Whether this process could make the memory of a link.
+    #[doc(hidden)]
+    pub fn try_memory() -> std::io::Result<()> {
+        segment::Segment::create().map(drop)
+    }
 }
 
 /// The address that endpoints are named by. No packet is sent to it, so loopback need not even be up.
