@@ -125,6 +125,21 @@ fn a_misspelt_setting_is_refused_by_name() {
 }
 
 #[test]
+fn a_misspelt_job_key_is_refused_however_a_provider_is_asked() {
+    let refused_by_all = |hints: Hints, meant: &str| {
+        for provider in providers() {
+            let error = hints.ask(&*provider).unwrap_err();
+            assert!(error.kind() == ErrorKind::InvalidArgument && error.message().contains(meant), "{error}");
+        }
+    };
+    refused_by_all(tcp().set("jobkey", "secret"), "name it job_key,");
+    if in_child_with(&[("FERROFAB_JOB_KEYFILE", "/dev/null")]) {
+        refused_by_all(tcp(), "name it FERROFAB_JOB_KEY_FILE,");
+        assert!(refusal(&any(), ErrorKind::InvalidArgument).contains("FERROFAB_JOB_KEYFILE"));
+    }
+}
+
+#[test]
 fn a_bad_value_ends_discovery_and_does_not_fall_back() {
     let message =
         refusal(&any().source("127.0.0.1").set("tcp_socket_buffer", "roomy"), ErrorKind::InvalidArgument);

@@ -9,9 +9,11 @@
 #include <rdma/fi_collective.h>
 #include <rdma/fi_errno.h>
 #include <rdma/fi_tagged.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/time.h>
 #include <unistd.h>
 
 #define IS(call, expected)                                                                      \
@@ -456,6 +458,74 @@ static void rejections(void)
 	stop();
 }
 
+/* A table puts an address at the lowest unused index, in whatever order the others went. */
+static void lowest_index(void)
+{
+	fi_addr_t index;
+	start(FI_MSG, FI_EP_RDM, 0);
+	struct sockaddr_in *address = info->src_addr;
+	for (int round = 0; round < 2; round++) {
+		for (int i = 0; i < 3; i++) {
+			address->sin_port = htons(1 + i);
+			IS(fi_av_insert(av, address, 1, &index, 0, NULL), 1);
+			IS(index, i);
+		}
+		OK(fi_av_remove(av, &(fi_addr_t){ 1 }, 1, 0));
+		OK(fi_av_remove(av, (fi_addr_t[]){ 0, 2 }, 2, 0));
+	}
+	stop();
+}
+
+/* A peek does not see what its own progress brings in, but the next one does. */
+static void peek_looks_first(void)
+{
+	struct fi_msg_tagged wanted = { .addr = FI_ADDR_UNSPEC, .tag = 2 };
+	fi_addr_t self, other;
+	start(FI_TAGGED, FI_EP_RDM, 0);
+	struct fid_ep *receiver = endpoint(cq, NULL, &self), *sender = endpoint(cq, NULL, &other);
+	OK(fi_trecv(receiver, NULL, 0, NULL, FI_ADDR_UNSPEC, 1, 0, NULL));
+	OK(fi_tsend(sender, NULL, 0, NULL, self, 1, NULL));
+	success();
+	OK(fi_tsend(sender, NULL, 0, NULL, self, 2, NULL));
+	/* Nothing reads the queue meanwhile, so only the peeks progress. A claim can be finished once it has succeeded. */
+	int peeks = 0;
+	do {
+		usleep(1000);
+		IS(++peeks < PATIENCE, 1);
+		OK(fi_trecvmsg(receiver, &wanted, FI_PEEK | FI_CLAIM));
+	} while (fi_trecvmsg(receiver, &wanted, FI_CLAIM | FI_DISCARD));
+	IS(peeks > 1, 1);
+	OK(fi_close(&sender->fid));
+	OK(fi_close(&receiver->fid));
+	stop();
+}
+
+static void on_signal(int number)
+{
+}
+
+/* These waits have no timeout, so only a signal can end them. */
+static void signalled_waits(void)
+{
+	struct fi_cq_tagged_entry entry;
+	struct fid_cntr *counter;
+	struct fid_eq *eq;
+	uint32_t kind;
+	start(FI_MSG, FI_EP_RDM, 0);
+	OK(fi_eq_open(fabric, &(struct fi_eq_attr){ .wait_obj = FI_WAIT_UNSPEC }, &eq, NULL));
+	OK(fi_cntr_open(domain, &(struct fi_cntr_attr){ .wait_obj = FI_WAIT_UNSPEC }, &counter, NULL));
+	OK(sigaction(SIGALRM, &(struct sigaction){ .sa_handler = on_signal, .sa_flags = SA_RESTART }, NULL));
+	OK(setitimer(ITIMER_REAL, &(struct itimerval){ { 0, 10000 }, { 0, 10000 } }, NULL));
+	IS(fi_cq_sread(cq, &entry, 1, NULL, -1), -FI_EAGAIN);
+	IS(fi_eq_sread(eq, &kind, &entry, sizeof entry, -1, 0), -FI_EAGAIN);
+	IS(fi_cntr_wait(counter, 1, -1), -FI_EINTR);
+	OK(setitimer(ITIMER_REAL, &(struct itimerval){ 0 }, NULL));
+	IS(fi_cntr_wait(counter, 1, 1), -FI_ETIMEDOUT);
+	OK(fi_close(&counter->fid));
+	OK(fi_close(&eq->fid));
+	stop();
+}
+
 int main(void)
 {
 	refusals();
@@ -468,6 +538,9 @@ int main(void)
 	rma();
 	orderly_close();
 	rejections();
+	lowest_index();
+	peek_looks_first();
+	signalled_waits();
 	printf("every call passed under libfabric %u.%u\n", FI_MAJOR(fi_version()), FI_MINOR(fi_version()));
 	return 0;
 }

@@ -99,3 +99,22 @@ fn info_shows_settings_and_hides_the_key() {
         assert!(!ended.said("SHARED_RECEIVE").said("3000").said("(hidden)").out.contains("sesame"));
     }
 }
+
+#[test]
+fn a_misspelt_job_key_is_refused_without_showing_it() {
+    for line in ["rdm -p tcp", "info"] {
+        let ended = Running::start(command(line).env("FERROFAB_JOBKEY", "open sesame")).wait().exited(2);
+        let ended = ended.said("FERROFAB_JOBKEY is no setting").said("name it FERROFAB_JOB_KEY,");
+        assert!(!ended.out.contains("sesame") && !ended.err.contains("sesame"));
+    }
+}
+
+#[test]
+fn another_misspelt_variable_gets_one_warning_and_shows_in_info() {
+    let with = |line| Running::start(command(line).env("ferrofab_port_range", "1-9")).wait().exited(0);
+    let warning = "ferrofab_port_range is no setting, and is ignored (the nearest is FERROFAB_PORT_RANGE)";
+    assert_eq!(with("rdm -p tcp").err.matches(warning).count(), 1);
+    assert!(with("info -p tcp").out.contains(warning));
+    let listed = json!([{"name": "ferrofab_port_range", "nearest": "FERROFAB_PORT_RANGE"}]);
+    assert_eq!(with("info -p tcp --json").column("unknown_variables"), [listed]);
+}

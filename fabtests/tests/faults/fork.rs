@@ -41,12 +41,7 @@ pub fn fork() {
 
         route.expect_reply(&message);
         Clients::start(&service, &[], 1, 2).serve(&mut service);
-        let address = service.address.clone();
         drop(service);
-        // Only TCP can take a name back from a socket that another process holds.
-        if crate::host::provider() == "tcp" {
-            host.fabric.listen(Some(&address), &host.events).unwrap();
-        }
         drop(to_child);
         let (_, status) = waitpid(Some(child), WaitOptions::empty()).unwrap().unwrap();
         assert_eq!(status.exit_status(), Some(0), "the child: {status:?}");

@@ -13,7 +13,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 
 pub const PROVIDER: &str = "FERROFAB_PROVIDER";
 pub const ENDPOINT_TYPE: &str = "FAULTS_ENDPOINT_TYPE";
-/// The local address, in a namespace.
+/// The local address, in a namespace. Empty leaves the choice to discovery.
 pub const SOURCE: &str = "FAULTS_SOURCE";
 pub const LOOPBACK: &str = "127.0.0.1";
 
@@ -40,6 +40,7 @@ pub fn open_fabric(settings: Settings) -> Arc<dyn Fabric> {
     let mut hints = settings.iter().fold(Hints::new(), |hints, (name, value)| hints.set(name, value));
     // An RDMA device has no loopback address, so its peers meet at the interface's own.
     hints.source = env::var(SOURCE).ok().or((provider() != "verbs").then(|| LOOPBACK.into()));
+    hints.source.take_if(|source| source.is_empty());
     ferrofab::open(&hints).unwrap()
 }
 

@@ -5,6 +5,7 @@
 
 mod fork;
 mod host;
+mod hosts;
 mod job;
 mod keys;
 mod load;
@@ -72,6 +73,7 @@ fn not_run(why: &str) {
 /// Whether a scenario means anything on that provider and endpoint type.
 fn applies(scenario: &str, provider: &str, endpoint_type: EndpointType) -> bool {
     let rdm_only = ["local_spinners_share_a_core", "auto_is_first", "tcp_peer_cost"].contains(&scenario)
+        || hosts::WITHOUT_ENDPOINT_TYPE.contains(&scenario)
         || job::SCENARIOS.iter().any(|(name, _)| *name == scenario);
     let fits = match scenario.split('_').next() {
         Some("local") => ["shm", "auto"].contains(&provider),
@@ -109,7 +111,7 @@ fn run(label: &str, scenario: &str, provider: &str, endpoint_type: EndpointType)
 
 fn main() -> ExitCode {
     if let Ok(name) = env::var(process::ROLE) {
-        let (_, role) = [SCENARIOS, PEERS, local::SCENARIOS, local::PEERS, job::SCENARIOS, job::PEERS]
+        let (_, role) = [SCENARIOS, PEERS, local::SCENARIOS, local::PEERS, job::SCENARIOS, job::PEERS, hosts::SCENARIOS, hosts::PEERS]
             .into_iter()
             .flatten()
             .find(|role| role.0 == name)
@@ -120,7 +122,7 @@ fn main() -> ExitCode {
     }
     let mut trials = Vec::new();
     let providers = providers();
-    for (scenario, _) in SCENARIOS.iter().chain(local::SCENARIOS).chain(job::SCENARIOS) {
+    for (scenario, _) in SCENARIOS.iter().chain(local::SCENARIOS).chain(job::SCENARIOS).chain(hosts::SCENARIOS) {
         for provider in &providers {
             for endpoint_type in [EndpointType::Rdm, EndpointType::Msg]
                 .into_iter()

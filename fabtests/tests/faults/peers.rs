@@ -15,7 +15,7 @@ use crate::process::{self, MIB, Process};
 /// An echo sends a message with this tag back, with its data as the tag. It starts with the sender's address.
 const ECHO: u64 = 1;
 /// An echo receives a message with this tag, and drops it.
-const SINK: u64 = 2;
+pub const SINK: u64 = 2;
 /// Nobody sends or receives this tag.
 pub const NEVER: u64 = 3;
 /// The tag of replies.

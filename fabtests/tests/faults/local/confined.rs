@@ -1,6 +1,7 @@
 //! Processes that lack files, system calls, memory or a common user. Where shm fails, auto takes the network.
 
 use std::io::{self, Read};
+use std::os::unix::process::CommandExt;
 use std::{env, fs, thread};
 
 use ferrofab::ErrorKind;
@@ -174,4 +175,31 @@ pub fn another_user() {
     assert_works(&Route::open(&Host::open(&[]), &ours), "shm");
     admitted.set_nonblocking(true).unwrap();
     assert_eq!(admitted.read(&mut [0]).unwrap_err().kind(), io::ErrorKind::WouldBlock);
+}
+
+/// From inside a container, its peer has no process id.
+pub fn pid_namespaces() {
+    if !is_isolated() {
+        return;
+    }
+    let contained = |user: &[&str]| {
+        let wrapper = [&["unshare", "--pid", "--kill-child"], user].concat();
+        let mut command = peers::command(&wrapper, "echo", &[]);
+        // SAFETY: it only makes a system call.
+        unsafe {
+            command.pre_exec(|| {
+                process::die_with_parent();
+                Ok(())
+            })
+        };
+        Echo::from(command.arg(LARGE.to_string()))
+    };
+    assert_works(&Route::open(&Host::open(&[]), &contained(&[])), "shm");
+    assert_works(&Route::open(&Host::open(&[]), &contained(&["--map-user=1000"])), "shm");
+
+    // Every user that a container does not map shows as `nobody`, so its own `nobody` cannot tell who knocks.
+    let nobody = contained(&["--map-user=65534"]);
+    let mut refused = knock(&nobody);
+    refused.set_read_timeout(Some(PATIENCE)).unwrap();
+    assert_eq!(refused.read(&mut [0]).unwrap(), 0);
 }

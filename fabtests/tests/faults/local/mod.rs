@@ -21,6 +21,7 @@ pub const SCENARIOS: &[Role] = &[
     ("local_no_memory_for_a_link", confined::no_memory_for_a_link),
     ("local_no_memory_to_grow", confined::no_memory_to_grow),
     ("local_another_user", confined::another_user),
+    ("local_pid_namespaces", confined::pid_namespaces),
     ("local_scribbler", scribble::scribbler),
     ("local_512_peers", scale::many_peers),
     ("local_idle_cost", scale::idle_cost),
@@ -43,7 +44,7 @@ fn segments(process: u32) -> Vec<Range<u64>> {
 }
 
 #[track_caller]
-fn wait_until(what: &str, mut done: impl FnMut() -> bool) {
+pub fn wait_until(what: &str, mut done: impl FnMut() -> bool) {
     let start = Instant::now();
     while !done() {
         assert!(start.elapsed() < PATIENCE, "timed out waiting for {what}");
