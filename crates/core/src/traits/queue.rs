@@ -104,4 +104,15 @@ pub trait Counter: Any + Send + Sync {
     /// [`CountedError`](crate::ErrorKind::CountedError) if there are failures that
     /// [`errors`](Self::errors) has not yet returned.
     fn wait(&self, threshold: u64, timeout: Option<Duration>) -> Result<u64>;
+
+    /// For ferrofab's own async layer: a descriptor that is not readable until [`ring_at`](Self::ring_at) says. It does
+    /// not tell when the domain needs progress, so sleep on a queue too.
+    #[doc(hidden)]
+    fn bell(&self) -> Result<BorrowedFd<'_>> {
+        Err(Error::new(ErrorKind::Unsupported, "this provider's counters cannot be awaited"))
+    }
+
+    /// Silences the bell until a [`wait`](Self::wait) for `threshold` would end, or sooner.
+    #[doc(hidden)]
+    fn ring_at(&self, _threshold: u64) {}
 }

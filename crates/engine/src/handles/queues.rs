@@ -1,10 +1,11 @@
 //! Completion queues and counters.
 
-use std::os::fd::BorrowedFd;
-use std::sync::Arc;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use ferrofab_core::{Completion, CompletionQueue, Counter, Error, ErrorKind, InPlaceQueue, Result, Waitable};
+use ferrofab_os::Bell;
 
 use super::own;
 use super::shared::Shared;
@@ -127,6 +128,7 @@ pub(super) struct CounterHandle<T: Transport> {
     shared: Arc<Shared<T>>,
     id: Id<Count>,
     waiters: Waiters,
+    bell: OnceLock<Arc<Bell>>,
 }
 
 impl<T: Transport> CounterHandle<T> {
@@ -136,6 +138,7 @@ impl<T: Transport> CounterHandle<T> {
             shared: Arc::clone(shared),
             id: shared.enter(|domain, _| domain.common.completions.open_counter()),
             waiters,
+            bell: OnceLock::new(),
         })
     }
 
@@ -201,10 +204,28 @@ impl<T: Transport> Counter for CounterHandle<T> {
             None => Err(Error::new(ErrorKind::TimedOut, format!("the counter did not reach {threshold}"))),
         }
     }
+
+    fn bell(&self) -> Result<BorrowedFd<'_>> {
+        if let Some(bell) = self.bell.get() {
+            return Ok(bell.as_fd());
+        }
+        let bell = Bell::new().map_err(|error| Error::os("making the counter's descriptor", error))?;
+        Ok(self.bell.get_or_init(|| Arc::new(bell)).as_fd())
+    }
+
+    fn ring_at(&self, threshold: u64) {
+        if let Some(bell) = self.bell.get() {
+            bell.clear();
+            self.shared.enlist(Wake::Reached(self.id, threshold), bell);
+        }
+    }
 }
 
 impl<T: Transport> Drop for CounterHandle<T> {
     fn drop(&mut self) {
+        if let Some(bell) = self.bell.get().filter(|_| !self.shared.is_inherited()) {
+            self.shared.dismiss(bell);
+        }
         self.shared.dispose(|domain, _| domain.common.completions.close_counter(self.id));
     }
 }

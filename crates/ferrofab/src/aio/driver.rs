@@ -4,9 +4,10 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Weak};
 
 use ferrofab_core::{
-    Address, AddressVector, Completion, Domain, EndpointConfig, Error, ErrorKind, Fabric, Result,
-    SharedReceiveContext,
+    Address, AddressVector, Capabilities, Completion, Counter, Domain, EndpointConfig, Error, ErrorKind,
+    Fabric, Result, SharedReceiveContext,
 };
+use ferrofab_os::internal::spawn_deaf;
 
 use super::hub::{Finally, Hub, Waitables};
 use super::{Endpoint, Listener};
@@ -20,7 +21,7 @@ pub struct Driver(Arc<Hub>);
 
 impl Waitables {
     fn descriptors(&self) -> Result<[BorrowedFd<'_>; 3]> {
-        Ok([self.queue.descriptor()?, self.events.descriptor()?, self.timer.as_fd()])
+        Ok([self.queue.descriptor()?, self.events.descriptor()?, self.poller.as_fd()])
     }
 }
 
@@ -67,7 +68,7 @@ impl Driver {
             }
             std::io::Result::Ok(())
         };
-        let thread = ferrofab_os::internal::spawn_deaf("ferrofab-aio", run);
+        let thread = spawn_deaf("ferrofab-aio", run);
         thread.map(|_| Self(hub)).map_err(|error| Error::os("starting the driver's thread", error))
     }
 
@@ -99,7 +100,11 @@ impl Driver {
 
     /// The configuration of an RDM endpoint on this driver.
     pub fn rdm(&self, peers: &Arc<dyn AddressVector>) -> EndpointConfig {
-        EndpointConfig::rdm(peers, &self.0.waitables.queue)
+        let config = EndpointConfig::rdm(peers, &self.0.waitables.queue);
+        match self.0.domain.info().capabilities.contains(Capabilities::PEER_EVENTS) {
+            true => config.peer_events(&self.0.waitables.events),
+            false => config,
+        }
     }
 
     /// The configuration of a MSG endpoint on this driver.
@@ -117,7 +122,7 @@ impl Driver {
             return Err(Error::new(ErrorKind::InvalidArgument, "the endpoint's queues are not the driver's")
                 .advise("start from `Driver::rdm` or `Driver::msg`"));
         }
-        Ok(Endpoint::new(&self.0, self.0.domain.endpoint(config)?))
+        Endpoint::open(&self.0, config)
     }
 
     /// Listens for MSG connections, as [`Fabric::listen`] does.
@@ -130,6 +135,12 @@ impl Driver {
     ///
     /// While 4,096 of these are left unread, the driver reads no completion at all, so that peers are slowed.
     pub async fn completion(&self) -> Result<Completion> {
-        Ok(self.0.next(|state| &mut state.unawaited, std::collections::VecDeque::pop_front).await?)
+        Ok(self.0.next(|state| &mut state.unawaited, |mailbox| mailbox.entries.pop_front()).await?)
+    }
+
+    /// Waits until a counter of this driver's [domain](Self::domain) has `threshold` successes, and gives them. It fails
+    /// as [`Counter::wait`] does, and is cancel safe.
+    pub async fn reached(&self, counter: &Arc<dyn Counter>, threshold: u64) -> Result<u64> {
+        self.0.reached(counter, threshold).await
     }
 }

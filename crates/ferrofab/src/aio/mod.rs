@@ -1,7 +1,8 @@
 //! Awaiting operations, connections and requests, on any executor.
 //!
 //! A [`Driver`] has a domain, and opens [`Endpoint`]s in it. A post returns a [`Pending`], which is the future
-//! of its [`Completion`](crate::Completion). Every future is `Send`.
+//! of its [`Completion`](crate::Completion). [`Incoming`] is a stream of messages. Every future is `Send`, and no drop
+//! waits for a peer.
 //!
 //! ```
 //! use ferrofab::aio::Driver;
@@ -21,11 +22,22 @@
 //! futures_lite::future::block_on(greet()).unwrap();
 //! ```
 
+mod backlog;
+mod closer;
+mod connection;
+mod counters;
 mod driver;
 mod endpoint;
 mod hub;
+mod incoming;
+mod mailbox;
+mod operations;
 mod pending;
 
+#[doc(hidden)]
+pub use closer::close_in_background;
+pub use connection::{ConnectError, Listener};
 pub use driver::Driver;
-pub use endpoint::{ConnectError, Endpoint, Listener};
+pub use endpoint::{Endpoint, PeerGone};
+pub use incoming::Incoming;
 pub use pending::Pending;

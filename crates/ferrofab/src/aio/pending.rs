@@ -13,8 +13,9 @@ use super::Endpoint;
 ///
 /// # Cancel safety
 ///
-/// Selecting on `&mut pending` loses nothing: await it again later. Dropping it cancels the operation if that
-/// is still possible, and discards its completion and memory, a message that has arrived among them.
+/// Selecting on `&mut pending` loses nothing: await it again later. Dropping it [cancels](Self::cancel) the
+/// operation, and discards its completion and memory, a message that has arrived among them. So to receive in a loop, use
+/// [`Incoming`](super::Incoming).
 #[must_use = "dropping it cancels the operation"]
 pub struct Pending {
     pub(super) endpoint: Endpoint,
@@ -22,15 +23,16 @@ pub struct Pending {
 }
 
 impl Pending {
-    /// Asks to cancel. The completion is [`Cancelled`](crate::ErrorKind::Cancelled) with the untouched memory,
-    /// or else that of an operation which had gone too far, such as a receive with its message.
+    /// Gives up, as [`Endpoint::cancel`](crate::Endpoint::cancel) does. The completion is
+    /// [`Cancelled`](crate::ErrorKind::Cancelled), or else that of an operation which finished first, such as a receive
+    /// with its message.
     pub fn cancel(self) -> Self {
         self.withdraw(false);
         self
     }
 
-    fn withdraw(&self, forget: bool) {
-        if self.endpoint.hub().withdraw(self.token, forget) {
+    pub(super) fn withdraw(&self, forget: bool) {
+        if self.endpoint.hub().with(|state| state.operations.withdraw(self.token, forget)) {
             self.endpoint.raw().cancel(self.token);
         }
     }
@@ -40,7 +42,7 @@ impl Future for Pending {
     type Output = Completion;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Completion> {
-        self.endpoint.hub().poll(self.token, context.waker())
+        self.endpoint.hub().poll(self.token, context.waker()).map(|ended| ended.completion)
     }
 }
 

@@ -24,6 +24,8 @@ pub struct Listener {
     events: Arc<dyn EventQueue>,
     fabric: Arc<dyn Fabric>,
     options: Options,
+    /// Whether an executor has it, and so drops the streams whose handshakes are given up.
+    pub(super) never_blocks: bool,
 }
 
 impl Listener {
@@ -32,7 +34,14 @@ impl Listener {
         let fabric = ferrofab::open(&options.hints.clone().source(address))?;
         let events = fabric.event_queue()?;
         let passive = fabric.listen(None, &events)?;
-        Ok(Self { handshakes: VecDeque::new(), passive, events, fabric, options: options.clone() })
+        Ok(Self {
+            handshakes: VecDeque::new(),
+            passive,
+            events,
+            fabric,
+            options: options.clone(),
+            never_blocks: false,
+        })
     }
 
     /// The address that peers connect to.
@@ -54,7 +63,10 @@ impl Listener {
 
     fn start(&mut self, request: ConnectionRequest) -> io::Result<()> {
         let Some((request, size)) = PROTOCOL.admit(request, buffer_size) else { return Ok(()) };
-        let stream = Stream::open(&*self.fabric, &self.options, None)?;
+        let mut stream = Stream::open(&*self.fabric, &self.options, None)?;
+        if self.never_blocks {
+            stream.never_block();
+        }
         stream.limit(size);
         stream
             .endpoint

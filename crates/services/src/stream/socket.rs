@@ -51,6 +51,22 @@ pub struct Stream {
     pub(super) endpoint: Arc<dyn Endpoint>,
     pub(super) events: Arc<dyn EventQueue>,
     domain: Arc<dyn Domain>,
+    /// Declared last, so that it has the last reference to the endpoint.
+    background: Option<Background>,
+}
+
+/// Closes an endpoint without blocking the thread that drops it.
+struct Background {
+    endpoint: Option<Arc<dyn Endpoint>>,
+    domain: Arc<dyn Domain>,
+}
+
+impl Drop for Background {
+    fn drop(&mut self) {
+        if let Some(endpoint) = self.endpoint.take() {
+            ferrofab::aio::close_in_background(endpoint, self.domain.info());
+        }
+    }
 }
 
 const READING: usize = 0;
@@ -88,7 +104,17 @@ impl Stream {
             endpoint,
             events,
             domain,
+            background: None,
         })
+    }
+
+    /// Readies it for an executor: neither its calls nor its drop wait for the peer.
+    pub(super) fn never_block(&mut self) {
+        self.set_nonblocking(true);
+        self.background.get_or_insert_with(|| Background {
+            endpoint: Some(Arc::clone(&self.endpoint)),
+            domain: Arc::clone(&self.domain),
+        });
     }
 
     /// Keeps messages within the peer's buffers.

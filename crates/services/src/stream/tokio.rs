@@ -15,6 +15,9 @@ use super::{Listener, Options, Stream};
 /// A [`Stream`] with tokio's `AsyncRead` and `AsyncWrite`. Both are cancel safe, as tokio's own sockets are.
 ///
 /// Written bytes may wait for the next call, so flush or shut down after the last. For a timeout, use tokio's.
+///
+/// Dropping it never blocks. What was flushed is delivered in the background, as after dropping an
+/// [`aio::Endpoint`](ferrofab::aio::Endpoint).
 #[derive(Debug)]
 pub struct AsyncStream {
     stream: Stream,
@@ -42,18 +45,19 @@ fn attempt<T>(
 
 impl AsyncStream {
     /// Moves a stream onto the current runtime.
-    pub fn new(stream: Stream) -> io::Result<Self> {
-        stream.set_nonblocking(true);
-        let (readable, writable) =
-            (Watch::new([stream.read_descriptor()?])?, Watch::new([stream.write_descriptor()?])?);
+    pub fn new(mut stream: Stream) -> io::Result<Self> {
+        stream.never_block();
+        let readable = Watch::new([stream.read_descriptor()?])?;
+        let writable = Watch::new([stream.write_descriptor()?])?;
         Ok(Self { stream, readable, writable })
     }
 
     /// As [`Stream::connect`], on a blocking thread, since looking up a name blocks. If this is dropped, the attempt
     /// runs on until it ends or its [timeout](Options::connect_timeout) passes.
     pub async fn connect(address: &str, options: &Options) -> io::Result<Self> {
-        let (address, options) = (address.to_owned(), options.clone());
-        Self::new(tokio::task::spawn_blocking(move || Stream::connect(&address, &options)).await??)
+        let address = address.to_owned();
+        let options = options.clone();
+        tokio::task::spawn_blocking(move || Self::new(Stream::connect(&address, &options)?)).await?
     }
 
     /// The stream, for its addresses, its liveness and its domain.
@@ -93,7 +97,9 @@ pub struct AsyncListener(Listener);
 impl AsyncListener {
     /// As [`Listener::bind`].
     pub fn bind(address: &str, options: &Options) -> io::Result<Self> {
-        Listener::bind(address, options).map(Self)
+        let mut listener = Listener::bind(address, options)?;
+        listener.never_blocks = true;
+        Ok(Self(listener))
     }
 
     /// The address that peers connect to.

@@ -219,3 +219,27 @@ async fn tokio_echoes_through_split_halves_on_one_thread() {
         assert!(echoed == pattern(3_000_000));
     }
 }
+
+#[tokio::test]
+async fn dropping_a_tokio_stream_waits_for_no_reader_and_loses_nothing_flushed() {
+    for (hints, host) in providers() {
+        // The credit outlasts the reader's socket, so some bytes that were flushed are still at the writer.
+        let hints =
+            hints.set("tcp_socket_buffer", "64k").set("credit_bytes", "4M").set("close_timeout", "60s");
+        let options = Options::from(hints);
+        let (writer, reader) = join(&mut Listener::bind(&host, &options).unwrap(), &options);
+        let mut writer = AsyncStream::new(writer).unwrap();
+        let mut flushed = 0;
+        while flushed < 1 << 20 {
+            let write = async { writer.write_all(&[7; 1000]).await.and(writer.flush().await) };
+            let Ok(written) = tokio::time::timeout(SHORT.unwrap(), write).await else { break };
+            written.unwrap();
+            flushed += 1000;
+        }
+        // A drop that waited for the reader would wait in vain, since that is on this thread.
+        let start = std::time::Instant::now();
+        drop(writer);
+        assert!(start.elapsed() < Duration::from_secs(60), "the drop ran into close_timeout");
+        AsyncStream::new(reader).unwrap().read_exact(&mut vec![0; flushed]).await.unwrap();
+    }
+}

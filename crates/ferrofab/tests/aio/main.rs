@@ -1,5 +1,15 @@
 //! The async layer, on `FERROFAB_PROVIDER` or else on tcp, shm and auto.
 
+mod closing;
+mod counters;
+#[expect(dead_code, reason = "its `main`")]
+#[path = "../../examples/server.rs"]
+mod example;
+mod incoming;
+mod others;
+mod peers;
+mod server;
+
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,13 +20,36 @@ use futures_lite::future;
 const ANY: fn() -> RecvOptions = RecvOptions::new;
 const TO: fn() -> SendOptions = SendOptions::new;
 
-fn fabrics(adjust: impl Fn(Hints) -> Hints) -> Vec<Arc<dyn Fabric>> {
+/// Only a hang takes this long.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+fn providers() -> Vec<String> {
     let providers = std::env::var("FERROFAB_PROVIDER").unwrap_or("tcp shm auto".into());
-    let open = |provider| {
-        let hints = adjust(Hints::new().provider(provider));
-        ferrofab::open(&hints.clone().source("127.0.0.1")).or_else(|_| ferrofab::open(&hints)).unwrap()
-    };
-    providers.split(' ').map(open).collect()
+    providers.split(' ').map(String::from).collect()
+}
+
+fn fabric(provider: &str, adjust: impl Fn(Hints) -> Hints) -> Arc<dyn Fabric> {
+    let hints = adjust(Hints::new().provider(provider));
+    ferrofab::open(&hints.clone().source("127.0.0.1")).or_else(|_| ferrofab::open(&hints)).unwrap()
+}
+
+fn fabrics(adjust: impl Fn(Hints) -> Hints) -> Vec<Arc<dyn Fabric>> {
+    providers().iter().map(|provider| fabric(provider, &adjust)).collect()
+}
+
+/// Runs `body` on a runtime that has only this thread.
+fn on_one_thread<F: Future>(body: F) -> F::Output {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    runtime.block_on(async { tokio::time::timeout(PATIENCE, body).await.expect("it hangs") })
+}
+
+fn rdm(driver: &Driver) -> (Endpoint, Arc<dyn AddressVector>) {
+    let peers = driver.domain().address_vector().unwrap();
+    (driver.endpoint(&driver.rdm(&peers)).unwrap(), peers)
+}
+
+fn failure(completion: &Completion) -> Option<ErrorKind> {
+    completion.status.err().map(|fault| fault.kind())
 }
 
 /// Runs `body` with two drivers of each kind. Spawning it shows that all that it awaits is `Send`.
@@ -29,7 +62,7 @@ fn on_each<F: Future<Output = ()> + Send + 'static>(
         for open in [Driver::on_tokio, Driver::on_thread] {
             runtime.block_on(async {
                 let task = tokio::spawn(body([(); 2].map(|()| open(&fabric).unwrap())));
-                tokio::time::timeout(Duration::from_secs(120), task).await.expect("it hangs").unwrap();
+                tokio::time::timeout(PATIENCE, task).await.expect("it hangs").unwrap();
             });
         }
     }
