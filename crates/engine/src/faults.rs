@@ -30,7 +30,7 @@ const ENFILE: i32 = 23;
 const EMFILE: i32 = 24;
 
 /// Whether descriptors were lacking.
-pub(crate) fn is_shortage(fault: Fault) -> bool {
+pub fn is_shortage(fault: Fault) -> bool {
     fault.kind() == ErrorKind::Exhausted && matches!(fault.os_code(), Some(ENFILE | EMFILE))
 }
 

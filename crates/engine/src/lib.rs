@@ -45,4 +45,4 @@ pub use transport::{
 };
 // For ferrofab's own providers. They may change in any release.
 #[doc(hidden)]
-pub use {settings::has_job_key, wire::HEADER as FRAME_HEADER};
+pub use {faults::is_shortage, settings::has_job_key, wire::HEADER as FRAME_HEADER};

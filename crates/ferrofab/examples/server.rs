@@ -13,13 +13,19 @@ use ferrofab::{
     SendOptions, WindowConfig, WindowDescriptor,
 };
 
+/// The replies that can be under way at once.
 pub const BUFFERS: usize = 8;
+/// The length of what the server reads from a client.
 pub const SEED: usize = 4000;
+/// The length of a reply.
 pub const REPLY: usize = 2_000_000;
 
+/// What each request's task needs.
 #[derive(Clone)]
 pub struct Server {
+    /// Where requests arrive.
     pub endpoint: Endpoint,
+    /// For seeds and replies.
     pub buffers: Pool,
     requests: Pool,
     peers: Arc<dyn AddressVector>,
@@ -28,6 +34,7 @@ pub struct Server {
 }
 
 impl Server {
+    /// Opens an endpoint and its pools.
     pub fn open(driver: &Driver, patience: Duration) -> Result<Self> {
         let peers = driver.domain().address_vector()?;
         Ok(Self {

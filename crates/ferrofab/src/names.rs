@@ -7,7 +7,7 @@ use ferrofab_core::{Error, ErrorKind, Hints, Provider, Result};
 use ferrofab_os::internal::warn_once;
 
 /// The libfabric plug-in's own, which may be set for all of a job's programs.
-const OF_THE_PLUGIN: &str = "plugin_statistics";
+const OF_THE_PLUGIN: [&str; 2] = ["plugin_peer_events", "plugin_statistics"];
 /// How the variables of ferrofab's own tests begin.
 const OF_TESTS: [&str; 3] = ["FERROFAB_TEST_", "FERROFAB_SIM_SEED", "FERROFAB_RELEASE_DIR"];
 
@@ -25,7 +25,7 @@ fn is_unbuilt(name: &str, verbs_prefix: &str) -> bool {
 /// The `FERROFAB_*` variables that are settings neither of this build's providers nor of the `others`.
 /// [`discover`](crate::discover) warns of each, once.
 pub fn unknown_variables(others: &[Arc<dyn Provider>]) -> Vec<UnknownVariable> {
-    let mut unknown = settings::unknown_variables(&[&known(others)[..], &[OF_THE_PLUGIN]].concat());
+    let mut unknown = settings::unknown_variables(&[&known(others)[..], &OF_THE_PLUGIN].concat());
     unknown.retain(|UnknownVariable { name, .. }| {
         !is_unbuilt(name, "FERROFAB_VERBS_") && !OF_TESTS.iter().any(|prefix| name.starts_with(prefix))
     });

@@ -95,6 +95,11 @@ pub(crate) const fn table<T>(table: &'static T) -> *mut T {
 pub(crate) unsafe trait Object: Send + Sync + Sized + 'static {
     const CLASS: usize;
 
+    /// The object is gone after this, whatever it returns.
+    fn close(&self) -> Outcome {
+        Ok(())
+    }
+
     fn bind(&self, _other: Fid, _flags: u64) -> Outcome {
         Err(UNSUPPORTED)
     }
@@ -198,7 +203,7 @@ unsafe extern "C" fn close<O: Object>(handle: *mut fid) -> c_int {
         }
         // SAFETY: this is C's own count, which it gives up.
         unsafe { Arc::decrement_strong_count(handle.cast::<O>()) };
-        Ok(0)
+        object.close().map(|()| 0)
     })
 }
 

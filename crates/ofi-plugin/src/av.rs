@@ -3,9 +3,10 @@
 use std::ffi::{c_char, c_int, c_void};
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
-use ferrofab::{AddressVector, Peer};
+use ferrofab::settings::Value;
+use ferrofab::{AddressVector, Endpoint, Peer};
 use ferrofab_ofi_sys::*;
 
 use crate::abi::*;
@@ -22,6 +23,8 @@ pub(crate) struct Vector {
     entries: Mutex<Vec<(Peer, usize)>>,
     /// Until an index is used again, it says all that there is to know of its peer.
     reused: AtomicBool,
+    /// With `FI_AV_REMOVE_CLEANUP`, the endpoints that abort a peer when it is removed.
+    aborting: Option<Mutex<Vec<Weak<dyn Endpoint>>>>,
 }
 
 // SAFETY: it starts with its head.
@@ -42,6 +45,13 @@ impl Vector {
         locked(&self.entries).get(first.index() as usize).map_or(first, |entry| entry.0)
     }
 
+    pub(crate) fn serve(&self, endpoint: &Arc<dyn Endpoint>) {
+        if let Some(mut endpoints) = self.aborting.as_ref().map(locked) {
+            endpoints.retain(|other| other.strong_count() > 0);
+            endpoints.push(Arc::downgrade(endpoint));
+        }
+    }
+
     fn insert(&self, address: SocketAddr) -> Outcome<fi_addr_t> {
         let mut entries = locked(&self.entries);
         let peer = self.inner.insert(&address.into())?;
@@ -57,7 +67,14 @@ impl Vector {
         let mut entries = locked(&self.entries);
         let (peer, uses) = entries.get_mut(address as usize).filter(|entry| entry.1 > 0).ok_or(INVALID)?;
         *uses -= 1;
-        if *uses == 0 { Ok(self.inner.remove(*peer)?) } else { Ok(()) }
+        if *uses > 0 {
+            return Ok(());
+        }
+        if let Some(endpoints) = self.aborting.as_ref().map(locked) {
+            // One that is closing refuses, and has nothing left to abort.
+            endpoints.iter().filter_map(Weak::upgrade).for_each(|endpoint| _ = endpoint.abort(Some(*peer)));
+        }
+        Ok(self.inner.remove(*peer)?)
     }
 
     /// Inserts each, reports on it, and returns how many went in.
@@ -122,7 +139,9 @@ entry! {
         }
         let head = Head::new(fid_av { fid: Vector::fid(context), ops: table(&OPS) });
         let (entries, reused) = Default::default();
-        Vector { head, inner: domain.inner.address_vector()?, domain, entries, reused }.give(out)
+        let cleanup = std::env::var("FI_AV_REMOVE_CLEANUP").is_ok_and(|text| bool::parse(&text) == Ok(true));
+        let aborting = cleanup.then(Mutex::default);
+        Vector { head, inner: domain.inner.address_vector()?, domain, entries, reused, aborting }.give(out)
     }
 
     fn insert(

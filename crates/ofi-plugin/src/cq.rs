@@ -1,5 +1,6 @@
 //! `fid_cq`. C's entries are written straight from the library's queue.
 
+use std::collections::HashSet;
 use std::ffi::{c_char, c_int, c_void};
 use std::os::fd::AsRawFd;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
@@ -11,8 +12,8 @@ use ferrofab_ofi_sys::*;
 
 use crate::abi::*;
 use crate::domain::Domain;
-use crate::entry::{self, Out};
-use crate::errors::{self, AGAIN, Errno, INVALID, Outcome, UNSUPPORTED};
+use crate::entry::{self, Out, UNKNOWN_SENDER};
+use crate::errors::{self, AGAIN, Errno, ErrorData, INVALID, Outcome, UNSUPPORTED};
 use crate::hidden::Hidden;
 
 #[repr(C)]
@@ -21,6 +22,9 @@ pub(crate) struct Queue {
     pub(crate) inner: Arc<dyn InPlaceQueue>,
     /// Only a failure looks here, and it does so under the domain's lock.
     hidden: Mutex<Hidden>,
+    /// The endpoints with `FI_SOURCE_ERR`. Only an entry from an unknown sender looks here.
+    wanting_senders: Mutex<HashSet<EndpointId>>,
+    error_data: Mutex<ErrorData>,
     domain: Arc<Domain>,
     /// Counts `fi_cq_signal`, for the waits under way, and remembers one for the next.
     signals: (AtomicU64, AtomicBool),
@@ -69,6 +73,26 @@ impl Queue {
         locked(&self.hidden).strand(receive);
     }
 
+    pub(crate) fn report_unknown_senders(&self, endpoint: EndpointId) {
+        locked(&self.wanting_senders).insert(endpoint);
+    }
+
+    /// Whether C sees it as a success.
+    #[inline(always)]
+    fn succeeded(&self, done: &mut Completion) -> bool {
+        if done.sender.is_some() {
+            self.fail_unknown_sender(done);
+        }
+        done.status.is_ok()
+    }
+
+    #[cold]
+    fn fail_unknown_sender(&self, done: &mut Completion) {
+        if done.status.is_ok() && locked(&self.wanting_senders).contains(&done.endpoint) {
+            done.status = Err(UNKNOWN_SENDER);
+        }
+    }
+
     /// Takes out of the library's queue the failures that C is not to see.
     fn sweep(&self) {
         self.inner.consume(&mut |position, entries| {
@@ -88,13 +112,15 @@ impl Queue {
     }
 
     /// Runs `close`, and drops the failures of `endpoint` that it causes on any of `queues`.
-    pub(crate) fn discarding(queues: &[&Self], endpoint: EndpointId, close: impl FnOnce()) {
+    pub(crate) fn discarding<T>(queues: &[&Self], endpoint: EndpointId, close: impl FnOnce() -> T) -> T {
         queues.iter().for_each(|queue| locked(&queue.hidden).start_closing(endpoint));
-        close();
+        let closed = close();
         for queue in queues {
             queue.sweep();
             locked(&queue.hidden).finish_closing(endpoint);
+            locked(&queue.wanting_senders).remove(&endpoint);
         }
+        closed
     }
 
     /// # Safety
@@ -110,7 +136,7 @@ impl Queue {
             let mut written = 0;
             let mut taken = 0;
             for done in entries {
-                if done.status.is_ok() && written < count {
+                if self.succeeded(done) && written < count {
                     // SAFETY: there is room for `count`.
                     unsafe { entry::write::<WORDS>(done, out, written) };
                     written += 1;
@@ -184,7 +210,8 @@ entry! {
         let ops = OPS.get((attr.format - FI_CQ_FORMAT_CONTEXT) as usize).ok_or(UNSUPPORTED)?;
         let head = Head::new(fid_cq { fid: Queue::fid(context), ops: table(ops) });
         let inner = domain.inner.completion_queue()?.in_place().ok_or(UNSUPPORTED)?;
-        Queue { head, inner, hidden: Mutex::default(), domain, signals: Default::default() }.give(out)
+        let (hidden, wanting_senders, error_data, signals) = Default::default();
+        Queue { head, inner, hidden, wanting_senders, error_data, domain, signals }.give(out)
     }
 
     fn read<const WORDS: usize>(cq: *mut fid_cq, out: *mut c_void, count: usize) -> isize {
@@ -211,9 +238,9 @@ entry! {
         present(out)?;
         let mut found = Err(AGAIN);
         queue.inner.consume(&mut |_, entries| {
-            let hidden = entries.iter_mut().map_while(|done| (done.status.is_err() && queue.hides(done)).then_some(())).count();
+            let hidden = entries.iter_mut().map_while(|done| (!queue.succeeded(done) && queue.hides(done)).then_some(())).count();
             let Some(failed @ Completion { status: Err(fault), .. }) = entries.get(hidden) else { return hidden };
-            entry::write_failure(failed, *fault, out, queue.domain.fabric.api_version);
+            entry::write_failure(failed, *fault, out, queue.domain.fabric.api_version, &mut locked(&queue.error_data));
             found = Ok(1);
             hidden + 1
         });

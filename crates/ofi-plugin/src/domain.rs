@@ -19,6 +19,12 @@ static STATISTICS: Setting = Setting::new(
     "Whether the plug-in prints each domain's statistics as it closes.",
 );
 
+static PEER_EVENTS: Setting = Setting::new(
+    "plugin_peer_events",
+    "no",
+    "Whether an RDM endpoint's event queue tells of the peers that close or are lost.",
+);
+
 #[repr(C)]
 pub(crate) struct Domain {
     head: Head<fid_domain>,
@@ -26,6 +32,7 @@ pub(crate) struct Domain {
     pub(crate) fabric: Arc<Fabric>,
     pub(crate) description: Description,
     pub(crate) registrations: mr::Registrations,
+    pub(crate) reports_peers: bool,
     prints_statistics: bool,
 }
 
@@ -76,6 +83,7 @@ entry! {
         config.auto_progress = control || description.progress() == FI_PROGRESS_AUTO;
         Domain {
             head: Head::new(fid_domain { fid: Domain::fid(context), ops: table(&OPS), mr: table(&mr::OPS) }),
+            reports_peers: Settings::default().get(&PEER_EVENTS).inspect_err(|error| say(error))?,
             prints_statistics: Settings::default().get(&STATISTICS).inspect_err(|error| say(error))?,
             inner: fabric.inner.domain_with(&config)?,
             fabric,

@@ -81,7 +81,7 @@ pub(crate) struct Endpoint {
     transmit_flags: AtomicU64,
     pub(crate) receiving: Receiving,
     connected: bool,
-    directed: bool,
+    caps: u64,
     pub(crate) destination: Option<SocketAddr>,
     setup: Mutex<Setup>,
     pub(crate) domain: Arc<Domain>,
@@ -131,6 +131,22 @@ fn bind_once<T>(slot: &mut Option<T>, value: T) -> Outcome {
 // SAFETY: it starts with its head.
 unsafe impl Object for Endpoint {
     const CLASS: usize = FI_CLASS_EP;
+
+    fn close(&self) -> Outcome {
+        // Dropping a request rejects it.
+        drop(self.take_request());
+        let Some(live) = self.live.get() else { return Ok(()) };
+        if let Some(events) = &locked(&self.setup).events {
+            events.dismiss(live.inner.id());
+        }
+        let queues: Vec<&Queue> =
+            [&live.transmit, &live.receive].iter().filter_map(|each| each.queue.as_deref()).collect();
+        Queue::discarding(&queues, live.inner.id(), || live.inner.close()).map_err(|lost| {
+            // Few programs look at what `fi_close` returns.
+            say(&lost);
+            lost.kind().into()
+        })
+    }
 
     fn bind(&self, other: Fid, flags: u64) -> Outcome {
         let setup = &mut *self.setting_up()?;
@@ -222,13 +238,18 @@ impl Endpoint {
             None => domain.completion_queue(),
         };
         let (transmit, receive) = (queue(&setup.transmit)?, queue(&setup.receive)?);
-        let events = setup.events.as_ref().filter(|_| self.connected);
+        let events = setup.events.as_ref().filter(|_| self.connected || self.domain.reports_peers);
         let vector = setup.vector.clone().filter(|_| !self.connected);
         let mut config = match (events, &vector) {
-            (Some(events), _) => EndpointConfig::msg(&events.inner, &transmit),
+            (Some(events), _) if self.connected => EndpointConfig::msg(&events.inner, &transmit),
             (_, Some(vector)) => EndpointConfig::rdm(&vector.inner, &transmit),
             _ => return Err(Errno(if self.connected { FI_ENOEQ } else { FI_ENOAV })),
         };
+        if !self.connected {
+            config.keeps_receives = true;
+            config.peer_events = events.map(|events| Arc::clone(&events.inner));
+        }
+        let directed = self.caps & FI_DIRECTED_RECV != 0;
         config.address = setup.address.filter(|_| setup.request.is_none()).map(Address::from);
         config.counters =
             setup.counters.iter().map(|(counted, each)| (*counted, Arc::clone(&each.inner))).collect();
@@ -237,6 +258,9 @@ impl Endpoint {
             config.shared_receive = shared_receive;
             let open = || {
                 let inner = domain.endpoint(&config.receive_queue(&receive))?;
+                if let Some(queue) = setup.receive.queue.as_ref().filter(|_| self.caps & FI_SOURCE_ERR != 0) {
+                    queue.report_unknown_senders(inner.id());
+                }
                 Ok((inner.id(), inner))
             };
             match events {
@@ -246,26 +270,13 @@ impl Endpoint {
         };
         let inner = match &setup.shared_receive {
             Some(context) => {
-                context.attach(&setup.receive, &receive, vector.clone().filter(|_| self.directed), open)?
+                context.attach(&setup.receive, &receive, vector.clone().filter(|_| directed), open)?
             }
             None => open(None)?,
         };
+        vector.iter().for_each(|vector| vector.serve(&inner));
         let (transmit, receive) = (setup.transmit.clone(), setup.receive.clone());
-        Ok(self.live.get_or_init(|| Live { inner, transmit, receive, vector, directed: self.directed }))
-    }
-}
-
-impl Drop for Endpoint {
-    fn drop(&mut self) {
-        // Dropping a request rejects it.
-        drop(self.take_request());
-        let Some(live) = self.live.get() else { return };
-        if let Some(events) = &locked(&self.setup).events {
-            events.dismiss(live.inner.id());
-        }
-        let queues: Vec<&Queue> =
-            [&live.transmit, &live.receive].iter().filter_map(|each| each.queue.as_deref()).collect();
-        Queue::discarding(&queues, live.inner.id(), || live.inner.close().unwrap_or_else(say));
+        Ok(self.live.get_or_init(|| Live { inner, transmit, receive, vector, directed }))
     }
 }
 
@@ -315,7 +326,7 @@ entry! {
             transmit_flags: info.tx.op_flags.into(),
             receiving: Receiving::new(info.rx.op_flags),
             connected: info.ep.type_ == FI_EP_MSG,
-            directed: (info.caps | info.rx.caps) & FI_DIRECTED_RECV != 0,
+            caps: info.caps | info.rx.caps,
             destination: info.destination,
             setup: Mutex::new(Setup { address: info.source, request, ..Setup::default() }),
             domain,

@@ -6,13 +6,17 @@ use ferrofab::{Completion, EndpointId, ErrorKind, Fault, Memory, Operation, Recv
 use ferrofab_ofi_sys::*;
 
 use crate::abi::number;
-use crate::errors::{self, Errno};
+use crate::errors::{self, Errno, ErrorData};
 
 const _: () =
     assert!(size_of::<fi_cq_tagged_entry>() == 6 * size_of::<u64>(), "the plug-in is for 64-bit hosts");
 
 /// The status of a peek that found nothing.
 pub(crate) const NO_MESSAGE: Fault = Fault::new(ErrorKind::WouldBlock, &"no message matches");
+
+/// The status of a success that `FI_SOURCE_ERR` makes an error entry of.
+pub(crate) const UNKNOWN_SENDER: Fault =
+    Fault::new(ErrorKind::UnknownPeer, &"the message arrived, but its sender is not in the address vector");
 
 /// Where entries go, and where their sources go unless that is null.
 pub(crate) type Out = (*mut c_void, *mut fi_addr_t);
@@ -75,7 +79,16 @@ pub(crate) unsafe fn write_failure(
     fault: Fault,
     out: *mut fi_cq_err_entry,
     api_version: u32,
+    data: &mut ErrorData,
 ) {
+    let (errno, sender) = match fault {
+        _ if fault == NO_MESSAGE => (libc::ENOMSG, None),
+        _ if fault == UNKNOWN_SENDER => {
+            (libc::EADDRNOTAVAIL, failed.sender.as_ref().and_then(|it| it.socket()))
+        }
+        _ => (Errno::from(fault.kind()).0, None),
+    };
+    let sender = sender.map(|address| sockaddr::encode(address).to_vec()).unwrap_or_default();
     // SAFETY: the caller's promise. It goes field by field, because the entry ended sooner before 1.20.
     unsafe {
         write::<6>(failed, (out.cast(), std::ptr::null_mut()), 0);
@@ -84,11 +97,9 @@ pub(crate) unsafe fn write_failure(
             (*out).flags |= FI_RECV | FI_MSG;
         }
         (*out).olen = failed.lost;
-        (*out).err = if fault == NO_MESSAGE { libc::ENOMSG } else { Errno::from(fault.kind()).0 };
+        (*out).err = errno;
         (*out).prov_errno = if fault == NO_MESSAGE { 0 } else { errors::record(fault) };
-        if std::ptr::replace(&raw mut (*out).err_data_size, 0) == 0 {
-            (*out).err_data = std::ptr::null_mut();
-        }
+        data.hand_over(sender, &mut (*out).err_data, &mut (*out).err_data_size);
         if api_version >= version(1, 20) {
             (*out).src_addr = source(failed);
         }

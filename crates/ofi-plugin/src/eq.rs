@@ -5,13 +5,13 @@ use std::ffi::{c_char, c_int, c_void};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use ferrofab::{EndpointId, Event, EventQueue, Fault, interruptible};
+use ferrofab::{EndpointId, ErrorKind, Event, EventQueue, Fault, interruptible};
 use ferrofab_ofi_sys::*;
 
 use crate::abi::*;
 use crate::cm::Request;
 use crate::cq::{check_wait_object, control_wait};
-use crate::errors::{self, AGAIN, Errno, Outcome};
+use crate::errors::{self, AGAIN, Errno, ErrorData, Outcome};
 use crate::fabric::Fabric;
 use crate::info::Description;
 
@@ -43,8 +43,7 @@ enum Entry {
 struct Held {
     members: HashMap<EndpointId, Member>,
     ready: VecDeque<Entry>,
-    /// The data of the last error entry, for a caller who gave no buffer.
-    error_data: Vec<u8>,
+    error_data: ErrorData,
 }
 
 #[repr(C)]
@@ -116,6 +115,17 @@ impl Events {
             }
             Event::Failed { endpoint, fault, data, .. } => {
                 held.members.get(&endpoint).map(|_| Entry::Failure { about: endpoint, fault, data })?
+            }
+            Event::PeerGone { endpoint, address, fault, .. } => {
+                let data = sockaddr::encode(address.socket()?).to_vec();
+                match fault.kind() {
+                    ErrorKind::PeerClosed => connection(FI_SHUTDOWN, endpoint, 0, &data)?,
+                    _ => held.members.get(&endpoint).map(|_| Entry::Failure {
+                        about: endpoint,
+                        fault,
+                        data,
+                    })?,
+                }
             }
             Event::User { context, data, .. } => {
                 Entry::Event { event: context as u32, about: None, head: data.len(), bytes: data }
@@ -197,23 +207,11 @@ entry! {
         let Some(Entry::Failure { about, fault, data }) = ready.front_mut() else { return Err(AGAIN) };
         let member = members.get(about).ok_or(AGAIN)?;
         out.fid = pointer(member.handle).cast();
-out.context = pointer(member.context);
-out.data = 0;
+        out.context = pointer(member.context);
+        out.data = 0;
         out.err = Errno::from(fault.kind()).0;
-out.prov_errno = errors::record(*fault);
-        // An entry that is used again still names the last error's data, which is freed here.
-        let reused = out.err_data == error_data.as_mut_ptr().cast();
-        *error_data = std::mem::take(data);
-        if reused || out.err_data_size == 0 || out.err_data.is_null() {
-            out.err_data = error_data.as_mut_ptr().cast();
-out.err_data_size = error_data.len();
-            if error_data.is_empty() {
-                out.err_data = std::ptr::null_mut();
-            }
-        } else {
-            error_data.truncate(out.err_data_size);
-            put_bytes(error_data, out.err_data, &raw mut out.err_data_size)?;
-        }
+        out.prov_errno = errors::record(*fault);
+        error_data.hand_over(std::mem::take(data), &mut out.err_data, &mut out.err_data_size);
         ready.pop_front();
         Ok(size_of::<fi_eq_err_entry>() as isize)
     }

@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
-use std::ffi::{CString, c_char, c_int};
+use std::ffi::{CString, c_char, c_int, c_void};
 use std::fmt::Display;
 use std::io::Write;
 use std::sync::{LazyLock, Mutex};
@@ -40,6 +40,7 @@ impl From<ErrorKind> for Errno {
             ErrorKind::Unauthorised | ErrorKind::AccessDenied | ErrorKind::OutOfRange => libc::EACCES,
             ErrorKind::PeerLost => libc::ECONNRESET,
             ErrorKind::PeerClosed => libc::ENOTCONN,
+            ErrorKind::PeerGaveUp => libc::ECONNABORTED,
             ErrorKind::Protocol => libc::EPROTO,
             ErrorKind::BadKey => libc::EKEYREJECTED,
             ErrorKind::InUse => libc::EADDRINUSE,
@@ -84,6 +85,31 @@ pub(crate) fn log(message: impl Display) {
     static WANTED: LazyLock<bool> = LazyLock::new(|| std::env::var_os("FI_LOG_LEVEL").is_some());
     if *WANTED {
         say(message);
+    }
+}
+
+/// The data of a queue's last error entry, for a caller who gave no buffer.
+#[derive(Default)]
+pub(crate) struct ErrorData(Vec<u8>);
+
+impl ErrorData {
+    /// Sets the `err_data` and `err_data_size` of an entry.
+    ///
+    /// # Safety
+    ///
+    /// `place` is null, or what the last call left there, or writable for `size` bytes.
+    pub(crate) unsafe fn hand_over(&mut self, data: Vec<u8>, place: &mut *mut c_void, size: &mut usize) {
+        // An entry that is used again still names the last error's data, which is freed here.
+        let has_buffer = *size > 0 && !place.is_null() && *place != self.0.as_mut_ptr().cast();
+        self.0 = data;
+        if has_buffer {
+            *size = self.0.len().min(*size);
+            // SAFETY: the caller's promise.
+            unsafe { place.cast::<u8>().copy_from_nonoverlapping(self.0.as_ptr(), *size) };
+        } else {
+            *size = self.0.len();
+            *place = if self.0.is_empty() { std::ptr::null_mut() } else { self.0.as_mut_ptr().cast() };
+        }
     }
 }
 

@@ -111,7 +111,9 @@ fn capabilities(offer: &Info, wanted: u64) -> Option<u64> {
     let primary = if wanted & PRIMARY == 0 { PRIMARY } else { wanted & PRIMARY };
     let ways = |kinds, ways| if primary & kinds != 0 && wanted & ways == 0 { ways } else { 0 };
     let ways = ways(FI_MSG | FI_TAGGED, MESSAGE_WAYS) | ways(FI_RMA | FI_ATOMIC, RMA_WAYS);
-    (wanted & !(all | FI_REMOTE_CQ_DATA) == 0)
+    // This makes errors of successes, so not even a caller who names nothing gets it unasked.
+    let source_errors = if wanted & FI_SOURCE == 0 { 0 } else { FI_SOURCE_ERR };
+    (wanted & !(all | FI_REMOTE_CQ_DATA | source_errors) == 0)
         .then_some(wanted | primary | ways | reach | FI_MULTI_RECV | FI_FENCE)
 }
 
@@ -148,7 +150,7 @@ fn describe(offer: &Info, ep_type: fi_ep_type, hints: &Description) -> Option<De
             ..Default::default()
         },
         rx: fi_rx_attr {
-            caps: caps & RECEIVE,
+            caps: caps & (RECEIVE | FI_SOURCE_ERR),
             op_flags: hints.rx.op_flags,
             msg_order: ORDER,
             // Programs size arrays by this, so the whole depth is reported only to one who asks for it.

@@ -11,7 +11,7 @@ const TAKEN: Fault = Fault::new(ErrorKind::Cancelled, &"the plug-in has taken th
 
 #[derive(Default)]
 pub(crate) struct Hidden {
-    /// Receives whose peer has closed in good order, by endpoint and context. In libfabric they stay posted, and can
+    /// Receives of MSG endpoints whose peer has closed in good order, by endpoint and context. In libfabric they stay posted, and can
     /// be cancelled.
     stranded: HashMap<EndpointId, HashMap<u64, VecDeque<Completion>>>,
     /// Endpoints that are closing, whose operations vanish.

@@ -82,7 +82,7 @@ static struct fid_ep *endpoint(struct fid_cq *receives, struct fid *extra, fi_ad
 	OK(fi_ep_bind(ep, &av->fid, 0));
 	OK(fi_ep_bind(ep, &cq->fid, FI_TRANSMIT | FI_SELECTIVE_COMPLETION));
 	OK(fi_ep_bind(ep, &receives->fid, FI_RECV));
-	OK(extra ? fi_ep_bind(ep, extra, FI_READ | FI_WRITE) : 0);
+	OK(extra ? fi_ep_bind(ep, extra, extra->fclass == FI_CLASS_EQ ? 0 : FI_READ | FI_WRITE) : 0);
 	OK(fi_enable(ep));
 	IS(fi_getname(&ep->fid, NULL, &len), -FI_ETOOSMALL);
 	OK(fi_getname(&ep->fid, name, &len));
@@ -526,6 +526,152 @@ static void signalled_waits(void)
 	stop();
 }
 
+/* An endpoint in a domain of its own, which progresses only while its queue is read. */
+struct stranger {
+	struct fid_domain *domain;
+	struct fid_av *av;
+	struct fid_cq *cq;
+	struct fid_ep *ep;
+	struct sockaddr_in6 name;
+	size_t len;
+};
+
+/* Its address vector holds only `known`. */
+static struct stranger stranger(struct fid_ep *known)
+{
+	struct stranger made = { .len = sizeof made.name };
+	OK(fi_domain(fabric, info, &made.domain, NULL));
+	OK(fi_av_open(made.domain, &(struct fi_av_attr){ .type = FI_AV_TABLE }, &made.av, NULL));
+	OK(fi_cq_open(made.domain, &(struct fi_cq_attr){ .format = FI_CQ_FORMAT_TAGGED }, &made.cq, NULL));
+	OK(fi_endpoint(made.domain, info, &made.ep, NULL));
+	OK(fi_ep_bind(made.ep, &made.av->fid, 0));
+	OK(fi_ep_bind(made.ep, &made.cq->fid, FI_TRANSMIT | FI_RECV));
+	OK(fi_enable(made.ep));
+	OK(fi_getname(&known->fid, &made.name, &made.len));
+	IS(fi_av_insert(made.av, &made.name, 1, NULL, 0, NULL), 1);
+	OK(fi_getname(&made.ep->fid, &made.name, &made.len));
+	return made;
+}
+
+static void dismiss(struct stranger *gone)
+{
+	OK(fi_close(&gone->ep->fid));
+	OK(fi_close(&gone->cq->fid));
+	OK(fi_close(&gone->av->fid));
+	OK(fi_close(&gone->domain->fid));
+}
+
+/* Has the stranger send "hi", and returns what the first read of `cq` that finds something does. */
+static long greeting(struct stranger *from, struct fid_ep *to, char *room)
+{
+	struct fi_cq_tagged_entry entry;
+	long found;
+	OK(fi_recv(to, room, 3, NULL, FI_ADDR_UNSPEC, room));
+	OK(fi_inject(from->ep, "hi", 3, 0));
+	for (int tries = 0; (found = fi_cq_sread(cq, &entry, 1, NULL, 1)) == -FI_EAGAIN; tries++) {
+		IS(fi_cq_read(from->cq, &entry, 1), -FI_EAGAIN);
+		IS(tries < PATIENCE, 1);
+	}
+	return found;
+}
+
+static void unknown_sender(void)
+{
+	struct fi_info *none;
+	struct fi_eq_cm_entry *news = calloc(1, 100);
+	struct fid_eq *eq;
+	struct sockaddr_in6 own_room;
+	fi_addr_t self, client;
+	uint32_t kind;
+	char room[3];
+	IS(ask(FI_MSG | FI_SOURCE_ERR, FI_EP_RDM, 0, &none), -FI_ENODATA);
+	setenv("FERROFAB_PLUGIN_PEER_EVENTS", "yes", 1);
+	start(FI_MSG | FI_SOURCE | FI_SOURCE_ERR, FI_EP_RDM, 0);
+	unsetenv("FERROFAB_PLUGIN_PEER_EVENTS");
+	OK(fi_eq_open(fabric, &(struct fi_eq_attr){ .wait_obj = FI_WAIT_UNSPEC }, &eq, NULL));
+	struct fid_ep *server = endpoint(cq, &eq->fid, &self);
+	struct stranger other = stranger(server);
+	struct fi_cq_err_entry entries[2] = { { .err_data = &own_room, .err_data_size = sizeof own_room } };
+	for (struct fi_cq_err_entry *entry = entries; entry < entries + 2; entry++) {
+		IS(greeting(&other, server, room), -FI_EAVAIL);
+		IS(fi_cq_readerr(cq, entry, 0), 1);
+		IS(entry->err, FI_EADDRNOTAVAIL);
+		IS(entry->op_context == room && entry->len == 3 && !strcmp(room, "hi"), 1);
+		IS(entry->err_data_size, other.len);
+		OK(memcmp(entry->err_data, &other.name, other.len));
+	}
+	IS(entries[0].err_data, &own_room);
+	IS(fi_av_insert(av, entries[1].err_data, 1, &client, 0, NULL), 1);
+	IS(greeting(&other, server, room), 1);
+
+	dismiss(&other);
+	IS(fi_eq_sread(eq, &kind, news, 100, PATIENCE, 0), sizeof *news + other.len);
+	IS(kind == FI_SHUTDOWN && news->fid == &server->fid, 1);
+	OK(memcmp(news->data, &other.name, other.len));
+	free(news);
+	OK(fi_close(&server->fid));
+	OK(fi_close(&eq->fid));
+	stop();
+}
+
+static void stuck_peer(void)
+{
+	static char reply[2 << 20];
+	struct fi_cq_tagged_entry entry;
+	fi_addr_t self, client;
+	char room[3];
+	setenv("FI_AV_REMOVE_CLEANUP", "1", 1);
+	setenv("FERROFAB_CLOSE_TIMEOUT", "50ms", 1);
+	start(FI_MSG, FI_EP_RDM, 0);
+	unsetenv("FI_AV_REMOVE_CLEANUP");
+	unsetenv("FERROFAB_CLOSE_TIMEOUT");
+	struct fid_ep *server = endpoint(cq, NULL, &self);
+	struct stranger stuck = stranger(server), unmet = stranger(server);
+	IS(greeting(&stuck, server, room), 1);
+	IS(fi_av_insert(av, &stuck.name, 1, &client, 0, NULL), 1);
+	for (int removed = 0; removed < 2; removed++) {
+		OK(fi_send(server, reply, sizeof reply, NULL, client, reply));
+		IS(fi_cq_sread(cq, &entry, 1, NULL, 10), -FI_EAGAIN);
+		OK(removed ? fi_av_remove(av, &client, 1, 0) : fi_cancel(&server->fid, reply));
+		IS(failure(FI_ECANCELED, removed ? "aborted" : "cancel").op_context, reply);
+	}
+
+	/* A peer that never answers a dial cannot be given an inject, and the close says so. */
+	IS(fi_av_insert(av, &unmet.name, 1, &client, 0, NULL), 1);
+	OK(fi_inject(server, "lost", 4, client));
+	IS(fi_close(&server->fid), -FI_ETIMEDOUT);
+	dismiss(&stuck);
+	dismiss(&unmet);
+	stop();
+}
+
+static void receive_outlasts_restart(void)
+{
+	struct sockaddr_in6 name;
+	struct fi_cq_tagged_entry entry;
+	size_t len = sizeof name;
+	fi_addr_t self, client, again;
+	char room[2];
+	start(FI_MSG | FI_DIRECTED_RECV, FI_EP_RDM, 0);
+	struct fid_ep *server = endpoint(cq, NULL, &self), *first = endpoint(cq, NULL, &client);
+	OK(fi_recv(server, &room[0], 1, NULL, client, &room[0]));
+	OK(fi_recv(server, &room[1], 1, NULL, client, &room[1]));
+	OK(fi_inject(first, "a", 1, self));
+	IS(success().op_context, &room[0]);
+	OK(fi_getname(&first->fid, &name, &len));
+	OK(fi_close(&first->fid));
+	IS(fi_cq_sread(cq, &entry, 1, NULL, 50), -FI_EAGAIN);
+	memcpy(info->src_addr, &name, len);
+	struct fid_ep *second = endpoint(cq, NULL, &again);
+	IS(again, client);
+	OK(fi_inject(second, "b", 1, self));
+	IS(success().op_context, &room[1]);
+	OK(memcmp(room, "ab", 2));
+	OK(fi_close(&second->fid));
+	OK(fi_close(&server->fid));
+	stop();
+}
+
 int main(void)
 {
 	refusals();
@@ -541,6 +687,9 @@ int main(void)
 	lowest_index();
 	peek_looks_first();
 	signalled_waits();
+	unknown_sender();
+	stuck_peer();
+	receive_outlasts_restart();
 	printf("every call passed under libfabric %u.%u\n", FI_MAJOR(fi_version()), FI_MINOR(fi_version()));
 	return 0;
 }

@@ -22,7 +22,7 @@ constants! {
         FI_FENCE = 1 << 21, FI_COMPLETION = 1 << 24, FI_INJECT = 1 << 25,
         FI_INJECT_COMPLETE = 1 << 26, FI_TRANSMIT_COMPLETE = 1 << 27, FI_DELIVERY_COMPLETE = 1 << 28,
         FI_AFFINITY = 1 << 29, FI_MATCH_COMPLETE = 1 << 31,
-        FI_LOCAL_COMM = 1 << 51, FI_REMOTE_COMM = 1 << 52,
+        FI_SOURCE_ERR = 1 << 50, FI_LOCAL_COMM = 1 << 51, FI_REMOTE_COMM = 1 << 52,
         FI_RMA_EVENT = 1 << 56, FI_SOURCE = 1 << 57, FI_DIRECTED_RECV = 1 << 59,
         FI_DISCARD = 1 << 58, FI_CLAIM = 1 << 59, FI_SELECTIVE_COMPLETION = 1 << 59,
         FI_SYNC_ERR = 1 << 58, FI_SYMMETRIC = 1 << 59,

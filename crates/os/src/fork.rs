@@ -68,8 +68,8 @@ impl<T: AsFd> CloseOnFork<T> {
     /// `owner` must keep the same descriptor open until it is dropped.
     pub fn new(owner: T) -> Self {
         static HANDLERS: Once = Once::new();
-        // SAFETY: the handlers take no arguments, and never unwind. Without memory for them, children keep their copies.
         HANDLERS.call_once(|| {
+            // SAFETY: the handlers take no arguments, and never unwind. Without memory for them, children keep their copies.
             _ = unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) }
         });
         let number = owner.as_fd().as_raw_fd();

@@ -2,7 +2,9 @@
 
 mod absent;
 mod busy;
+mod clients;
 mod flood;
+mod giving_up;
 mod handles;
 mod keys;
 mod misuse;
@@ -20,6 +22,15 @@ const DETECTS: Can = Can::FAILURE_DETECTION;
 /// A case whose deadlines are all [`busy::DEADLINE`].
 fn hasty(body: fn(&crate::Side) -> crate::Outcome) -> Case {
     Case::new(body).set("connect_timeout", "1s").set("peer_timeout", "1s")
+}
+
+fn impatient(body: fn(&crate::Side) -> crate::Outcome) -> Case {
+    let needs = Can::TAGGED | Can::RMA | Can::ATOMIC | Can::MATCH_COMPLETE | Can::GIVING_UP;
+    Case::new(body).needs(needs).set("cancel_timeout", "50ms")
+}
+
+fn serving(body: fn(&crate::Side) -> crate::Outcome) -> Case {
+    Case::new(body).rdm().needs(Can::MSG | Can::TAGGED | Can::SOURCE | Can::PEER_EVENTS)
 }
 
 cases! { __faults;
@@ -42,6 +53,27 @@ cases! { __faults;
     busy_listener: hasty(busy::listener).needs(Can::MSG);
     /// First contact survives a dialler that computes past every deadline.
     busy_dialler: hasty(busy::dialler).needs(Can::MSG);
+    /// A send, read or write that a stuck peer holds up can be cancelled, and other peers go on.
+    stuck_cancel: impatient(giving_up::cancel);
+    /// A send, read or write that a stuck peer holds up ends at its timeout, and other peers go on.
+    stuck_timeout: impatient(giving_up::timeout);
+    /// Aborting a stuck peer ends what was posted to it, and other peers go on.
+    stuck_abort: impatient(giving_up::abort);
+    /// A receive whose sender is stuck after the match can be cancelled.
+    stuck_sender: impatient(giving_up::matched_receive);
+    /// A receive that nothing matches ends at its timeout, and takes no later message.
+    recv_timeout: impatient(giving_up::unmatched_receive);
+    /// An accepted request whose peer is stuck fails at `accept_timeout`.
+    stuck_handshake: impatient(giving_up::unfinished_handshake).msg().set("accept_timeout", "50ms");
+    /// A server answers clients that it never inserted, however many unmatched messages earlier ones left.
+    departed_clients: serving(clients::departed)
+        .set("unexpected_messages", "16").set("unexpected_bytes", "2000").set("credit_messages", "4");
+    /// Removing a peer closes its link, and the peer can come again.
+    removed_client: serving(clients::removed);
+    /// Idle links close past `max_links`, and their peers can come again.
+    idle_clients: serving(clients::idle).set("max_links", "2");
+    /// An endpoint that asks for it hears once of each idle peer that is lost or closes.
+    peer_gone: serving(clients::gone).needs(Can::GIVING_UP);
     /// A flood is slowed towards its receiver only, and then all of it arrives.
     flood_slowed: Case::new(flood::slows_one_peer)
         .needs(Can::TAGGED | Can::SHARED_TRANSMIT | Can::SHARED_RECEIVE | Can::FLOW_CONTROL)

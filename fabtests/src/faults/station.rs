@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use ferrofab_core::{
-    Address, Completion, Endpoint, EndpointConfig, EndpointType, ErrorKind, Event, Fault, Memory,
-    PassiveEndpoint, Peer, SendOptions,
+    Address, Completion, ConnectionRequest, Endpoint, EndpointConfig, EndpointType, ErrorKind, Event, Fault,
+    Memory, PassiveEndpoint, Peer, SendOptions,
 };
 
 use crate::{Failure, Outcome, Pattern, Queue, Side};
@@ -86,12 +86,16 @@ impl<'a> Station<'a> {
         } else if self.side.is_client() {
             self.endpoint.connect(partner, &[])?;
         } else {
-            match self.event()? {
-                Event::ConnectionRequest(request) => self.endpoint.accept(request, &[])?,
-                other => return Err(Failure::new(format!("expected a request, and got {other:?}"))),
-            }
+            self.endpoint.accept(self.request()?, &[])?;
         }
         Ok(())
+    }
+
+    pub fn request(&self) -> Outcome<ConnectionRequest> {
+        match self.event()? {
+            Event::ConnectionRequest(request) => Ok(request),
+            other => Err(Failure::new(format!("expected a request, and got {other:?}"))),
+        }
     }
 
     /// Swaps addresses and joins. Returns the partner's.

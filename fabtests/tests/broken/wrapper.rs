@@ -181,6 +181,7 @@ impl Domain for Wrapped<dyn Domain> {
         real.receive_queue = inner(&*config.receive_queue);
         real.address_vector = config.address_vector.as_deref().map(|peers| inner(peers));
         real.event_queue = config.event_queue.as_deref().map(|events| inner(events));
+        real.peer_events = config.peer_events.as_deref().map(|events| inner(events));
         Ok(Arc::new(Sender {
             inner: self.inner.endpoint(&real)?,
             state: Arc::clone(&self.state),
@@ -295,7 +296,9 @@ impl Endpoint for Sender {
         shutdown() -> Result<()>;
         peer_address() -> Result<Address>;
         path(peer: Option<Peer>) -> Option<&'static str>;
+        abort(peer: Option<Peer>) -> Result<(), Fault>;
         close() -> Result<()>;
+        try_close() -> std::task::Poll<Result<()>>;
     }
 
     fn recv(&self, memory: Memory, options: &RecvOptions) -> Result<(), Refused> {

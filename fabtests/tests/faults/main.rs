@@ -11,6 +11,7 @@ mod keys;
 mod load;
 mod local;
 mod network;
+mod parting;
 mod peers;
 mod process;
 mod resources;
@@ -35,6 +36,8 @@ const SCENARIOS: &[Role] = &[
     ("crowd", load::crowd),
     ("tcp_peer_cost", load::peer_cost),
     ("no_descriptors", resources::no_descriptors),
+    ("more_peers_than_descriptors", resources::more_peers_than_descriptors),
+    ("sends_outlast_their_sender", parting::sends_outlast_their_sender),
     ("little_locked_memory", resources::little_locked_memory),
     ("junk", strangers::junk),
     ("idle_strangers", strangers::idle),
@@ -48,6 +51,8 @@ const PEERS: &[Role] = &[
     ("echo", peers::echo),
     ("clients", peers::clients),
     ("flooder", load::flooder),
+    ("mirrors", resources::mirrors),
+    ("parting_sender", parting::sender),
     ("idlers", strangers::idlers),
     ("near_host", network::near_host),
     ("far_host", network::far_host),
@@ -72,9 +77,11 @@ fn not_run(why: &str) {
 
 /// Whether a scenario means anything on that provider and endpoint type.
 fn applies(scenario: &str, provider: &str, endpoint_type: EndpointType) -> bool {
-    let rdm_only = ["local_spinners_share_a_core", "auto_is_first", "tcp_peer_cost"].contains(&scenario)
-        || hosts::WITHOUT_ENDPOINT_TYPE.contains(&scenario)
-        || job::SCENARIOS.iter().any(|(name, _)| *name == scenario);
+    let rdm_only =
+        ["local_spinners_share_a_core", "auto_is_first", "tcp_peer_cost", "more_peers_than_descriptors"]
+            .contains(&scenario)
+            || hosts::WITHOUT_ENDPOINT_TYPE.contains(&scenario)
+            || job::SCENARIOS.iter().any(|(name, _)| *name == scenario);
     let fits = match scenario.split('_').next() {
         Some("local") => ["shm", "auto"].contains(&provider),
         // shm crosses no network, and Soft-RoCE no namespace: the verbs crate drops packets itself.
@@ -111,18 +118,29 @@ fn run(label: &str, scenario: &str, provider: &str, endpoint_type: EndpointType)
 
 fn main() -> ExitCode {
     if let Ok(name) = env::var(process::ROLE) {
-        let (_, role) = [SCENARIOS, PEERS, local::SCENARIOS, local::PEERS, job::SCENARIOS, job::PEERS, hosts::SCENARIOS, hosts::PEERS]
-            .into_iter()
-            .flatten()
-            .find(|role| role.0 == name)
-            .expect("a known role");
+        let (_, role) = [
+            SCENARIOS,
+            PEERS,
+            local::SCENARIOS,
+            local::PEERS,
+            job::SCENARIOS,
+            job::PEERS,
+            hosts::SCENARIOS,
+            hosts::PEERS,
+        ]
+        .into_iter()
+        .flatten()
+        .find(|role| role.0 == name)
+        .expect("a known role");
         process::prepare();
         role();
         return ExitCode::SUCCESS;
     }
     let mut trials = Vec::new();
     let providers = providers();
-    for (scenario, _) in SCENARIOS.iter().chain(local::SCENARIOS).chain(job::SCENARIOS).chain(hosts::SCENARIOS) {
+    for (scenario, _) in
+        SCENARIOS.iter().chain(local::SCENARIOS).chain(job::SCENARIOS).chain(hosts::SCENARIOS)
+    {
         for provider in &providers {
             for endpoint_type in [EndpointType::Rdm, EndpointType::Msg]
                 .into_iter()

@@ -4,12 +4,13 @@ use std::env;
 use std::fs::File;
 use std::time::Duration;
 
-use ferrofab::{Access, ErrorKind, WindowConfig};
+use ferrofab::{Access, ErrorKind, RecvOptions, SendOptions, WindowConfig};
 use rustix::process::{Gid, Resource, Rlimit, Uid};
 
-use crate::host::{Host, Service, provider, success};
-use crate::peers::{self, Clients, Echo, LARGE, LARGEST, Route, first_send};
-use crate::process::{self, MIB, descriptors, processor_time, set_limit};
+use crate::host::{Host, Service, parse_address, provider, success};
+use crate::peers::{self, Clients, Echo, LARGE, LARGEST, Route, argument, first_send};
+use crate::process::{self, MIB, Process, descriptors, processor_time, set_limit};
+use crate::scaled;
 
 /// Asks a peer to run as an ordinary user.
 pub const UNPRIVILEGED: &str = "FAULTS_UNPRIVILEGED";
@@ -52,7 +53,7 @@ pub fn no_descriptors() {
     assert!(service.serve(WAIT).is_none());
     let spent = processor_time() - before;
     println!("{spent:.1?} of processor time in {WAIT:?} with clients at the door");
-    assert!(spent < WAIT / crate::scaled(8, 8, 2), "the listener spins");
+    assert!(spent < WAIT / scaled(8, 8, 2), "the listener spins");
     drop(files);
     clients.serve(&mut service);
     Route::open(&host, &echo).round_trip(LARGE);
@@ -111,4 +112,41 @@ pub fn little_locked_memory() {
     assert_success_or_exhausted(first_send(&second, &second.endpoint(), &echo));
     drop(pools);
     Route::open(&second, &echo).round_trip(100);
+}
+
+/// Its argument is a count of endpoints, each of which sends back what it gets.
+pub fn mirrors() {
+    let host = Host::open(&[]);
+    let endpoints = Vec::from_iter((0..argument(0).parse().unwrap()).map(|_: usize| host.endpoint()));
+    for (context, endpoint) in (0..).zip(&endpoints) {
+        endpoint.recv(Vec::with_capacity(8).into(), &RecvOptions::new().context(context)).unwrap();
+        println!("{}", endpoint.address().unwrap());
+    }
+    loop {
+        let Some(done) = host.queue.next(None).unwrap().map(|done| done.success().unwrap()) else { continue };
+        let endpoint = &endpoints[done.context as usize];
+        let peer = done.peer.unwrap_or_else(|| host.peers.insert(done.sender.as_ref().unwrap()).unwrap());
+        endpoint.inject(done.bytes(), &SendOptions::to(peer)).unwrap();
+        endpoint.recv(done.memory, &RecvOptions::new().context(done.context)).unwrap();
+    }
+}
+
+pub fn more_peers_than_descriptors() {
+    let (count, limit) = scaled((2000, 256), (2000, 256), (100, 64));
+    let mut mirrors = Process::start(peers::command(&[], "mirrors", &[]).arg(count.to_string()));
+    set_limit(Resource::Nofile, Some(limit));
+    let host = Host::open(&[]);
+    let endpoint = host.endpoint();
+    let peers = Vec::from_iter((0..count).map(|_| host.dial(&endpoint, &parse_address(&mirrors.line()))));
+    for (number, peer) in (0_u64..2 * count).zip(peers.iter().cycle()) {
+        endpoint.recv(Vec::with_capacity(8).into(), &RecvOptions::new().peer(*peer)).unwrap();
+        endpoint.inject(&number.to_le_bytes(), &SendOptions::to(*peer)).unwrap();
+        assert_eq!(success(&host.queue).bytes(), number.to_le_bytes());
+    }
+    let path = endpoint.path(*peers.last().unwrap()).unwrap();
+    assert!(provider() != "auto" || path == "shm", "auto has fallen back to {path}");
+    println!(
+        "{count} peers were used twice with {limit} descriptors, and {} links retired",
+        host.count("links_retired")
+    );
 }

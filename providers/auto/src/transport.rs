@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use ferrofab_core::{Access, Address, Error, ErrorKind, Fault, Registration, Result, Statistics};
-use ferrofab_engine::{LinkId, ListenerId, OneSided, Path, Posted, Sink, Transport};
+use ferrofab_engine::{LinkId, ListenerId, OneSided, Path, Posted, Sink, Transport, is_shortage};
 use ferrofab_os::internal::Pace;
 use ferrofab_os::{Interest, Poller, Table};
 use ferrofab_shm::ShmTransport;
@@ -137,7 +137,8 @@ unsafe impl<N: Transport> Transport for AutoTransport<N> {
                     self.routes.attempts.insert(link.0, (to.clone(), None));
                     return Ok(());
                 }
-                Err(busy) if busy.kind() == ErrorKind::PeerLost => return Err(busy),
+                // These pass, and the engine dials again.
+                Err(busy) if busy.kind() == ErrorKind::PeerLost || is_shortage(busy) => return Err(busy),
                 Err(fault) => fault,
             },
         };

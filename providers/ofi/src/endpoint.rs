@@ -37,6 +37,9 @@ pub(crate) fn open(owner: &Arc<Owner>, config: &EndpointConfig) -> Result<Arc<dy
     if config.shared_transmit.is_some() || config.shared_receive.is_some() {
         return Err(invalid(&"the shared context belongs to another provider").into());
     }
+    if config.peer_events.is_some() {
+        return Err(unclaimed(&"ofi does not report lost peers").into());
+    }
     let mut port = Port {
         id: network.new_id(),
         link: None,

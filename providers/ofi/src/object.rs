@@ -163,3 +163,5 @@ impl<T> Drop for Object<T> {
         self.release();
     }
 }
+
+pub(crate) const NO_TIMEOUTS: Fault = Fault::new(ErrorKind::Unsupported, &"ofi has no timeouts on posts");

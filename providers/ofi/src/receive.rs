@@ -9,7 +9,7 @@ use ferrofab_core::{
 use ferrofab_ofi_sys::*;
 
 use crate::domain::Shared;
-use crate::object::{invalid, unclaimed};
+use crate::object::{NO_TIMEOUTS, invalid, unclaimed};
 use crate::operations::{Fate, Pending};
 use crate::port::{CANCELLED, Link, Port};
 use crate::transmit::Lent;
@@ -73,6 +73,7 @@ impl Port {
             self.receipt(memory, options, if options.silent { Fate::Silent } else { Fate::Reported });
         let checked = match options.multi {
             Some(_) => Err(unclaimed(&"ofi has no multi-receive buffers")),
+            None if options.timeout.is_some() => Err(NO_TIMEOUTS),
             None => pending.check(&shared.network.info.attributes),
         };
         if let Err(fault) = checked {

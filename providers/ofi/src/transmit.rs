@@ -1,5 +1,7 @@
 //! Posting sends, RMA and atomics, and lending their memory to libfabric.
 
+use std::time::Duration;
+
 use std::ffi::c_void;
 
 use ferrofab_core::{
@@ -10,7 +12,7 @@ use ferrofab_ofi_sys::*;
 use smallvec::SmallVec;
 
 use crate::domain::Shared;
-use crate::object::{Errno, invalid, too_large, unclaimed};
+use crate::object::{Errno, NO_TIMEOUTS, invalid, too_large, unclaimed};
 use crate::operations::{Fate, Pending};
 use crate::port::Port;
 use crate::region::{READS, WRITES};
@@ -129,12 +131,15 @@ impl Port {
         &mut self,
         shared: &Shared,
         place: usize,
-        (data, fence): (Option<u64>, bool),
+        (data, fence, timeout): (Option<u64>, bool, Option<Duration>),
         injected: Option<&[u8]>,
     ) -> Result<u64, Fault> {
         let (network, pending) = (&shared.network, &mut self.operations.pending[place]);
         let (mut flags, limits) = (FI_COMPLETION, &network.info.attributes);
         pending.check(limits)?;
+        if timeout.is_some() {
+            return Err(NO_TIMEOUTS);
+        }
         if pending.completion.len > limits.max_message {
             return Err(too_large(&"the transfer is longer than max_message"));
         }
@@ -167,7 +172,8 @@ impl Port {
         pending.completion.tagged = options.tag.is_some();
         pending.completion.tag = options.tag.unwrap_or(0);
         self.submit(pending, |port, place| {
-            let mut flags = port.prepare(shared, place, (options.data, options.fence), injected)?;
+            let mut flags =
+                port.prepare(shared, place, (options.data, options.fence, options.timeout), injected)?;
             flags |= match options.level {
                 CompletionLevel::Reusable => FI_INJECT_COMPLETE,
                 CompletionLevel::Delivered => FI_TRANSMIT_COMPLETE,
@@ -232,7 +238,7 @@ impl Port {
         self.submit(pending, |port, place| {
             shared.network.require(Can::RMA, &"libfabric's provider has no RMA")?;
             let data = options.data.filter(|_| fetched.is_none());
-            let flags = port.prepare(shared, place, (data, options.fence), injected)?;
+            let flags = port.prepare(shared, place, (data, options.fence, options.timeout), injected)?;
             let addr = port.target(options.peer)?;
             let (start, key) = locate(shared, options, right, len)?;
             // It would do nothing, and rxm over verbs crashes on it.
@@ -292,7 +298,7 @@ impl Port {
             if count > limit.ok_or(unclaimed(&"libfabric's provider lacks that atomic operation"))? {
                 return Err(too_large(&"the array is longer than the atomic limit"));
             }
-            let flags = port.prepare(shared, place, (None, options.fence), None)? | FI_DELIVERY_COMPLETE;
+            let flags = port.prepare(shared, place, (None, options.fence, options.timeout), None)? | FI_DELIVERY_COMPLETE;
             let (start, key) = locate(shared, options, atomic.right(options.window.access), len)?;
             let pending = &mut port.operations.pending[place];
             if fetches && !pending.completion.memory.is_contiguous() {

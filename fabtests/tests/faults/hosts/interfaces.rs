@@ -12,7 +12,10 @@ use crate::process::{self, Process};
 
 /// Makes an interface that is up, whose other end leads nowhere.
 pub fn add_dead_end(name: &str, index: u32, address: &str) {
-    run(&[], &format!("ip link add {name} index {index} type veth peer name end{index} index {}", index + 100));
+    run(
+        &[],
+        &format!("ip link add {name} index {index} type veth peer name end{index} index {}", index + 100),
+    );
     for each in [name, &format!("end{index}")] {
         run(&[], &format!("ip link set {each} addrgenmode none"));
         run(&[], &format!("ip link set {each} up"));

@@ -64,7 +64,8 @@ pub fn why_not_shm() {
 
     let plain = Echo::from(echo_command().env(PROVIDER, "tcp"));
     assert_warns(&mut call(&plain), &[&plain.address.to_string(), "by tcp, not shm", "provider is not auto"]);
-    let confined = Echo::from(Refusal::of(libc::SYS_memfd_create, libc::EPERM).impose_on(&mut echo_command()));
+    let confined =
+        Echo::from(Refusal::of(libc::SYS_memfd_create, libc::EPERM).impose_on(&mut echo_command()));
     assert_warns(&mut call(&confined), &["by tcp, not shm", "cannot make the link's memory"]);
 
     let mut info = Command::new(env!("CARGO_BIN_EXE_fabtest"));
