@@ -14,7 +14,7 @@ mod wire;
 
 use ferrofab_engine::{GREETING_OVERHEAD, MAX_HEAD, PARTING_OVERHEAD};
 use side::Side;
-use wire::{Header, Kind, Refusal, Verdict, flag};
+use wire::{Header, Kind, Refusal, Verdict, feature, flag};
 use zerocopy::IntoBytes;
 
 type Reached = Vec<String>;
@@ -53,6 +53,11 @@ fn greeting(mode: u8) -> &'static [u8] {
     if mode == MSG { b"FFAB\x01\x01\x06\x00please" } else { b"FFAB\x01\x00\x00\x00" }
 }
 
+/// The first release names none, as the test's own frames do, and ignores its peer's.
+fn features(mode: u8) -> u64 {
+    if mode == RDM { 0b111 } else { 0b101 }
+}
+
 /// What the engine answers. A MSG listener needs a turn to hear of a request, and another to accept it.
 fn exchange(engine: &mut Side, bytes: &[u8]) -> Vec<u8> {
     engine.feed(bytes, 0);
@@ -85,7 +90,10 @@ fn a_dialler_greets_says_hello_and_gives_credit() {
         let hello = exchange(&mut engine, &frame(2, 0, LISTENER_NONCE));
         let (nonces, incarnation) = ([LISTENER_NONCE, &hello[32..48]], &hello[48..56]);
         let address = if mode == RDM { DIALLER_ADDRESS } else { &[] };
-        assert_eq!(hello, frame(3, 0, &introduction(key, DIALLER, nonces, incarnation, address)));
+        assert_eq!(
+            hello,
+            frame(3, features(mode), &introduction(key, DIALLER, nonces, incarnation, address))
+        );
 
         let welcome = frame(4, 0, &introduction(key, LISTENER, nonces, INCARNATION, b""));
         assert_eq!(without_credit(exchange(&mut engine, &welcome)), frame(5, 0, &[]));
@@ -103,7 +111,10 @@ fn a_listener_challenges_and_welcomes() {
 
         let hello = frame(3, 0, &introduction(KEY, DIALLER, nonces, INCARNATION, address));
         let welcome = without_credit(exchange(&mut engine, &hello));
-        assert_eq!(welcome, frame(4, 0, &introduction(KEY, LISTENER, nonces, &welcome[48..56], data)));
+        assert_eq!(
+            welcome,
+            frame(4, features(mode), &introduction(KEY, LISTENER, nonces, &welcome[48..56], data))
+        );
 
         assert!(!is_established(&engine));
         exchange(&mut engine, &frame(5, 0, &[]));
@@ -180,6 +191,9 @@ fn each_kind_keeps_its_number_and_extension() {
             (17, Written, 0),
             (18, Read, 1),
             (19, Atomic, 1),
+            (20, Withdraw, 0),
+            (21, Decline, 0),
+            (22, Retire, 0),
         ]
     );
 }
@@ -188,14 +202,16 @@ fn each_kind_keeps_its_number_and_extension() {
 fn flags_refusals_and_verdicts_keep_their_numbers() {
     use flag::*;
     assert_eq!([TAGGED, DATA, ACK_DELIVERY, ACK_MATCH, EXPOSED], [1, 2, 4, 8, 16]);
-    assert_eq!([ANSWER, NO_MESSAGES, NO_BYTES], [1, 2, 4]);
-    assert_eq!([EVERYWHERE, FETCH, LAST], [1; 3]);
+    assert_eq!([ANSWER, NO_MESSAGES, NO_BYTES, FOR_OFFERS], [1, 2, 4, 8]);
+    assert_eq!([EVERYWHERE, FETCH, LAST, BROKEN_OFF], [1; 4]);
+    assert_eq!([AGREE, STAY], [1, 2]);
+    assert_eq!([feature::GIVING_UP, feature::RETIRING, feature::OVERDRAFT], [1, 2, 4]);
 
     use Refusal::*;
     let refusals = [Rejected, Version, EndpointType, JobKey, AddressTaken];
     assert_eq!(refusals.map(|it| it as u64), [1, 2, 3, 4, 5]);
 
     use Verdict::*;
-    let verdicts = [Done, BadKey, AccessDenied, OutOfRange, DeviceAtomics];
-    assert_eq!(verdicts.map(|it| it as u64), [0, 1, 2, 3, 4]);
+    let verdicts = [Done, BadKey, AccessDenied, OutOfRange, DeviceAtomics, GivenUp];
+    assert_eq!(verdicts.map(|it| it as u64), [0, 1, 2, 3, 4, 5]);
 }

@@ -63,9 +63,11 @@ pub fn departed(side: &Side) -> Outcome {
         let client = new_client(side, &station)?;
         call(side, &station, &*client, id)?;
         for _ in 0..4 {
-            side.retry(|| client.inject(&[0; 100], &station.to().tag(IGNORED)))??;
+            side.post(vec![0; 100], |memory| client.send(memory, &station.to().tag(IGNORED)))??;
         }
         client.close()?;
+        // Those that found no room at the server are cancelled.
+        (0..4).try_for_each(|_| station.queue.next().map(drop))?;
     }
     side.barrier()
 }

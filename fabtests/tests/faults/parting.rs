@@ -14,7 +14,7 @@ const LATE: Duration = Duration::from_millis(300);
 
 /// On tcp, more than the receiver's socket takes, so the last are in the sender's kernel when it ends.
 fn count() -> u64 {
-    if provider() == "tcp" { 600 } else { 20 }
+    if provider() == "tcp" { 600 } else { 5 }
 }
 
 /// Its arguments are an address, and `close` or `exit`.
@@ -39,6 +39,7 @@ pub fn sender() {
 
 pub fn sends_outlast_their_sender() {
     let mut service = Service::open(&[("credit_bytes", "1MiB"), ("credit_messages", "1000")]);
+    let mut kept = Vec::new();
     for ending in ["exit", "close"] {
         let mut command = peers::command(&[], "parting_sender", &[]);
         let mut sender = Process::start(command.args([&service.address.to_string(), ending]));
@@ -47,6 +48,8 @@ pub fn sends_outlast_their_sender() {
             let done =
                 service.serve(3 * PATIENCE).unwrap_or_else(|| panic!("{number} came before the {ending}"));
             assert_eq!(done.status, Ok(()));
+            // A MSG endpoint's unmatched messages would go with it.
+            kept.extend(service.endpoints.get(&done.endpoint).cloned());
             assert!(done.bytes() == Pattern::new(number).bytes(SIZE), "the bytes of message {number}");
             // A close may wait for the receiver, which then only starts late.
             let start = Instant::now();

@@ -140,8 +140,10 @@ pub fn more_peers_than_descriptors() {
     let peers = Vec::from_iter((0..count).map(|_| host.dial(&endpoint, &parse_address(&mirrors.line()))));
     for (number, peer) in (0_u64..2 * count).zip(peers.iter().cycle()) {
         endpoint.recv(Vec::with_capacity(8).into(), &RecvOptions::new().peer(*peer)).unwrap();
-        endpoint.inject(&number.to_le_bytes(), &SendOptions::to(*peer)).unwrap();
-        assert_eq!(success(&host.queue).bytes(), number.to_le_bytes());
+        endpoint.send(number.to_le_bytes().to_vec().into(), &SendOptions::to(*peer)).unwrap();
+        for done in [success(&host.queue), success(&host.queue)] {
+            assert_eq!(done.bytes(), number.to_le_bytes());
+        }
     }
     let path = endpoint.path(*peers.last().unwrap()).unwrap();
     assert!(provider() != "auto" || path == "shm", "auto has fallen back to {path}");

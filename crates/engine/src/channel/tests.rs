@@ -93,7 +93,8 @@ fn messages_writes_and_reads_arrive_whole_however_their_bytes_are_cut() {
         assert_eq!(a.settle(&mut b)[0][0].bytes(), bytes(150));
         let tally = [a, b].map(|side| side.domain.common.work.tally);
         assert_eq!((tally[0].fast_sends, tally[0].rendezvous_sends), (2, 2));
-        assert_eq!(tally[1].fast_arrivals, if bite.is_none() { 3 } else { 0 });
+        // The first message comes in one piece with the end of the handshake.
+        assert_eq!(tally[1].fast_arrivals, if bite.is_none() { 2 } else { 0 });
     }
 }
 

@@ -26,7 +26,7 @@ fn assert_among(wanted: &[&str], reached: &[String]) {
 fn no_frame_breaks_an_established_link_s_engine() {
     let wanted =
         ["Send", "Recv", "Read", "Write", "Atomic", "RemoteWrite", "Truncated", "Protocol", "PeerClosed"];
-    assert_among(&wanted, &reached(1500, targets::frames));
+    assert_among(&[&wanted[..], &["TimedOut", "Cancelled"]].concat(), &reached(1500, targets::frames));
 }
 
 #[test]

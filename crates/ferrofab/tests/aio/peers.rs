@@ -41,7 +41,7 @@ fn shallow(hints: Hints) -> Hints {
 
 /// Sends that stay unfinished while the peer does not read. They are more than the endpoint takes.
 fn clog(endpoint: &Endpoint, peer: Peer) -> [aio::Pending; 3] {
-    [(); 3].map(|()| endpoint.send(vec![0], &SendOptions::to(peer).level(CompletionLevel::Matched)))
+    [(); 3].map(|()| endpoint.send(vec![0], &SendOptions::to(peer).level(CompletionLevel::Delivered)))
 }
 
 #[test]

@@ -34,8 +34,8 @@ fn wait_until_stopped(process: u32) {
 #[test]
 fn it_serves_beside_a_stopped_client_and_one_that_abandons_its_replies() {
     if let Some([provider, server]) = Process::role().as_deref() {
-        // SAFETY: it takes no pointer.
         return abandon(&fabric(provider, |hints| hints), server, || {
+            // SAFETY: it takes no pointer.
             _ = unsafe { libc::raise(libc::SIGSTOP) }
         });
     }

@@ -34,7 +34,10 @@ pub fn frames(input: &[u8]) -> Reached {
     while !script.0.is_empty() {
         match script.byte() {
             0 => victim.feed(&script.answer(), script.byte()),
-            1..216 => victim.feed(&script.frame(), script.byte()),
+            1..208 => victim.feed(&script.frame(), script.byte()),
+            208..213 => victim.wire().now += Duration::from_millis(1 << (script.byte() % 12)),
+            213 => _ = victim.endpoint.abort(Some(victim.peer)),
+            214..216 => victim.forget_peer(),
             216..224 => victim.feed(script.bytes(), script.byte()),
             224..240 => post(&mut victim, script.byte() % POSTS),
             240..243 => _ = victim.endpoint.cancel(script.byte().into()),
@@ -68,7 +71,8 @@ fn post(side: &mut Side, kind: u8) {
     }
     side.post(|endpoint, context| {
         let (send, recv) = (SendOptions::to(peer).context(context), RecvOptions::new().context(context));
-        let rma = RmaOptions::at(&window, 0).peer(peer).context(context);
+        let mut rma = RmaOptions::at(&window, 0).peer(peer).context(context);
+        rma.timeout = context.is_multiple_of(2).then_some(Duration::from_millis(100));
         match kind {
             0 => endpoint.read(room(4), 4, &rma),
             1 => endpoint.send(vec![1; 2 * EAGER_LIMIT].into(), &send),

@@ -52,7 +52,7 @@ impl<'a> Script<'a> {
         const READ: u8 = 18;
         const ATOMIC: u8 = 19;
         // Zero is the first kind that follows the handshake.
-        let (kind, flags) = ((self.byte() % 21 + 5) % 21, self.byte());
+        let (kind, flags) = ((self.byte() % 24 + 5) % 24, self.byte());
         let (messages, bytes, token) = (self.word() as u16, self.word() as u32, self.token());
         let has_payload = matches!(kind, 1..=4 | 10 | 13..=16 | ATOMIC) || flags > 250;
         let len = if has_payload { self.word() as u32 } else { 0 };

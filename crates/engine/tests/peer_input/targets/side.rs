@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use ferrofab_core::settings::Settings;
 use ferrofab_core::{
-    Address, CompletionQueue, Domain, Endpoint, EndpointConfig, Event, EventQueue, Operation,
+    Address, AddressVector, CompletionQueue, Domain, Endpoint, EndpointConfig, Event, EventQueue, Operation,
     PassiveEndpoint, Peer, RecvOptions, Refused,
 };
 use ferrofab_engine::{Profile, offer};
@@ -19,6 +19,7 @@ pub struct Side {
     pub domain: Arc<dyn Domain>,
     pub endpoint: Arc<dyn Endpoint>,
     pub peer: Peer,
+    vector: Arc<dyn AddressVector>,
     queue: Arc<dyn CompletionQueue>,
     events: Arc<dyn EventQueue>,
     _listener: Option<Arc<dyn PassiveEndpoint>>,
@@ -65,6 +66,7 @@ impl Side {
             domain,
             endpoint,
             peer,
+            vector,
             queue,
             events,
             _listener,
@@ -107,6 +109,13 @@ impl Side {
         if self.posts && call(&*self.endpoint, self.posted).is_ok() {
             self.pending.insert(self.posted);
         }
+    }
+
+    /// Removes the peer, which retires a quiet link, and inserts it again.
+    pub fn forget_peer(&mut self) {
+        let address = self.vector.lookup(self.peer).unwrap();
+        self.vector.remove(self.peer).unwrap();
+        self.peer = self.vector.insert(&address).unwrap();
     }
 
     /// Gives the engine `bytes`, in pieces of `piece` unless that is zero.
