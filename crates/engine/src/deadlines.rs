@@ -42,6 +42,19 @@ impl From<Cause> for Fault {
     }
 }
 
+impl Cause {
+    /// For a receive that has used up its message. `Cancelled` would say that it had taken none.
+    pub(crate) fn after_match(self) -> Fault {
+        match self {
+            Self::Cancel => Fault::new(
+                ErrorKind::TimedOut,
+                &"the receive was cancelled after it had matched, and its message did not come within cancel_timeout",
+            ),
+            Self::Timeout => self.into(),
+        }
+    }
+}
+
 pub(crate) struct Deadline {
     at: Duration,
     pub(crate) subject: Subject,

@@ -567,9 +567,9 @@ static long greeting(struct stranger *from, struct fid_ep *to, char *room)
 	struct fi_cq_tagged_entry entry;
 	long found;
 	OK(fi_recv(to, room, 3, NULL, FI_ADDR_UNSPEC, room));
-	OK(fi_inject(from->ep, "hi", 3, 0));
+	OK(fi_send(from->ep, "hi", 3, NULL, 0, NULL));
 	for (int tries = 0; (found = fi_cq_sread(cq, &entry, 1, NULL, 1)) == -FI_EAGAIN; tries++) {
-		IS(fi_cq_read(from->cq, &entry, 1), -FI_EAGAIN);
+		fi_cq_read(from->cq, &entry, 1);
 		IS(tries < PATIENCE, 1);
 	}
 	return found;
@@ -626,7 +626,7 @@ static void stuck_peer(void)
 	unsetenv("FI_AV_REMOVE_CLEANUP");
 	unsetenv("FERROFAB_CLOSE_TIMEOUT");
 	struct fid_ep *server = endpoint(cq, NULL, &self);
-	struct stranger stuck = stranger(server), unmet = stranger(server);
+	struct stranger stuck = stranger(server), other = stranger(server);
 	IS(greeting(&stuck, server, room), 1);
 	IS(fi_av_insert(av, &stuck.name, 1, &client, 0, NULL), 1);
 	for (int removed = 0; removed < 2; removed++) {
@@ -636,12 +636,15 @@ static void stuck_peer(void)
 		IS(failure(FI_ECANCELED, removed ? "aborted" : "cancel").op_context, reply);
 	}
 
-	/* A peer that never answers a dial cannot be given an inject, and the close says so. */
-	IS(fi_av_insert(av, &unmet.name, 1, &client, 0, NULL), 1);
+	/* An inject behind a fence never leaves for a peer that is stuck, and the close says so. */
+	IS(greeting(&other, server, room), 1);
+	IS(fi_av_insert(av, &other.name, 1, &client, 0, NULL), 1);
+	OK(fi_send(server, reply, sizeof reply, NULL, client, reply));
+	OK(fi_sendmsg(server, &(struct fi_msg){ .addr = client }, FI_FENCE));
 	OK(fi_inject(server, "lost", 4, client));
 	IS(fi_close(&server->fid), -FI_ETIMEDOUT);
 	dismiss(&stuck);
-	dismiss(&unmet);
+	dismiss(&other);
 	stop();
 }
 
@@ -656,7 +659,7 @@ static void receive_outlasts_restart(void)
 	struct fid_ep *server = endpoint(cq, NULL, &self), *first = endpoint(cq, NULL, &client);
 	OK(fi_recv(server, &room[0], 1, NULL, client, &room[0]));
 	OK(fi_recv(server, &room[1], 1, NULL, client, &room[1]));
-	OK(fi_inject(first, "a", 1, self));
+	OK(fi_send(first, "a", 1, NULL, self, NULL));
 	IS(success().op_context, &room[0]);
 	OK(fi_getname(&first->fid, &name, &len));
 	OK(fi_close(&first->fid));
@@ -664,7 +667,7 @@ static void receive_outlasts_restart(void)
 	memcpy(info->src_addr, &name, len);
 	struct fid_ep *second = endpoint(cq, NULL, &again);
 	IS(again, client);
-	OK(fi_inject(second, "b", 1, self));
+	OK(fi_send(second, "b", 1, NULL, self, NULL));
 	IS(success().op_context, &room[1]);
 	OK(memcmp(room, "ab", 2));
 	OK(fi_close(&second->fid));

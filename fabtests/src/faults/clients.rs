@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use ferrofab_core::{Endpoint, EndpointConfig, ErrorKind, Event, Operation, Peer, RecvOptions, SendOptions};
 
-use super::station::{PEER_GONE, Station};
+use super::station::{PEER_GONE, Station, ensure_failed};
 use crate::{Failure, Outcome, Side};
 
 const SERVED: u64 = 1;
@@ -97,6 +97,29 @@ pub fn idle(side: &Side) -> Outcome {
     await_links(side, MAX_LINKS)?;
     side.barrier()?;
     station.queue.expect_silence()
+}
+
+pub fn restarted_while_idle(side: &Side) -> Outcome {
+    let mut station = Station::steady(side)?;
+    station.meet()?;
+    station.exchange()?;
+    let crowd = Station::joined(side)?;
+    if side.is_server() {
+        station.endpoint.recv(Vec::new().into(), &RecvOptions::new().tag(IGNORED).peer(station.peer))?;
+    }
+    side.until("the idle link to close", || Ok(station.endpoint.path(station.peer).is_none().then_some(())))?;
+    side.barrier()?;
+    drop(crowd);
+    if side.is_client() {
+        let address = station.address()?;
+        station.endpoint.close()?;
+        station.endpoint = side.domain.endpoint(&station.config.clone().address(address))?;
+        station.send(Vec::new(), &station.to().tag(IGNORED))?;
+        station.queue.success()?;
+    } else {
+        ensure_failed(&station.queue.next()?, &[ErrorKind::PeerLost, ErrorKind::Unreachable])?;
+    }
+    side.barrier()
 }
 
 pub fn gone(side: &Side) -> Outcome {

@@ -125,7 +125,7 @@ pub fn matched_receive(side: &Side) -> Outcome {
             // A device needs no help from the sender.
             link.check_numbered(&done, DOOMED, LARGE)?;
         } else {
-            ensure_failed(&done, &[ErrorKind::Cancelled])?;
+            ensure_failed(&done, &[ErrorKind::TimedOut])?;
             ensure_eq!(done.memory.capacity(), LARGE);
         }
         side.barrier_without_progress()?;
@@ -157,4 +157,27 @@ pub fn unfinished_handshake(side: &Side) -> Outcome {
         station.expect_refusal(ErrorKind::TimedOut)?;
     }
     side.barrier_without_progress()
+}
+
+pub fn lossy_close(side: &Side) -> Outcome {
+    let rights = WindowConfig::new(Access::WRITE).engine_served();
+    let (_, window) = share(side, vec![0; 8], &rights)?;
+    for aborts in [false, true] {
+        let link = side.link()?;
+        link.establish()?;
+        side.barrier_without_progress()?;
+        if side.is_client() {
+            link.write(vec![1; 8], &link.at(&window, 0))?;
+            link.inject(&[1], &link.to().fence())?;
+            ensure!(link.endpoint.try_close().is_pending(), "the close did not wait for the inject");
+        }
+        side.barrier_without_progress()?;
+        if side.is_client() {
+            ensure_err!(link.endpoint.close(), ErrorKind::TimedOut);
+        } else if aborts {
+            link.endpoint.abort(link.peer)?;
+        }
+        side.barrier_without_progress()?;
+    }
+    Ok(())
 }

@@ -63,6 +63,8 @@ cases! { __faults;
     stuck_sender: impatient(giving_up::matched_receive);
     /// A receive that nothing matches ends at its timeout, and takes no later message.
     recv_timeout: impatient(giving_up::unmatched_receive);
+    /// A close whose injects a stuck peer never takes returns an error, also if that peer ends the link first.
+    stuck_close: impatient(giving_up::lossy_close).needs(Can::FLOW_CONTROL).set("close_timeout", "1s");
     /// An accepted request whose peer is stuck fails at `accept_timeout`.
     stuck_handshake: impatient(giving_up::unfinished_handshake).msg().set("accept_timeout", "50ms");
     /// A server answers clients that it never inserted, however many unmatched messages earlier ones left.
@@ -72,6 +74,8 @@ cases! { __faults;
     removed_client: serving(clients::removed);
     /// Idle links close past `max_links`, and their peers can come again.
     idle_clients: serving(clients::idle).set("max_links", "2");
+    /// A receive that was directed at a peer whose idle link has closed fails once that peer restarts.
+    idle_restart: serving(clients::restarted_while_idle).needs(Can::DIRECTED_RECV).set("max_links", "1");
     /// An endpoint that asks for it hears once of each idle peer that is lost or closes.
     peer_gone: serving(clients::gone).needs(Can::GIVING_UP);
     /// A flood is slowed towards its receiver only, and then all of it arrives.

@@ -119,6 +119,8 @@ pub struct Service {
     pub address: Address,
     pub receiver: Arc<dyn SharedReceiveContext>,
     pub endpoints: HashMap<EndpointId, Arc<dyn Endpoint>>,
+    /// A MSG endpoint that has ended stays open, and so its unmatched messages stay.
+    pub keeps_endpoints: bool,
     config: EndpointConfig,
     _listener: Option<Arc<dyn PassiveEndpoint>>,
 }
@@ -137,7 +139,7 @@ impl Service {
         };
         // Whatever a first sleep opens is then open before a scenario counts or limits descriptors.
         host.sleep(Duration::ZERO);
-        Self { host, address, receiver, endpoints, config, _listener: listener }
+        Self { host, address, receiver, endpoints, keeps_endpoints: false, config, _listener: listener }
     }
 
     /// Serves connections until there is a completion, for `time` at most.
@@ -151,7 +153,9 @@ impl Service {
                         endpoint.accept(request, &[]).unwrap();
                         self.endpoints.insert(endpoint.id(), endpoint);
                     }
-                    Event::Failed { endpoint, .. } | Event::Shutdown { endpoint, .. } => {
+                    Event::Failed { endpoint, .. } | Event::Shutdown { endpoint, .. }
+                        if !self.keeps_endpoints =>
+                    {
                         self.endpoints.remove(&endpoint);
                     }
                     _ => {}

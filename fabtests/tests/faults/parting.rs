@@ -39,7 +39,7 @@ pub fn sender() {
 
 pub fn sends_outlast_their_sender() {
     let mut service = Service::open(&[("credit_bytes", "1MiB"), ("credit_messages", "1000")]);
-    let mut kept = Vec::new();
+    service.keeps_endpoints = true;
     for ending in ["exit", "close"] {
         let mut command = peers::command(&[], "parting_sender", &[]);
         let mut sender = Process::start(command.args([&service.address.to_string(), ending]));
@@ -48,8 +48,6 @@ pub fn sends_outlast_their_sender() {
             let done =
                 service.serve(3 * PATIENCE).unwrap_or_else(|| panic!("{number} came before the {ending}"));
             assert_eq!(done.status, Ok(()));
-            // A MSG endpoint's unmatched messages would go with it.
-            kept.extend(service.endpoints.get(&done.endpoint).cloned());
             assert!(done.bytes() == Pattern::new(number).bytes(SIZE), "the bytes of message {number}");
             // A close may wait for the receiver, which then only starts late.
             let start = Instant::now();

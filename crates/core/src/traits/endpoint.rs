@@ -50,7 +50,8 @@ pub trait Endpoint: Any + Send + Sync {
     /// After `true`, it completes as [`Cancelled`](ErrorKind::Cancelled) and none of its bytes reach the peer's program.
     /// After `false`, there was none, or it had gone too far to undo. With [`GIVING_UP`](crate::Capabilities::GIVING_UP), such
     /// an operation has the setting `cancel_timeout` to finish. Then it fails as `Cancelled`, whatever the peer does,
-    /// and may have had some or all of its effect.
+    /// and may have had some or all of its effect. A receive has then used up its message, and fails as
+    /// [`TimedOut`](ErrorKind::TimedOut).
     fn cancel(&self, context: u64) -> bool;
 
     /// Ends the links to one peer at once, and drops its unmatched messages. What was posted to it, and the receives

@@ -291,9 +291,9 @@ impl Turn<'_> {
         let token = self.common.work.landings.downgrade(id).token();
         let landing = &mut self.common.work.landings[id];
         let Landing { way, warned, arrival, .. } = *landing;
-        let fault = Fault::from(warned.unwrap_or(Cause::Timeout)).with_peer(self.link.address());
+        let Some(cause) = warned else { return self.warn_landing(id, Cause::Timeout, now) };
+        let fault = cause.after_match().with_peer(self.link.address());
         match way {
-            Way::Reading if warned.is_none() => self.warn_landing(id, Cause::Timeout, now),
             Way::Reading => {
                 let deadline = landing.receive.as_mut().and_then(|receive| receive.deadline.take());
                 deadline.into_iter().for_each(|deadline| self.common.completions.deadlines.remove(deadline));

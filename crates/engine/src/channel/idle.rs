@@ -5,10 +5,13 @@
 
 use std::time::Duration;
 
+use ferrofab_core::{ErrorKind, Event, Fault};
+
 use super::credit::{Allowance, Grant};
 use super::{Channel, Channels, Common, Endpoints, Turn};
 use crate::Transport;
 use crate::deadlines::{Deadline, Subject};
+use crate::endpoint::{Endpoint, Notice};
 use crate::faults::CLOSED;
 use crate::link::Stage;
 use crate::names::{ChannelKey, RemoteKey};
@@ -168,6 +171,19 @@ impl Channels {
 }
 
 impl Turn<'_> {
+    /// The link that follows a retired one has reached another endpoint at the peer's address.
+    pub(super) fn note_restart(&mut self, endpoint: &Endpoint) {
+        let Channel { origin, peer, bindings, .. } = *self.channel;
+        let address = self.remote().address.clone();
+        let fault = Fault::new(ErrorKind::PeerLost, &"the peer has restarted").with_peer(&address);
+        if !endpoint.keeps_receives() {
+            self.common.fail_directed(origin.remote, fault);
+        }
+        if endpoint.reports_peers() {
+            endpoint.tell(Notice::Event(Event::peer_gone(bindings.sends.endpoint, peer, address, fault)));
+        }
+    }
+
     fn may_retire(&self) -> bool {
         self.link.stage() == Stage::Established && self.link.has_feature(feature::RETIRING)
     }

@@ -258,7 +258,10 @@ impl Channels {
     ) {
         let mut turn = self.turn(key, common);
         let credit = welcome.is_some().then(|| turn.open_credit());
-        turn.channel.incarnation = turn.link.incarnation();
+        let earlier = std::mem::replace(&mut turn.channel.incarnation, turn.link.incarnation());
+        if earlier != 0 && earlier != turn.channel.incarnation {
+            turn.note_restart(endpoint);
+        }
         turn.channel.inject_waits = false;
         turn.link.establish(credit, &mut turn.common.agenda);
         turn.take_first_credit(header);

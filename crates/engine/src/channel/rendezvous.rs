@@ -261,8 +261,9 @@ impl Turn<'_> {
         let Some(mut receive) = landing.receive.take() else { return };
         // SAFETY: see `finish_landing`, the only caller that passes a success.
         unsafe { receive.memory.set_filled(status.map_or(0, |()| wanted)) };
-        let status = status
-            .map_err(|fault| warned.map_or(fault, |cause| Fault::from(cause).with_peer(self.link.address())));
+        let status = status.map_err(|fault| {
+            warned.map_or(fault, |cause| cause.after_match().with_peer(self.link.address()))
+        });
         self.common.work.arriving.remove(id);
         self.common.complete_receive(receive, &arrival, status);
     }

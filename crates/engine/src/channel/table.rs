@@ -190,15 +190,25 @@ impl Channels {
                 busy
             }
         };
-        if kept_promises == Some(false) {
-            endpoints[link.endpoint()].abandon(link.address());
+        if kept_promises == Some(false) || (kept_promises.is_none() && self.ends_with_losses(transport, key))
+        {
+            endpoints[self.links[key].endpoint()].abandon(self.links[key].address());
         }
+        let link = &mut self.links[key];
         let ended = link.stage() == Stage::Ended;
         link.served(busy && !ended, &mut common.agenda);
         if ended {
             let ending = link.close(transport, kept_promises == Some(true), &mut common.agenda);
             self.on_link_end(key, ending, transport.now(), endpoints, common);
         }
+    }
+
+    /// Whether a closing link has broken before its completed sends and its injects had all left.
+    fn ends_with_losses(&self, transport: &impl Transport, key: LinkKey) -> bool {
+        let link = &self.links[key];
+        let has_injects = |channel: ChannelKey| self.table[channel].totals.inject_bytes > 0;
+        link.broke_while_closing()
+            && link.channel().is_some_and(|it| has_injects(it) || link.holds_promises(transport))
     }
 
     #[cold]

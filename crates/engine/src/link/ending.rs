@@ -149,6 +149,15 @@ impl Link {
         None
     }
 
+    pub(crate) fn broke_while_closing(&self) -> bool {
+        self.stage == Stage::Ended && self.closing_since.is_some() && self.handshake.is_none()
+    }
+
+    /// Whether the transport still holds bytes that the program takes as sent.
+    pub(crate) fn holds_promises(&self, transport: &impl Transport) -> bool {
+        self.attached && self.departed(transport) < self.output.promised
+    }
+
     /// Has the transport close a link that has ended.
     pub(crate) fn close(
         &mut self,

@@ -41,7 +41,10 @@ impl Link {
     ) -> Result<(), Fault> {
         let retirement = &mut self.retirement;
         match header.flags {
-            // The goodbye answers it.
+            // The goodbye may wait for credit, which a peer that has asked does not give.
+            0 if self.stage == Stage::Closing && !retirement.asked && !retirement.agreed => {
+                retirement.answer_due = Some(flag::STAY)
+            }
             _ if self.stage == Stage::Closing => {}
             0 if retirement.agreed => return Err(violation(&"a second wish to retire the link")),
             0 if quiet || retirement.asked => {

@@ -67,7 +67,8 @@ impl Incoming {
         poll_fn(|context| self.poll(context)).await
     }
 
-    /// Takes no more messages. The stream gives those that it has taken, and then ends.
+    /// Takes no more messages. The stream gives those that it has taken, and then ends. One that is still
+    /// arriving has `cancel_timeout`, and is otherwise an item that has timed out.
     pub fn stop(&mut self) {
         self.stopped = true;
         self.next_buffer = None;
@@ -114,7 +115,8 @@ impl Incoming {
             _ => return Some(completion),
         };
         if self.stopped {
-            return None;
+            // Such a receive may have used up a message.
+            return (kind == ErrorKind::TimedOut).then_some(completion);
         }
         let has_one_source = self.inbox.is_none();
         let is_orderly =

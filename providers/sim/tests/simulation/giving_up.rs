@@ -75,7 +75,7 @@ impl Run {
             ledger.ops[ledger.start..].iter_mut().filter(|op| ledger.lives[op.life].place.host() == host)
         {
             match op.due.filter(|_| op.is_pending()) {
-                Some(Due::Timeout(time)) if time <= now && self.devices => {
+                Some(Due::Timeout(time)) if time <= now && (self.devices || op.is_receive()) => {
                     op.due = Some(Due::End(now + self.limits.cancel_timeout));
                 }
                 Some(Due::Timeout(time) | Due::End(time)) => assert!(now < time, "a hang: {op:?} is overdue"),

@@ -108,7 +108,7 @@ pub enum Kind {
 /// When an operation that has been given up on must have ended.
 #[derive(Clone, Copy, Debug)]
 pub enum Due {
-    /// If a device has its memory, `cancel_timeout` later.
+    /// If it is a matched receive, or a device has its memory, `cancel_timeout` later.
     Timeout(Duration),
     End(Duration),
 }
