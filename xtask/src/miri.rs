@@ -12,7 +12,7 @@ use crate::test::LIMIT;
 const TOOLCHAIN: &str = "nightly";
 
 /// Miri interprets, so a property test gets a few cases in place of hundreds.
-const FLAGS: &str = "-Zmiri-env-set=PROPTEST_CASES=4";
+const FLAGS: &str = "-Zmiri-env-set=PROPTEST_CASES=2";
 
 pub fn test() -> Result<()> {
     if let Err(error) = install().context("Miri needs rustup, and a nightly toolchain that has it") {

@@ -13,8 +13,10 @@ fn patient(hints: Hints) -> Hints {
 
 /// Injects numbered messages until no more are taken, and returns how many.
 fn back_up(endpoint: &Endpoint, peer: Peer) -> u32 {
-    let inject =
-        |number: &u32| endpoint.raw().inject(&number.to_le_bytes().repeat(64), &SendOptions::to(peer));
+    // A device or a kernel could take them all, were they not behind a fence.
+    let to = SendOptions::to(peer);
+    endpoint.raw().send(Memory::empty(), &to.tag(1).level(CompletionLevel::Delivered).silent()).unwrap();
+    let inject = |number: &u32| endpoint.raw().inject(&number.to_le_bytes().repeat(64), &to.fence());
     let count = (0..1 << 20).take_while(|number| inject(number).is_ok()).count();
     assert!((1..1 << 20).contains(&count));
     count as u32
