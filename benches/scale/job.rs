@@ -26,13 +26,19 @@ pub fn table() -> Result {
     println!("|---|--:|--:|--:|--:|--:|--:|--:|--:|");
     for provider in ["tcp", "shm"] {
         for peers in [100, 1000] {
-            let mut job = Command::new(env::var("MPIEXEC").unwrap_or("mpiexec.hydra".into()));
-            job.args(["-launcher", "fork", "-hosts", "127.0.0.1", "-localhost", "127.0.0.1"]);
-            job.args(["-n", &(peers + 1).to_string()]).arg(env::current_exe()?).stdin(Stdio::null());
-            if !job.env("FERROFAB_PROVIDER", provider).env(RANK, now()?.to_string()).status()?.success() {
-                return Err(format!("the job of {peers} peers on {provider} failed").into());
-            }
+            launch(peers + 1, provider, (RANK, &now()?.to_string()))?;
         }
+    }
+    Ok(())
+}
+
+/// Runs this program as a job, with a variable that tells each rank its part.
+pub fn launch(ranks: usize, provider: &str, (name, value): (&str, &str)) -> Result {
+    let mut job = Command::new(env::var("MPIEXEC").unwrap_or("mpiexec.hydra".into()));
+    job.args(["-launcher", "fork", "-hosts", "127.0.0.1", "-localhost", "127.0.0.1"]);
+    job.args(["-n", &ranks.to_string()]).arg(env::current_exe()?).stdin(Stdio::null());
+    if !job.env("FERROFAB_PROVIDER", provider).env(name, value).status()?.success() {
+        return Err(format!("the job of {ranks} ranks on {provider} failed").into());
     }
     Ok(())
 }

@@ -1,8 +1,9 @@
 //! What a job costs as it grows: memory, descriptors and start-up time.
 //!
-//! Name parts to run only those: `addresses`, `job` or `sim`. `job` needs MPICH's `mpiexec`.
+//! Name parts to run only those: `addresses`, `job`, `node` or `sim`. `job` and `node` need MPICH's `mpiexec`.
 
 mod job;
+mod node;
 mod sim;
 
 use std::env;
@@ -16,9 +17,12 @@ type Part = (&'static str, fn() -> Result);
 fn main() -> Result {
     if env::var_os(job::RANK).is_some() {
         return job::rank();
+    } else if node::is_rank() {
+        return node::rank();
     }
     let wanted: Vec<String> = env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
-    let parts: [Part; 3] = [("addresses", addresses), ("job", job::table), ("sim", sim::table)];
+    let parts: [Part; 4] =
+        [("addresses", addresses), ("job", job::table), ("node", node::table), ("sim", sim::table)];
     for (name, part) in parts {
         if wanted.is_empty() || wanted.iter().any(|word| word.eq_ignore_ascii_case(name)) {
             part()?;

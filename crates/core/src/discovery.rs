@@ -64,6 +64,9 @@ bitflags::bitflags! {
         const GIVING_UP = 1 << 25;
         /// [`Completion::sender`](crate::Completion::sender), and [`Event::PeerGone`](crate::Event::PeerGone).
         const PEER_EVENTS = 1 << 26;
+        /// Reads, writes and word atomics between the processes of a host complete while the target sleeps, on a window
+        /// that was made from a `Vec` or is an [`AtomicWindow`](crate::AtomicWindow).
+        const LOCAL_ONE_SIDED = 1 << 27;
     }
 }
 

@@ -4,6 +4,7 @@
 
 mod address;
 mod atomic;
+mod atomic_window;
 mod completion;
 mod config;
 mod discovery;
@@ -18,6 +19,9 @@ mod window;
 
 pub use address::{Address, Peer};
 pub use atomic::{Atomic, AtomicOp, Datatype, Element};
+#[doc(hidden)]
+pub use atomic_window::Pinned;
+pub use atomic_window::{AtomicInteger, AtomicWindow};
 pub use completion::{Claim, Completion, EndpointId, Envelope, Operation};
 pub use config::{Counted, DomainConfig, EndpointConfig, EndpointType};
 pub use discovery::{Attributes, Capabilities, Hints, Info, Provider};

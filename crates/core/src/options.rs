@@ -206,6 +206,8 @@ pub struct RmaOptions {
     pub silent: bool,
     /// As [`SendOptions::timeout`](SendOptions#structfield.timeout).
     pub timeout: Option<Duration>,
+    /// For a write: what is posted after it need not see its effect, so that messages can overtake a long one.
+    pub unordered: bool,
 }
 
 impl RmaOptions {
@@ -222,8 +224,13 @@ impl RmaOptions {
             fence: false,
             silent: false,
             timeout: None,
+            unordered: false,
         }
     }
 
     transmit_setters!();
+    setters! {
+        /// Lets later posts overtake a write.
+        unordered() => unordered = true;
+    }
 }

@@ -17,7 +17,7 @@ bitflags::bitflags! {
         const WRITE = 1 << 1;
         /// Sum and compare-swap on one aligned 64-bit integer, which RDMA devices do themselves.
         const WORD_ATOMIC = 1 << 2;
-        /// Every atomic operation. The window is then engine-served.
+        /// Every atomic operation. No device serves such a window.
         const ATOMIC = 1 << 3 | Self::WORD_ATOMIC.bits();
     }
 }
@@ -26,7 +26,8 @@ bitflags::bitflags! {
 ///
 /// A window is *one-sided* if the provider has [`ONE_SIDED`](crate::Capabilities::ONE_SIDED) and nothing
 /// here needs the owner's processor. Otherwise it is *engine-served*: peers are served when its domain
-/// progresses.
+/// progresses. With [`LOCAL_ONE_SIDED`](crate::Capabilities::LOCAL_ONE_SIDED), peers on the same host need that only
+/// for a window with a key, a counter or `engine_served`, or whose memory is raw, shared or from a pool.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct WindowConfig {

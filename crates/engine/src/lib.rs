@@ -20,6 +20,7 @@ mod handles;
 mod index;
 mod limits;
 mod link;
+mod local;
 mod matcher;
 mod names;
 mod ports;
@@ -45,4 +46,7 @@ pub use transport::{
 };
 // For ferrofab's own providers. They may change in any release.
 #[doc(hidden)]
-pub use {faults::is_shortage, settings::has_job_key, wire::HEADER as FRAME_HEADER};
+pub use {
+    faults::is_shortage, local::Fetched, local::Local, local::SharedWindow, settings::has_job_key,
+    wire::HEADER as FRAME_HEADER,
+};

@@ -20,6 +20,8 @@ use std::time::Duration;
 
 use ferrofab_core::{Access, Address, Fault, Registration, Result, Segment, Statistics};
 
+use crate::local::Local;
+
 /// The bytes that the engine adds to private data in a greeting. This, like the next two, never grows.
 pub const GREETING_OVERHEAD: usize = 8;
 
@@ -333,6 +335,13 @@ pub unsafe trait Transport: Send + 'static {
     unsafe fn post(&mut self, link: LinkId, operation: &OneSided<'_>) -> Posted {
         let _ = (link, operation);
         Posted::Emulate
+    }
+
+    /// For ferrofab's own providers: the short cuts to peers on this host.
+    #[doc(hidden)]
+    #[inline(always)]
+    fn local(&mut self) -> Option<&mut dyn Local> {
+        None
     }
 
     /// Adds the transport's own counts.

@@ -109,7 +109,7 @@ pub(crate) mod flag {
     pub(crate) const ACK_DELIVERY: u8 = 1 << 2;
     /// Messages: reply once a receive has the payload.
     pub(crate) const ACK_MATCH: u8 = 1 << 3;
-    /// `Offer`: the address and key are good for a one-sided read.
+    /// `Offer`: the address and key are good for a one-sided read, or on this host for a fetch.
     pub(crate) const EXPOSED: u8 = 1 << 4;
     /// `Hello`: the dialler listens on every address of its host.
     pub(crate) const EVERYWHERE: u8 = 1;
@@ -127,6 +127,8 @@ pub(crate) mod flag {
     pub(crate) const FOR_OFFERS: u8 = 1 << 3;
     /// `Data` and `WriteMore`: the rest of the payload will not come.
     pub(crate) const BROKEN_OFF: u8 = 1;
+    /// `Decline`: the receiver has fetched the rest, so the send is done, and no reply will come.
+    pub(crate) const FETCHED: u8 = 1;
     /// `Retire`: the answers.
     pub(crate) const AGREE: u8 = 1;
     pub(crate) const STAY: u8 = 1 << 1;

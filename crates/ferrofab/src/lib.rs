@@ -21,12 +21,13 @@ pub use discovery::{discover, open, providers};
 #[doc(hidden)]
 pub use ferrofab_core::InPlaceQueue;
 pub use ferrofab_core::{
-    Access, Address, AddressVector, Atomic, AtomicOp, Attributes, Buffer, Capabilities, Claim, Completion,
-    CompletionLevel, CompletionQueue, ConnectionRequest, Counted, Counter, Datatype, Domain, DomainConfig,
-    Element, Endpoint, EndpointConfig, EndpointId, EndpointType, Envelope, Error, ErrorKind, Event,
-    EventQueue, Fabric, Fault, Hints, Info, Memory, Operation, PassiveEndpoint, Peek, Peer, Pool, Provider,
-    RecvOptions, Refused, Registration, Result, RmaOptions, SendOptions, SharedBuffer, SharedReceiveContext,
-    SharedTransmitContext, Statistics, Waitable, Window, WindowConfig, WindowDescriptor, WordOp, settings,
+    Access, Address, AddressVector, Atomic, AtomicInteger, AtomicOp, AtomicWindow, Attributes, Buffer,
+    Capabilities, Claim, Completion, CompletionLevel, CompletionQueue, ConnectionRequest, Counted, Counter,
+    Datatype, Domain, DomainConfig, Element, Endpoint, EndpointConfig, EndpointId, EndpointType, Envelope,
+    Error, ErrorKind, Event, EventQueue, Fabric, Fault, Hints, Info, Memory, Operation, PassiveEndpoint,
+    Peek, Peer, Pool, Provider, RecvOptions, Refused, Registration, Result, RmaOptions, SendOptions,
+    SharedBuffer, SharedReceiveContext, SharedTransmitContext, Statistics, Waitable, Window, WindowConfig,
+    WindowDescriptor, WordOp, settings,
 };
 pub use ferrofab_os::interruptible;
 pub use names::unknown_variables;

@@ -14,6 +14,7 @@ pub mod interfaces;
 mod lock;
 mod naps;
 mod pace;
+mod pages;
 mod poller;
 mod routes;
 mod signals;
@@ -43,6 +44,7 @@ pub mod internal {
     pub use crate::lock::{BiasGuard, BiasedLock, Guard};
     pub use crate::naps::Naps;
     pub use crate::pace::Pace;
+    pub use crate::pages::release_pages;
     pub use crate::thread::spawn_deaf;
     pub use crate::waiting::{Source, Sources, Waiters};
     pub use crate::warning::warn_once;

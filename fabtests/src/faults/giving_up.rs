@@ -46,8 +46,7 @@ pub fn abort(side: &Side) -> Outcome {
 fn every_work(side: &Side, way: Way) -> Outcome {
     let bystander = side.link()?;
     bystander.establish()?;
-    // Only its owner's processor can serve a window that allows every atomic.
-    let rights = WindowConfig::new(Access::READ | Access::WRITE | Access::ATOMIC);
+    let rights = WindowConfig::new(Access::READ | Access::WRITE).engine_served();
     let (_, window) = share(side, vec![0; LARGE], &rights)?;
     for work in [Work::LongSend, Work::MatchedSend, Work::Read, Work::Write] {
         let done = round(side, way, work, &window).and_then(|()| bystander.carries_on());
@@ -122,7 +121,7 @@ pub fn matched_receive(side: &Side) -> Outcome {
         ensure!(!link.endpoint.cancel(DOOMED), "a matched receive was said to be undone");
         let done = link.queue.next()?;
         if done.status.is_ok() {
-            // A device needs no help from the sender.
+            // A device, or a receiver on the same host, needs no help from the sender.
             link.check_numbered(&done, DOOMED, LARGE)?;
         } else {
             ensure_failed(&done, &[ErrorKind::TimedOut])?;

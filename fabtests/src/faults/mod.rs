@@ -25,7 +25,7 @@ fn hasty(body: fn(&crate::Side) -> crate::Outcome) -> Case {
 }
 
 fn impatient(body: fn(&crate::Side) -> crate::Outcome) -> Case {
-    let needs = Can::TAGGED | Can::RMA | Can::ATOMIC | Can::MATCH_COMPLETE | Can::GIVING_UP;
+    let needs = Can::TAGGED | Can::RMA | Can::MATCH_COMPLETE | Can::GIVING_UP;
     Case::new(body).needs(needs).set("cancel_timeout", "50ms")
 }
 

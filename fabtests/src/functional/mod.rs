@@ -13,6 +13,7 @@ mod multi_recv;
 mod peers;
 mod protection;
 mod rma;
+mod shared_windows;
 pub(crate) mod support;
 
 use ferrofab_core::Capabilities as Can;
@@ -163,6 +164,12 @@ cases! { __functional;
     rma_write_data: remote(rma::write_with_data).needs(Can::REMOTE_DATA | Can::SOURCE);
     /// RMA to a one-sided window completes while the target sleeps, and to any other once it wakes.
     rma_sleeping_target: atomics(rma::sleeping_target);
+    /// A peer on the same host reads, writes and does word atomics while the window's owner is stopped.
+    rma_stopped_owner: atomics(shared_windows::stopped_owner).needs(Can::LOCAL_ONE_SIDED | Can::REMOTE_DATA | Can::FENCE);
+    /// A window that closes under a stream of writes has each that succeeded, and no later one reaches anything.
+    rma_close_during_writes: atomics(shared_windows::closed_during_writes).needs(Can::ACCESS_CHECKS);
+    /// Unordered writes all land, before a fence lets anything pass.
+    rma_unordered: remote(shared_windows::unordered_writes).needs(Can::FENCE);
     /// A wrong key, a closed window, a missing right or a bad range touches no memory and spares the link.
     rma_refused: atomics(protection::refused).needs(Can::REMOTE_DATA | Can::ACCESS_CHECKS);
     /// An edited descriptor gets past no check, the device's included.
@@ -178,6 +185,8 @@ cases! { __functional;
     atomic_limit: atomics(atomic::longest_array);
     /// A window for word atomics takes 64-bit sum and compare-swap, and nothing else.
     atomic_words: atomics(atomic::words);
+    /// Atomics from a peer on the same host, from one that the engine serves and from the owner's slice agree.
+    atomic_mixed: atomics(shared_windows::mixed_atomics).needs(Can::LOCAL_ONE_SIDED | Can::RMA_EVENT);
     /// No update is lost when several endpoints and the owner add to one word.
     atomic_contention: atomics(atomic::contention);
 }

@@ -77,11 +77,17 @@ fn not_run(why: &str) {
 
 /// Whether a scenario means anything on that provider and endpoint type.
 fn applies(scenario: &str, provider: &str, endpoint_type: EndpointType) -> bool {
-    let rdm_only =
-        ["local_spinners_share_a_core", "auto_is_first", "tcp_peer_cost", "more_peers_than_descriptors"]
-            .contains(&scenario)
-            || hosts::WITHOUT_ENDPOINT_TYPE.contains(&scenario)
-            || job::SCENARIOS.iter().any(|(name, _)| *name == scenario);
+    let rdm_only = [
+        "local_spinners_share_a_core",
+        "local_suite_confined",
+        "local_recalled_loan",
+        "auto_is_first",
+        "tcp_peer_cost",
+        "more_peers_than_descriptors",
+    ]
+    .contains(&scenario)
+        || hosts::WITHOUT_ENDPOINT_TYPE.contains(&scenario)
+        || job::SCENARIOS.iter().any(|(name, _)| *name == scenario);
     let fits = match scenario.split('_').next() {
         Some("local") => ["shm", "auto"].contains(&provider),
         // shm crosses no network, and Soft-RoCE no namespace: the verbs crate drops packets itself.

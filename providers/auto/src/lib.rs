@@ -26,18 +26,24 @@ fn offer<N: Transport>(
     mut profile: Profile,
     open_network: impl Fn() -> Result<N> + Send + Sync + 'static,
 ) -> Result<Info> {
-    let (shm, network_eager_limit) = (Shm::profile(), profile.eager_limit);
+    let options = ferrofab_shm::Options::read(&hints.settings)?;
+    let (shm, network_eager_limit) = (Shm::profile(options), profile.eager_limit);
+    profile.capabilities |= shm.capabilities;
     profile.thresholds.extend(shm.thresholds.into_iter().chain([network_eager_limit]));
     profile.eager_limit = shm.eager_limit;
     // A device's atomics are not atomic with those that the engine does for local peers.
     profile.device_atomics = false;
     let (address, home) = (interface.listen_address().into(), interface.clone());
     let open = move || {
-        AutoTransport::new(ShmTransport::new(NAME, home.clone())?, open_network()?, network_eager_limit)
+        AutoTransport::new(
+            ShmTransport::new(NAME, home.clone(), options)?,
+            open_network()?,
+            network_eager_limit,
+        )
     };
     let mut info = ferrofab_engine::offer(NAME, &device, address, profile, &hints.settings, open)?;
     info.fabric = interface.network;
-    // Remote peers do reach one-sided windows without their owner, but local ones need it to progress.
+    // Remote peers do reach one-sided windows without their owner, but local ones need it for raw memory.
     info.capabilities -= Capabilities::ONE_SIDED;
     Ok(info)
 }
@@ -75,7 +81,7 @@ impl Provider for Auto {
     }
 
     fn settings(&self) -> Vec<&'static Setting> {
-        let mut settings = Tcp.settings();
+        let mut settings = [Tcp.settings(), Shm.settings()].concat();
         #[cfg(feature = "verbs")]
         settings.extend(ferrofab_verbs::Verbs.settings());
         settings.sort_by_key(|setting| setting.name);

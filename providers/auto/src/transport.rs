@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use ferrofab_core::{Access, Address, Error, ErrorKind, Fault, Registration, Result, Statistics};
-use ferrofab_engine::{LinkId, ListenerId, OneSided, Path, Posted, Sink, Transport, is_shortage};
+use ferrofab_engine::{LinkId, ListenerId, Local, OneSided, Path, Posted, Sink, Transport, is_shortage};
 use ferrofab_os::internal::Pace;
 use ferrofab_os::{Interest, Poller, Table};
 use ferrofab_shm::ShmTransport;
@@ -267,6 +267,11 @@ unsafe impl<N: Transport> Transport for AutoTransport<N> {
         self.warmth = WARMTH;
         // SAFETY: the caller's promise.
         unsafe { routed!(self.post(link, operation)) }
+    }
+
+    #[inline(always)]
+    fn local(&mut self) -> Option<&mut dyn Local> {
+        self.shm.local()
     }
 
     fn statistics(&self, statistics: &mut Statistics) {

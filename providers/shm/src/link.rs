@@ -2,15 +2,17 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 
 use ferrofab_core::{ErrorKind, Fault};
 use ferrofab_engine::{LinkId, Sink};
 use ferrofab_os::internal::CloseOnFork;
 use socket2::Socket;
 
-use crate::ring::{Corrupt, Reader, Writer};
+use crate::ring::{Corrupt, Pool, Reader, Writer};
 use crate::segment::Segment;
 use crate::socket::{self, MAX_PACKET, packet};
+use crate::windows::View;
 
 pub(crate) const SCRIBBLED: Fault =
     Fault::new(ErrorKind::Protocol, &"the peer wrote nonsense into the shared ring");
@@ -22,19 +24,30 @@ pub(crate) fn no_memory(reason: &'static &'static str, error: &io::Error) -> Fau
 
 /// The packets that one socket gets in one poll.
 const PACKETS_PER_POLL: usize = 16;
+/// More than a socket holds.
+const MOST_DOORBELLS: usize = 4096;
 
 pub(crate) struct Rings {
     pub(crate) writer: Writer,
     pub(crate) reader: Reader,
-    _segment: Segment,
+    pub(crate) segment: Arc<Segment>,
 }
 
-impl From<Segment> for Rings {
-    fn from(segment: Segment) -> Self {
+impl Rings {
+    pub(crate) fn new(segment: Arc<Segment>, pool: &Arc<Pool>) -> Self {
         // SAFETY: the ends and the segment are dropped together, and never taken apart.
-        let (writer, reader) = unsafe { segment.ends() };
-        Self { writer, reader, _segment: segment }
+        let (writer, reader) = unsafe { segment.ends(pool) };
+        Self { writer, reader, segment }
     }
+}
+
+/// Whether the peer may visit this domain's windows.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Invitation {
+    None,
+    /// It may, and does not have their file yet.
+    Due,
+    Sent,
 }
 
 pub(crate) struct Link {
@@ -43,13 +56,30 @@ pub(crate) struct Link {
     pub(crate) used: bool,
     /// It is among those that every poll reads.
     pub(crate) active: bool,
+    pub(crate) invitation: Invitation,
+    /// The peer's windows.
+    pub(crate) view: Option<View>,
+    /// The socket has been searched for their file.
+    pub(crate) searched: bool,
+    /// The peer's process, once it has been asked for.
+    pub(crate) process: Option<libc::pid_t>,
     dialled: bool,
     pub(crate) socket: CloseOnFork<Socket>,
 }
 
 impl Link {
     pub(crate) fn new(socket: Socket, dialled: bool, rings: Option<Rings>) -> Self {
-        Self { rings, used: false, active: false, dialled, socket: CloseOnFork::new(socket) }
+        Self {
+            rings,
+            used: false,
+            active: false,
+            invitation: Invitation::None,
+            view: None,
+            searched: false,
+            process: None,
+            dialled,
+            socket: CloseOnFork::new(socket),
+        }
     }
 
     #[cold]
@@ -83,15 +113,29 @@ impl Link {
     }
 
     /// Reads the socket, and then the ring, so that the end comes after all that was written before it.
-    pub(crate) fn read_socket(&mut self, id: LinkId, sink: &mut impl Sink) {
-        let outcome = self.read_packets(id, sink);
+    pub(crate) fn read_socket(&mut self, id: LinkId, pool: &Arc<Pool>, sink: &mut impl Sink) {
+        let outcome = self.read_packets(id, pool, sink);
         self.read_ring(id, false, sink);
         if let Err(fault) = outcome {
             sink.closed(id, fault);
         }
     }
 
-    fn read_packets(&mut self, id: LinkId, sink: &mut impl Sink) -> Result<(), Fault> {
+    /// Takes the file of the peer's windows out of the socket, and the doorbells before it.
+    #[cold]
+    pub(crate) fn search_for_windows(&mut self) {
+        self.searched = true;
+        let mut buffer = [0; MAX_PACKET];
+        for _ in 0..MOST_DOORBELLS {
+            match socket::receive(&self.socket, &mut buffer) {
+                Ok(([packet::DOORBELL], None)) => {}
+                Ok(([packet::WINDOWS], Some(file))) => return self.view = View::open(&file).ok(),
+                _ => return,
+            }
+        }
+    }
+
+    fn read_packets(&mut self, id: LinkId, pool: &Arc<Pool>, sink: &mut impl Sink) -> Result<(), Fault> {
         let mut buffer = [0; MAX_PACKET];
         for _ in 0..PACKETS_PER_POLL {
             match socket::receive(&self.socket, &mut buffer) {
@@ -104,8 +148,13 @@ impl Link {
                 Ok(([packet::DOORBELL], None)) if self.rings.is_some() => {}
                 Ok(([packet::BYTES, bytes @ ..], None)) if self.rings.is_none() => sink.received(id, bytes),
                 Ok(([packet::MEMORY], Some(file))) if self.dialled && self.rings.is_none() => {
-                    self.map(&file)?
+                    self.map(&file, pool)?
                 }
+                Ok(([packet::WINDOWS], Some(file))) if self.rings.is_some() => {
+                    self.view = View::open(&file).ok()
+                }
+                // That file found no descriptor, and the peer's windows will be reached by frames.
+                Err(error) if self.rings.is_some() && error.raw_os_error() == Some(libc::EMFILE) => {}
                 Ok((&[packet::NO_MEMORY, errno], None)) if self.dialled && self.rings.is_none() => {
                     let error = io::Error::from_raw_os_error(errno.into());
                     return Err(no_memory(&"the listener cannot make the link's memory", &error));
@@ -127,14 +176,14 @@ impl Link {
         Ok(())
     }
 
-    fn map(&mut self, file: &OwnedFd) -> Result<(), Fault> {
+    fn map(&mut self, file: &OwnedFd, pool: &Arc<Pool>) -> Result<(), Fault> {
         let segment = Segment::open(file).map_err(|error| match error.kind() {
             io::ErrorKind::InvalidData => {
                 Fault::new(ErrorKind::Protocol, &"the peer's memory is unsealed or of the wrong size")
             }
             _ => no_memory(&"cannot map the link's memory", &error),
         })?;
-        self.rings = Some(segment.into());
+        self.rings = Some(Rings::new(segment, pool));
         Ok(())
     }
 }

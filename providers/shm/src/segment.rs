@@ -1,96 +1,117 @@
-//! The memory of one link: a sealed file with no name, which holds a ring for each direction.
-//!
-//! It needs no `/dev/shm`, and goes when its last mapping does. The seals keep the peer from shrinking it,
-//! and pages are made to exist before they are written, so a lack of memory raises no `SIGBUS`. Only a peer
-//! that punches holes in the file when no memory is left can undo that, and it is the same user.
+//! The memory of one link: a ring for each direction, and what each side tells the other beside it.
 
 use std::io;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
-use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use rustix::fs::{self, MemfdFlags, SealFlags};
-use rustix::io::Errno;
-use rustix::mm::{self, Advice, MapFlags, ProtFlags};
-use rustix::process::{Resource, getrlimit};
+use rustix::fs;
 
-use crate::ring::{ARENA, Arena, Place, Reader, Shared, Writer};
+use crate::mapping::{self, GRAIN, Mapping};
+use crate::ring::{ARENA, Arena, Pages, Place, Pool, Reader, Shared, Writer};
 
-/// Every page size divides this.
-const GRAIN: usize = 64 << 10;
-/// A ring's cells end where its arena starts, so that what exists of both is one range.
-const ARENA_START: usize = size_of::<Shared>().next_multiple_of(GRAIN);
+/// A side's notices and cells end where its arena starts, so that what exists of them all is one range.
+const ARENA_START: usize = GRAIN;
 const CELLS_START: usize = ARENA_START - size_of::<Shared>();
-const RING: usize = ARENA_START + ARENA;
-const SIZE: usize = 2 * RING;
+const NOTICES_START: usize = CELLS_START - size_of::<Notices>();
+const SIDE: usize = ARENA_START + ARENA;
+const SIZE: usize = 2 * SIDE;
+
+/// One side writes these, and the other trusts none of them further than its own link.
+#[repr(C, align(128))]
+pub(crate) struct Notices {
+    /// A random number. Finding it at `address` shows that a process is this side.
+    pub(crate) identity: AtomicU64,
+    /// Where this side has mapped `identity`.
+    pub(crate) address: AtomicU64,
+    /// The key of its loans, or 0 once it has closed the link.
+    pub(crate) loan_key: AtomicU64,
+    /// It has found that it cannot fetch.
+    pub(crate) refuses_loans: AtomicU64,
+    /// It has sent the file of its windows.
+    pub(crate) has_invited: AtomicU64,
+    pub(crate) visit: Visit,
+}
+
+/// One more than the slot of the peer's window that a side is changing, or 0. The peer seldom reads it, so it has
+/// lines of its own.
+#[repr(C, align(128))]
+pub(crate) struct Visit(pub(crate) AtomicU64);
 
 pub(crate) struct Segment {
-    base: Base,
-    /// The ring that this side writes.
+    mapping: Mapping,
+    /// Where this side's half starts.
     own: usize,
 }
 
-#[derive(Clone, Copy)]
-struct Base(NonNull<u8>);
+struct ArenaPages(Arc<Segment>);
 
-// SAFETY: it is only an address.
-unsafe impl Send for Base {}
+impl ArenaPages {
+    fn within(&self, range: Range<usize>) -> Range<usize> {
+        self.0.own + ARENA_START + range.start..self.0.own + ARENA_START + range.end
+    }
+}
 
-impl Base {
-    /// Allocates the pages of a range now, when failing is an answer and not a signal.
-    fn populate(self, range: Range<usize>) -> bool {
-        let start = range.start - range.start % rustix::param::page_size();
-        let ptr = self.0.as_ptr().wrapping_add(start).cast();
-        // SAFETY: this advice changes no contents.
-        let outcome = unsafe { mm::madvise(ptr, range.end - start, Advice::LinuxPopulateWrite) };
-        // Linux before 5.14 does not know the advice. Locking the pages allocates them too.
-        // SAFETY: locking changes no contents either.
-        let by_locking = || unsafe {
-            mm::mlock(ptr, range.end - start).and_then(|()| mm::munlock(ptr, range.end - start))
-        };
-        outcome.is_ok() || (outcome == Err(Errno::INVAL) && by_locking().is_ok())
+impl Pages for ArenaPages {
+    fn take(&mut self, range: Range<usize>) -> bool {
+        self.0.mapping.populate(self.within(range))
+    }
+
+    fn give_back(&mut self, range: Range<usize>) {
+        self.0.mapping.punch(self.within(range));
     }
 }
 
 impl Segment {
     /// The listener's side, and the file to send to the dialler.
-    pub(crate) fn create() -> io::Result<(Self, OwnedFd)> {
-        // The limit binds this file too, and the kernel would answer with `SIGXFSZ`.
-        if getrlimit(Resource::Fsize).current.is_some_and(|most| most < SIZE as u64) {
-            return Err(Errno::FBIG.into());
+    pub(crate) fn create() -> io::Result<(Arc<Self>, OwnedFd)> {
+        let file = mapping::create_file("ferrofab-shm", SIZE as u64)?;
+        for side in [0, SIDE] {
+            let len = ARENA_START - NOTICES_START + Arena::INITIAL;
+            fs::fallocate(&file, fs::FallocateFlags::empty(), (side + NOTICES_START) as u64, len as u64)?;
         }
-        let file = fs::memfd_create("ferrofab-shm", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-        fs::ftruncate(&file, SIZE as u64)?;
-        for ring in [0, RING] {
-            let len = size_of::<Shared>() + Arena::INITIAL;
-            fs::fallocate(&file, fs::FallocateFlags::empty(), (ring + CELLS_START) as u64, len as u64)?;
-        }
-        fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
-        Ok((Self::map(&file, 0)?, file))
+        let segment = Self::map(&file, 0)?;
+        [0, SIDE].into_iter().for_each(|side| segment.place(side).prepare());
+        Ok((segment, file))
     }
 
     /// The dialler's side.
-    pub(crate) fn open(file: &OwnedFd) -> io::Result<Self> {
-        if !fs::fcntl_get_seals(file)?.contains(SealFlags::SHRINK) || fs::fstat(file)?.st_size != SIZE as i64
-        {
-            return Err(io::ErrorKind::InvalidData.into());
-        }
-        Self::map(file, 1)
+    pub(crate) fn open(file: &OwnedFd) -> io::Result<Arc<Self>> {
+        mapping::check_file(file, SIZE as u64)?;
+        Self::map(file, SIDE)
     }
 
-    fn map(file: &OwnedFd, own: usize) -> io::Result<Self> {
-        // SAFETY: the kernel picks a free range.
-        let base = unsafe {
-            mm::mmap(
-                std::ptr::null_mut(),
-                SIZE,
-                ProtFlags::READ | ProtFlags::WRITE,
-                MapFlags::SHARED,
-                file,
-                0,
-            )
-        }?;
-        Ok(Self { base: Base(NonNull::new(base.cast()).ok_or(io::ErrorKind::OutOfMemory)?), own })
+    fn map(file: &OwnedFd, own: usize) -> io::Result<Arc<Self>> {
+        let segment = Self { mapping: Mapping::new(file, 0, SIZE)?, own };
+        let ours = segment.ours();
+        ours.identity.store(u64::from_le_bytes(ferrofab_os::random()?), Relaxed);
+        ours.address.store(ours.identity.as_ptr().expose_provenance() as u64, Relaxed);
+        ours.loan_key.store(1, Relaxed);
+        Ok(Arc::new(segment))
+    }
+
+    #[inline(always)]
+    fn notices(&self, side: usize) -> &Notices {
+        // SAFETY: they are inside the mapping and aligned, and are atomics, for which any bits will do.
+        unsafe { self.mapping.base().add(side + NOTICES_START).cast().as_ref() }
+    }
+
+    #[inline(always)]
+    pub(crate) fn ours(&self) -> &Notices {
+        self.notices(self.own)
+    }
+
+    #[inline(always)]
+    pub(crate) fn theirs(&self) -> &Notices {
+        self.notices(SIDE - self.own)
+    }
+
+    /// Its callers keep the segment for as long as the result.
+    fn place(&self, side: usize) -> Place {
+        let base = self.mapping.base();
+        // SAFETY: both parts of the ring are inside the mapping.
+        unsafe { Place::new(base.add(side + CELLS_START).cast(), base.add(side + ARENA_START)) }
     }
 
     /// This side's ends of the two rings.
@@ -98,26 +119,17 @@ impl Segment {
     /// # Safety
     ///
     /// They are not used after the segment is dropped.
-    pub(crate) unsafe fn ends(&self) -> (Writer, Reader) {
-        let (base, arena) = (self.base, self.own * RING + ARENA_START);
-        // SAFETY: both parts of each ring are inside the mapping, which the caller keeps.
-        let place = |ring: usize| unsafe {
-            Place::new(base.0.add(ring * RING + CELLS_START).cast(), base.0.add(ring * RING + ARENA_START))
-        };
-        let grow = move |range: Range<usize>| base.populate(arena + range.start..arena + range.end);
-        (Writer::new(place(self.own), Arena::new(Box::new(grow))), Reader::new(place(1 - self.own)))
-    }
-}
-
-impl Drop for Segment {
-    fn drop(&mut self) {
-        // SAFETY: this is the mapping, and its ends are no longer used.
-        let _ = unsafe { mm::munmap(self.base.0.as_ptr().cast(), SIZE) };
+    pub(crate) unsafe fn ends(self: &Arc<Self>, pool: &Arc<Pool>) -> (Writer, Reader) {
+        let arena = Arena::new(Box::new(ArenaPages(Arc::clone(self))), pool);
+        (Writer::new(self.place(self.own), arena), Reader::new(self.place(SIDE - self.own)))
     }
 }
 
 #[cfg(all(test, not(loom)))]
 mod tests {
+    use rustix::fs::{MemfdFlags, SealFlags};
+    use rustix::io::Errno;
+
     use super::*;
 
     #[test]

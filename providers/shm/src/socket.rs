@@ -17,11 +17,13 @@ use socket2::{Domain, SockAddr, Socket, Type};
 pub(crate) mod packet {
     /// Bytes of the stream, before the link has memory.
     pub(crate) const BYTES: u8 = 1;
-    /// Comes with the file of a link's memory, in layout 1.
-    pub(crate) const MEMORY: u8 = 2;
+    /// Comes with the file of a link's memory, in layout 2. Layout 1 had the number 2.
+    pub(crate) const MEMORY: u8 = 5;
     pub(crate) const DOORBELL: u8 = 3;
     /// In place of the memory, with the listener's error number.
     pub(crate) const NO_MEMORY: u8 = 4;
+    /// Comes with the file of a domain's shared windows.
+    pub(crate) const WINDOWS: u8 = 6;
 }
 
 pub(crate) const MAX_PACKET: usize = 512;
@@ -104,8 +106,8 @@ pub(crate) fn connect(realm: &str, from: SocketAddr, address: SocketAddr) -> io:
     Ok(socket)
 }
 
-/// Whether the other end belongs to this process's user.
-pub(crate) fn is_same_user(socket: &Socket) -> bool {
+/// The process and the user at the other end.
+pub(crate) fn credentials(socket: &Socket) -> Option<libc::ucred> {
     // A peer in another PID namespace has the pid 0, which rustix's `UCred` cannot hold.
     let mut peer = libc::ucred { pid: 0, uid: libc::uid_t::MAX, gid: libc::gid_t::MAX };
     let mut len = size_of_val(&peer) as libc::socklen_t;
@@ -119,9 +121,14 @@ pub(crate) fn is_same_user(socket: &Socket) -> bool {
             &raw mut len,
         )
     };
-    status == 0
-        && peer.uid == rustix::process::geteuid().as_raw()
-        && (peer.pid != 0 || !may_be_anybody(peer.uid))
+    (status == 0).then_some(peer)
+}
+
+/// Whether the other end belongs to this process's user.
+pub(crate) fn is_same_user(socket: &Socket) -> bool {
+    credentials(socket).is_some_and(|peer| {
+        peer.uid == rustix::process::geteuid().as_raw() && (peer.pid != 0 || !may_be_anybody(peer.uid))
+    })
 }
 
 /// From outside a container, every user whom its user namespace does not map shows as one and the same.

@@ -1,6 +1,7 @@
 //! The owner's access to memory that peers can reach too.
 
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
+use std::sync::atomic::{AtomicU64, fence};
 
 use crate::{ErrorKind, Fault, Memory, WordOp};
 
@@ -32,11 +33,14 @@ impl<'a> Contents<'a> {
     pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<(), Fault> {
         // SAFETY: the range is in the memory, which `into` cannot be a reference to.
         unsafe { self.at(offset, into.len(), false)?.copy_to_nonoverlapping(into.as_mut_ptr(), into.len()) };
+        // What a peer wrote before these bytes is then seen by the next read.
+        fence(Acquire);
         Ok(())
     }
 
     /// See [`Window::write`](crate::Window::write).
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<(), Fault> {
+        fence(Release);
         // SAFETY: the range is in the memory, which is writable, so that `bytes` is elsewhere.
         unsafe { self.at(offset, bytes.len(), true)?.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
         Ok(())

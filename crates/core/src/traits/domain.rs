@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use crate::{
     Address, AtomicOp, CompletionQueue, Counter, Datatype, Endpoint, EndpointConfig, Fault, Info, Memory,
-    Peer, Pool, Refused, Registration, Result, SharedReceiveContext, SharedTransmitContext, WindowConfig,
-    WindowDescriptor, WordOp,
+    Peer, Pinned, Pool, Refused, Registration, Result, SharedReceiveContext, SharedTransmitContext,
+    WindowConfig, WindowDescriptor, WordOp,
 };
 
 /// The unit of locking and of progress. Threads that each have their own never contend.
@@ -126,4 +126,10 @@ pub trait Window: Any + Send + Sync {
 
     /// Revokes access, stops transfers in mid-body, and gives the memory back.
     fn close(&self) -> Result<Memory>;
+
+    /// For ferrofab's own [`AtomicWindow`](crate::AtomicWindow): trades the only handle for the place of the contents.
+    #[doc(hidden)]
+    fn pin(self: Arc<Self>) -> Option<Pinned> {
+        None
+    }
 }

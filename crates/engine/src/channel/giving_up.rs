@@ -36,18 +36,19 @@ impl Channels {
     /// Returns whether that was undone.
     pub(crate) fn cancel(
         &mut self,
+        transport: &mut impl Transport,
         (matcher, endpoint): (MatcherKey, Option<EndpointKey>),
         context: u64,
-        now: Duration,
         common: &mut Common,
     ) -> bool {
+        let now = transport.now();
         let key = (context, endpoint.map_or(0, EndpointKey::number).into());
         let found = common.work.waiting.first(key).or_else(|| {
             self.index_work(common);
             common.work.under_way.first(key)
         });
         if let Some(id) = found {
-            return self.turn(common.work.ops[id].channel, common).cancel_op(id, now);
+            return self.turn(common.work.ops[id].channel, common).cancel_op(transport, id, now);
         }
         self.cancel_landing(landing_key(context, matcher, false), now, common);
         self.cancel_pieces(matcher, context, now, common);
@@ -89,13 +90,13 @@ impl Channels {
 
     /// Acts on the deadlines that have passed.
     #[cold]
-    pub(crate) fn run_deadlines(&mut self, transport: &impl Transport, common: &mut Common) {
+    pub(crate) fn run_deadlines(&mut self, transport: &mut impl Transport, common: &mut Common) {
         let now = transport.now();
         while let Some((_, subject)) = common.completions.deadlines.next().filter(|(at, _)| *at <= now) {
             match subject {
                 Subject::Operation(place) => {
                     let id = Id::at(place);
-                    self.turn(common.work.ops[id].channel, common).expire_op(id, now);
+                    self.turn(common.work.ops[id].channel, common).expire_op(transport, id, now);
                 }
                 Subject::Landing(place) => {
                     self.landing_turn(Id::at(place), common).expire_landing(Id::at(place), now)
@@ -158,12 +159,12 @@ impl Turn<'_> {
             timeout.map(|timeout| deadlines.add(transport.now(), timeout, Subject::Operation(id.number())));
     }
 
-    fn cancel_op(&mut self, id: Id<Op>, now: Duration) -> bool {
+    fn cancel_op(&mut self, transport: &mut impl Transport, id: Id<Op>, now: Duration) -> bool {
         let op = self.op(id);
         let harmless = matches!(op.phase, Phase::Waiting | Phase::Offered) || op.operation == Operation::Read;
-        let undone = harmless && !op.is_with_device();
+        let undone = harmless && !op.is_with_device() && self.recall(transport, id);
         if undone {
-            self.abandon_op(id, CANCELLED);
+            self.abandon_op(id, Err(CANCELLED));
         } else {
             self.warn_op(id, Cause::Cancel, now);
         }
@@ -185,11 +186,12 @@ impl Turn<'_> {
         work.under_way.remove(id);
     }
 
-    fn expire_op(&mut self, id: Id<Op>, now: Duration) {
+    fn expire_op(&mut self, transport: &mut impl Transport, id: Id<Op>, now: Duration) {
         let op = &mut self.common.work.ops[id];
         let fault = Fault::from(op.warned.unwrap_or(Cause::Timeout)).with_peer(self.link.address());
         if !op.is_with_device() {
-            self.abandon_op(id, fault);
+            self.recall(transport, id);
+            self.abandon_op(id, Err(fault));
         } else if op.warned.is_none() {
             self.warn_op(id, Cause::Timeout, now);
         } else {
@@ -209,10 +211,10 @@ impl Turn<'_> {
         }
     }
 
-    /// Fails an operation whose memory no device can touch.
-    fn abandon_op(&mut self, id: Id<Op>, fault: Fault) {
+    /// Ends an operation, for the program, whose memory no device or peer will touch.
+    pub(super) fn abandon_op(&mut self, id: Id<Op>, status: Result<(), Fault>) {
         if matches!(self.op(id).phase, Phase::Waiting | Phase::OneSided) {
-            return self.complete(id, Err(fault));
+            return self.complete(id, status);
         }
         self.withdraw_offer(id);
         let op = &mut self.common.work.ops[id];
@@ -227,11 +229,11 @@ impl Turn<'_> {
             self.common.staging.give(std::mem::replace(&mut op.copy, copy));
             op.copied_from = rest.range.start;
         }
-        self.report(id, Err(fault));
+        self.report(id, status);
         self.count_abandoned();
     }
 
-    fn count_abandoned(&mut self) {
+    pub(super) fn count_abandoned(&mut self) {
         self.channel.abandoned += 1;
         if self.channel.abandoned > MAX_ABANDONED {
             self.link.end(CUT, &mut self.common.agenda);
@@ -261,13 +263,15 @@ impl Turn<'_> {
     /// The receiver wants no more of what it pulled. All of that may have gone by now.
     pub(super) fn on_decline(&mut self, header: &Header) {
         let ops = &self.common.work.ops;
-        let streams = |op: &Op| {
+        let pulled = |op: &Op| {
             op.channel == self.channel.origin.channel.id()
-                && (op.phase, op.data) == (Phase::Streaming, header.a)
-                && op.report != Report::Nobody
+                && (op.operation, op.data) == (Operation::Send, header.a)
         };
-        if let Some(id) = ops.redeem(header.token).filter(|id| streams(&ops[*id])) {
-            self.abandon_op(id, PEER_GAVE_UP.with_peer(self.link.address()));
+        let Some(id) = ops.redeem(header.token).filter(|id| pulled(&ops[*id])) else { return };
+        if header.has(flag::FETCHED) && ops[id].lent {
+            self.on_fetched(id);
+        } else if ops[id].phase == Phase::Streaming && ops[id].report != Report::Nobody {
+            self.abandon_op(id, Err(PEER_GAVE_UP.with_peer(self.link.address())));
         }
     }
 

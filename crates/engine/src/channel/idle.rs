@@ -45,6 +45,13 @@ pub(super) struct Activity {
     seen_at: u64,
 }
 
+impl Activity {
+    #[inline(always)]
+    pub(super) fn note_use(&mut self) {
+        self.stamp = self.stamp.wrapping_add(1);
+    }
+}
+
 impl Channels {
     /// There is a new link, or descriptors have run `out`. Input cannot ask the time, so the sweep is due at once.
     pub(crate) fn sweep_soon(&mut self, out: bool, common: &mut Common) {

@@ -5,11 +5,13 @@
 //! which only receives.
 
 mod credit;
+mod direct;
 mod fast;
 mod giving_up;
 mod idle;
 mod input;
 mod linking;
+mod loans;
 mod operation;
 mod output;
 mod parting;
@@ -20,6 +22,7 @@ mod table;
 mod target;
 #[cfg(test)]
 mod tests;
+mod unordered;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -75,6 +78,8 @@ pub(crate) struct Channel {
     answers: VecDeque<(Header, Vec<u8>)>,
     /// Bulk data that the peer has asked for.
     streams: VecDeque<Stream>,
+    /// How many of those are unordered writes.
+    streamed_writes: u32,
     /// The rest of the frame that its link owes.
     rest: Option<Rest>,
 
@@ -115,6 +120,7 @@ impl Channel {
             refused: false,
             answers: VecDeque::new(),
             streams: VecDeque::new(),
+            streamed_writes: 0,
             rest: None,
             grant: Grant::default(),
             landings: List::default(),
@@ -244,6 +250,13 @@ impl Turn<'_> {
     #[inline(always)]
     fn schedule(&mut self) {
         self.link.schedule(&mut self.common.agenda);
+    }
+
+    /// It writes no frame, and must still keep its link from passing for idle.
+    #[inline(always)]
+    fn count_one_sided(&mut self) {
+        self.common.work.tally.one_sided_operations += 1;
+        self.channel.activity.note_use();
     }
 
     fn matcher(&mut self) -> &mut Matcher {

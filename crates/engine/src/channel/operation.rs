@@ -24,7 +24,7 @@ pub(super) enum Phase {
     Framing,
     /// Its envelope has gone. It waits for a pull, or a reply in its place.
     Offered,
-    /// It has been pulled, and is among the streams.
+    /// It has been pulled, or is an unordered write, and is among the streams.
     Streaming,
     /// All is written, and it waits for the peer's reply.
     Unanswered,
@@ -50,6 +50,7 @@ pub(super) struct Op {
     pub(super) phase: Phase,
     pub(super) report: Report,
     pub(super) fence: bool,
+    pub(super) unordered: bool,
     /// It takes up transmit depth.
     deep: bool,
     /// The first frame, as far as it is known at the post.
@@ -75,6 +76,8 @@ pub(super) struct Op {
     pub(super) fault: Option<Box<Fault>>,
     /// Its offer lets the peer's device read its memory.
     pub(super) exposed: bool,
+    /// Its offer lets a peer on this host fetch from its memory.
+    pub(super) lent: bool,
     pub(super) deadline: Option<Id<Deadline>>,
     /// Why it has only until that to end by itself.
     pub(super) warned: Option<Cause>,
@@ -182,6 +185,7 @@ impl Turn<'_> {
             phase,
             report,
             fence: false,
+            unordered: false,
             deep,
             header: Header { token: weak.token(), ..header },
             registration: None,
@@ -196,6 +200,7 @@ impl Turn<'_> {
             in_device: 0,
             fault: None,
             exposed: false,
+            lent: false,
             deadline: None,
             warned: None,
             peer: channel.peer,

@@ -2,8 +2,10 @@
 
 use std::ops::Range;
 
+use ferrofab_core::Operation;
 use zerocopy::IntoBytes;
 
+use super::loans::LENT_CHUNK;
 use super::operation::{Op, Report};
 use super::{Step, Turn};
 use crate::Transport;
@@ -132,7 +134,8 @@ impl Turn<'_> {
             return Step::Blocked;
         }
         let mut outcome = Step::Idle;
-        for queue in [Self::start_read, Self::advance_backlog, Self::advance_stream] {
+        // Where both sides fetch, neither spends its time on frames.
+        for queue in [Self::fetch, Self::start_read, Self::advance_backlog, Self::advance_stream] {
             match queue(self, transport) {
                 Step::Advanced if self.link.owes() => return Step::Advanced,
                 Step::Advanced => outcome = Step::Advanced,
@@ -152,10 +155,15 @@ impl Turn<'_> {
     /// Writes the next chunk of the first stream, or ends it.
     fn advance_stream(&mut self, transport: &mut impl Transport) -> Step {
         let Some(Stream { source, token, range }) = self.channel.streams.front() else { return Step::Idle };
-        let chunk = range.start..range.end.min(range.start + self.link.path().chunk);
+        let lent = matches!(source, Source::Op { id, .. } if self.common.work.ops[*id].lent);
+        let most = self.link.path().chunk.min(if lent { LENT_CHUNK } else { usize::MAX });
+        let chunk = range.start..range.end.min(range.start + most);
         let last = chunk.end == range.end;
         let token = *token;
         let (kind, source) = match *source {
+            Source::Op { id, .. } if self.common.work.ops[id].operation == Operation::Write => {
+                return self.advance_streamed_write(transport, id);
+            }
             Source::Op { id, .. } if self.common.work.ops[id].report == Report::Nobody => {
                 let step = self.break_off(transport, Kind::Data, token);
                 if step == Step::Advanced {
@@ -172,12 +180,24 @@ impl Turn<'_> {
             }
             window => (Kind::Reply, window),
         };
-        self.write_frame(transport, Header::new(kind, 0, token, 0, 0).into(), source, chunk.clone(), |turn| {
-            turn.channel.streams[0].range.start = chunk.end;
-            if last && kind == Kind::Data {
-                turn.channel.streams.pop_front();
-            }
-        })
+        let step = self.write_frame(
+            transport,
+            Header::new(kind, 0, token, 0, 0).into(),
+            source,
+            chunk.clone(),
+            |turn| {
+                turn.channel.streams[0].range.start = chunk.end;
+                if last && kind == Kind::Data {
+                    turn.channel.streams.pop_front();
+                }
+            },
+        );
+        if lent && step == Step::Advanced {
+            // The turn ends, so that word from the receiver can come in.
+            self.common.agenda.stir();
+            return Step::Blocked;
+        }
+        step
     }
 
     /// Writes a frame with no payload.

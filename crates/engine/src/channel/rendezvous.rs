@@ -24,8 +24,13 @@ pub(super) struct Landing {
     pub(super) arrival: Arrival,
     /// The bytes that fit the receive.
     wanted: usize,
-    cursor: usize,
+    /// The bytes that frames have brought.
+    pub(super) cursor: usize,
     pub(super) way: Way,
+    /// The address and key to fetch by, while that can be done.
+    pub(super) loan: Option<(u64, u64)>,
+    /// The wanted bytes from here on have been fetched.
+    pub(super) fetched_from: usize,
     /// Why it has only until its receive's deadline to end by itself.
     pub(super) warned: Option<Cause>,
 }
@@ -45,6 +50,11 @@ impl Landing {
     pub(super) fn destination(&self) -> Option<(*mut u8, usize)> {
         let segment = self.receive.as_ref()?.memory.destination(self.cursor);
         Some((segment.ptr, segment.len.min(self.wanted - self.cursor)))
+    }
+
+    /// Whether frames and fetches together have brought all that is wanted.
+    pub(super) fn has_met(&self) -> bool {
+        self.cursor >= self.fetched_from
     }
 
     /// `len` more bytes have come, and have been `written` to the destination or dropped.
@@ -87,15 +97,30 @@ impl Common {
 impl Turn<'_> {
     /// Sends the envelope of the message at the front of the backlog. There is credit for it.
     pub(super) fn offer(&mut self, transport: &mut impl Transport, id: Id<Op>) -> Step {
-        let exposed = self.expose(transport, id);
-        let Op { header, len, .. } = *self.op(id);
+        let op = &self.common.work.ops[id];
+        // A short message is offered only to a receiver that is flooded, which may leave it for long.
+        let long =
+            op.report != Report::Inject && op.len > self.link.eager_limit() && op.memory.is_contiguous();
+        let by_device = self.link.path().one_sided;
+        let exposed = match long {
+            true if by_device => self.expose(transport, id),
+            true => self.lend(transport, id),
+            false => None,
+        };
+        let lent = exposed.is_some() && !by_device;
+        let Op { mut header, len, .. } = *self.op(id);
+        // Memory that is lent stays so until the receiver says that it has the payload.
+        header.flags |= if lent { flag::ACK_DELIVERY } else { 0 };
         let flags = header.flags | if exposed.is_some() { flag::EXPOSED } else { 0 };
         let (address, key) = exposed.unwrap_or_default();
         let head = Header { kind: Kind::Offer as u8, flags, ..header }.extend([len as u64, address, key]);
         let step = self.write_bare(transport, head);
         if step == Step::Advanced {
             self.channel.allowance.spend_bare(1);
-            self.op(id).exposed = exposed.is_some();
+            let op = self.op(id);
+            op.header = header;
+            op.exposed = exposed.is_some() && by_device;
+            op.lent = lent;
             self.set_phase(id, Phase::Offered);
             self.leave_backlog(id);
             self.park(id);
@@ -104,14 +129,9 @@ impl Turn<'_> {
         step
     }
 
-    /// The address and key by which the peer can read the payload, if that can be arranged.
+    /// The address and key by which the peer's device can read the payload, if that can be arranged.
     fn expose(&mut self, transport: &mut impl Transport, id: Id<Op>) -> Option<(u64, u64)> {
         let op = &mut self.common.work.ops[id];
-        // A short message is offered only to a receiver that is flooded, which may leave it for long.
-        let long = op.report != Report::Inject && op.len > self.link.eager_limit();
-        if !(self.link.path().one_sided && long && op.memory.is_contiguous()) {
-            return None;
-        }
         let segment = op.memory.source(0);
         let own = segment.registration.filter(|own| own.issuer() == transport.issuer());
         let key = match own.or(op.registration.as_deref()) {
@@ -146,7 +166,16 @@ impl Turn<'_> {
     fn land(&mut self, receive: Receive, arrival: Arrival, way: Way) -> Id<Landing> {
         let wanted = arrival.len.min(receive.memory.capacity());
         let deadline = receive.deadline;
-        let landing = Landing { receive: Some(receive), arrival, wanted, cursor: 0, way, warned: None };
+        let landing = Landing {
+            receive: Some(receive),
+            arrival,
+            wanted,
+            cursor: 0,
+            way,
+            loan: None,
+            fetched_from: wanted,
+            warned: None,
+        };
         let id = self.common.work.landings.push(&mut self.channel.landings, |_| landing).0;
         if let Some(deadline) = deadline {
             self.common.completions.deadlines.get(deadline).subject = Subject::Landing(id.number());
@@ -162,13 +191,15 @@ impl Turn<'_> {
     }
 
     pub(super) fn land_offer(&mut self, receive: Receive, arrival: Arrival, exposed: Option<(u64, u64)>) {
-        let readable = exposed.filter(|_| self.link.path().one_sided && receive.memory.is_contiguous());
+        let exposed = exposed.filter(|_| receive.memory.is_contiguous());
+        let readable = exposed.filter(|_| self.link.path().one_sided);
         let way = readable.map_or(Way::Pulled, |(address, key)| Way::ToRead(address, key));
         let id = self.land(receive, arrival, way);
         if self.common.work.landings[id].wanted == 0 {
             self.reply_done(&arrival);
             self.finish_landing(id, Ok(()));
         } else if way == Way::Pulled {
+            self.common.work.landings[id].loan = exposed;
             self.pull(id);
         } else {
             self.channel.reads.push_back(id);
@@ -239,6 +270,8 @@ impl Turn<'_> {
                 None => self.reply_given_up(&arrival),
             }
             self.finish_landing(id, Ok(()));
+        } else if receive.is_some() && self.common.work.landings[id].has_met() {
+            self.finish_fetched(id);
         }
     }
 
@@ -254,12 +287,12 @@ impl Turn<'_> {
         }
     }
 
-    /// Completes a landing's receive.
+    /// Completes a landing's receive. Success means that all the wanted bytes were written.
     pub(super) fn report_landing(&mut self, id: Id<Landing>, status: Result<(), Fault>) {
         let landing = &mut self.common.work.landings[id];
         let Landing { arrival, wanted, warned, .. } = *landing;
         let Some(mut receive) = landing.receive.take() else { return };
-        // SAFETY: see `finish_landing`, the only caller that passes a success.
+        // SAFETY: after a success, they were.
         unsafe { receive.memory.set_filled(status.map_or(0, |()| wanted)) };
         let status = status.map_err(|fault| {
             warned.map_or(fault, |cause| cause.after_match().with_peer(self.link.address()))

@@ -54,7 +54,8 @@ impl Request<'_> {
         matches!(self, Self::Write(Contents::Injected(_)))
     }
 
-    fn len(&self) -> usize {
+    #[inline(always)]
+    pub(super) fn len(&self) -> usize {
         match self {
             Self::Read(_, len) => *len,
             Self::Write(contents) => contents.len(),
@@ -107,9 +108,12 @@ impl Turn<'_> {
     pub(crate) fn request(
         &mut self,
         transport: &mut impl Transport,
-        request: Request<'_>,
+        mut request: Request<'_>,
         options: &RmaOptions,
     ) -> Result<(), Fault> {
+        if self.request_directly(transport, &mut request, options) {
+            return Ok(());
+        }
         let len = request.len();
         let mut none = Memory::empty();
         let (operation, kind, flags, atomic, contents) = match request {
@@ -133,6 +137,7 @@ impl Turn<'_> {
         let header = Header::new(kind, flags, 0, options.window.key, options.offset);
         let (id, op) = self.adopt((operation, header), (len, options.context), report, Phase::Waiting);
         op.fence = options.fence;
+        op.unordered = options.unordered && report != Report::Inject;
         op.data = options.data.unwrap_or(0);
         let device = options.window.device_access().filter(|_| atomic.is_none_or(Atomic::is_word));
         op.one_sided = device.map(|(address, key)| (address.wrapping_add(options.offset), key));
@@ -148,8 +153,12 @@ impl Turn<'_> {
 
     /// Takes one step of the RMA or atomic operation at the front of the backlog.
     pub(super) fn advance_request(&mut self, transport: &mut impl Transport, id: Id<Op>) -> Step {
+        if self.op(id).phase == Phase::Waiting {
+            let by_device = self.link.path().one_sided;
+            self.op(id).one_sided.take_if(|_| !by_device);
+            self.advance_directly(transport, id);
+        }
         let op = &mut self.common.work.ops[id];
-        op.one_sided = op.one_sided.filter(|_| self.link.path().one_sided);
         let Op { operation, phase, mut header, len, cursor, data, .. } = *op;
         if op.report == Report::Nobody {
             let step = self.break_off(transport, Kind::WriteMore, 0);
@@ -163,7 +172,10 @@ impl Turn<'_> {
         } else if op.in_device > 0 {
             // What the device started before it gave up must end before the frames start again.
             return Step::Idle;
+        } else if let Some(step) = self.divert_write(transport, id) {
+            return step;
         }
+        let op = &self.common.work.ops[id];
         let (range, extension) = match operation {
             Operation::Write => (cursor..len.min(cursor + self.link.path().chunk), [len as u64, data, 0]),
             Operation::Read => (0..0, [len as u64, 0, 0]),
@@ -237,7 +249,7 @@ impl Turn<'_> {
                 op.in_device += 1;
                 let whole = op.cursor == op.len;
                 self.set_phase(id, Phase::OneSided);
-                self.common.work.tally.one_sided_operations += 1;
+                self.count_one_sided();
                 if whole {
                     self.announce_write(transport, id);
                 }

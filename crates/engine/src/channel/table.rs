@@ -167,10 +167,14 @@ impl Channels {
             self.settle_successor(key, common);
         }
         let link = &mut self.links[key];
-        if let Some(local) = link.take_steps(transport, &common.config, &mut common.agenda)
-            && endpoints[link.endpoint()].is_msg()
-        {
-            endpoints[link.endpoint()].identity.address = Some(local);
+        if let Some(address) = link.take_steps(transport, &common.config, &mut common.agenda) {
+            let endpoint = &mut endpoints[link.endpoint()];
+            if endpoint.is_msg() && address.is_some() {
+                endpoint.identity.address = address;
+            }
+            // An endpoint that counts its peers' operations must see them.
+            let counts = endpoint.bindings().is_none_or(|it| it.remote_reads.or(it.remote_writes).is_some());
+            transport.local().into_iter().filter(|_| !counts).for_each(|local| local.invite(link.id()));
         }
         let mut kept_promises = None;
         let busy = match link.channel().filter(|_| link.is_open()) {

@@ -1,5 +1,7 @@
 //! RMA and atomics by frames, at the target.
 
+use std::sync::atomic::{Ordering, fence};
+
 use ferrofab_core::{Access, Atomic, AtomicOp, Datatype, Fault, Memory, Operation};
 
 use super::Turn;
@@ -45,6 +47,8 @@ impl Turn<'_> {
             return Err(violation(&"the chunks of two writes are mixed"));
         } else if first {
             self.spend(0)?;
+            // An owner on another core sees the earlier writes first.
+            fence(Ordering::Release);
             self.channel.write = Some(IncomingWrite {
                 window: self.common.windows.authorise(header.a, Access::WRITE, header.b, len),
                 offset: header.b as usize,

@@ -87,7 +87,7 @@ fn messages_writes_and_reads_arrive_whole_however_their_bytes_are_cut() {
         }
         let window =
             Window::new(vec![0; 200].into(), &WindowConfig::new(Access::READ | Access::WRITE), None).unwrap();
-        let (_, window) = b.domain.common.windows.open(window, None, &mut b.domain.common.secrets).unwrap();
+        let (_, window) = b.domain.common.windows.open(window);
         a.request(Request::Write(Contents::Injected(&bytes(150))), RmaOptions::at(&window, 10));
         a.request(Request::Read(&mut vec![0; 150].into(), 150), RmaOptions::at(&window, 10));
         assert_eq!(a.settle(&mut b)[0][0].bytes(), bytes(150));
@@ -95,6 +95,25 @@ fn messages_writes_and_reads_arrive_whole_however_their_bytes_are_cut() {
         assert_eq!((tally[0].fast_sends, tally[0].rendezvous_sends), (2, 2));
         // The first message comes in one piece with the end of the handshake.
         assert_eq!(tally[1].fast_arrivals, if bite.is_none() { 2 } else { 0 });
+    }
+}
+
+#[test]
+fn a_message_overtakes_only_unordered_writes() {
+    for unordered in [false, true] {
+        let [mut a, mut b] = [1, 2].map(|port| Side::new(port, None));
+        a.domain.common.config.chunk_size = Some(64);
+        let window = Window::new(vec![0; 600].into(), &WindowConfig::new(Access::WRITE), None).unwrap();
+        let (_, window) = b.domain.common.windows.open(window);
+        b.domain.recv(&mut b.pipe, b.poster, &mut vec![0].into(), &RecvOptions::new()).unwrap();
+        for offset in [0, 300] {
+            let mut at = RmaOptions::at(&window, offset).data(offset);
+            at.unordered = unordered;
+            a.request(Request::Write(Contents::Lent(&mut vec![1; 300].into())), at);
+        }
+        a.send(vec![0], SendOptions::new().data(7));
+        let order = Vec::from_iter(a.settle(&mut b)[1].iter().flat_map(|done| done.data));
+        assert_eq!(order, if unordered { [7, 0, 300] } else { [0, 300, 7] });
     }
 }
 

@@ -151,7 +151,7 @@ impl Domain {
         let Self { channels, common, .. } = self;
         let matcher = &mut common.matchers[poster.matcher];
         if !matcher.cancel(context, &mut common.remotes, &mut common.completions) {
-            let undone = channels.cancel((poster.matcher, poster.endpoint), context, transport.now(), common);
+            let undone = channels.cancel(transport, (poster.matcher, poster.endpoint), context, common);
             self.serve(transport);
             return undone;
         } else if matcher.awaits_pieces() {

@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
+use crate::channel::Common;
 use ferrofab_core::{
     Access, AddressVector, AtomicOp, CompletionQueue, Counter, Datatype, Domain, Endpoint, EndpointConfig,
-    ErrorKind, Fault, Info, Memory, Refused, Registration, Result, SharedReceiveContext,
+    ErrorKind, Fault, Info, Memory, Pinned, Refused, Registration, Result, SharedReceiveContext,
     SharedTransmitContext, Statistics, Window, WindowConfig, WindowDescriptor, WordOp,
 };
 
@@ -70,8 +71,10 @@ impl<T: Transport> Domain for DomainHandle<T> {
         };
         let window = windows::Window::new(memory, config, counter)?;
         let (id, descriptor) = self.0.enter(|domain, transport| {
-            let window = window.expose(transport, &domain.common.config.profile, config)?;
-            domain.common.windows.open(window, config.key, &mut domain.common.secrets)
+            let Common { windows, secrets, config: settings, .. } = &mut domain.common;
+            let window =
+                window.name(config, windows, secrets)?.expose(transport, &settings.profile, config)?;
+            Ok::<_, Refused>(windows.open(window))
         })?;
         Ok(Arc::new(WindowHandle {
             shared: Arc::clone(&self.0),
@@ -124,12 +127,20 @@ impl<T: Transport> Window for WindowHandle<T> {
     }
 
     fn close(&self) -> Result<Memory> {
-        Ok(self.shared.enter(|domain, _| domain.common.windows.close(self.id))?)
+        Ok(self.shared.enter(|domain, _| domain.common.windows.close(self.id, true))?)
+    }
+
+    fn pin(mut self: Arc<Self>) -> Option<Pinned> {
+        Arc::get_mut(&mut self)?;
+        let bytes = self.shared.enter(|domain, _| domain.common.windows.get(self.id).ok()?.owned_bytes())?;
+        // SAFETY: this is the only handle, so the window closes only when it is dropped. The engine reaches a window's
+        // bytes by raw pointers alone, as a device does.
+        Some(unsafe { Pinned::new(bytes, self) })
     }
 }
 
 impl<T: Transport> Drop for WindowHandle<T> {
     fn drop(&mut self) {
-        self.shared.dispose(|domain, _| _ = domain.common.windows.close(self.id));
+        self.shared.dispose(|domain, _| _ = domain.common.windows.close(self.id, false));
     }
 }

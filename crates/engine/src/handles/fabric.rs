@@ -41,7 +41,10 @@ pub fn offer<T: Transport>(
         };
         Ok(Arc::new(FabricHandle(Arc::new(network))))
     });
-    let transports = Capabilities::LOCAL_COMM | Capabilities::REMOTE_COMM | Capabilities::ONE_SIDED;
+    let transports = Capabilities::LOCAL_COMM
+        | Capabilities::REMOTE_COMM
+        | Capabilities::ONE_SIDED
+        | Capabilities::LOCAL_ONE_SIDED;
     info.capabilities = (Capabilities::all() - transports) | (config.profile.capabilities & transports);
     info.endpoint_types = vec![EndpointType::Rdm, EndpointType::Msg];
     let limits = &mut info.attributes;

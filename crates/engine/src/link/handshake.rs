@@ -186,13 +186,13 @@ impl Link {
         self.schedule(agenda);
     }
 
-    /// Takes the steps that need the transport. Returns this end's address, when that is first known.
+    /// Takes the steps that need the transport. If one admits the peer, returns what is known of this end's address.
     pub(crate) fn take_steps(
         &mut self,
         transport: &mut impl Transport,
         config: &Config,
         agenda: &mut Agenda,
-    ) -> Option<Address> {
+    ) -> Option<Option<Address>> {
         match self.stage {
             Stage::Undialled => self.dial(transport, agenda),
             Stage::Greeted => {
@@ -211,7 +211,7 @@ impl Link {
         if let Err(fault) = transport.admit(self.id()) {
             self.end(fault, agenda);
         }
-        self.path.local.take()
+        Some(self.path.local.take())
     }
 
     /// Writes and flushes the frames of the handshake. Returns whether some are left.

@@ -4,6 +4,9 @@
 //! through raw pointers.
 
 mod atomic;
+mod sharing;
+
+use std::ptr::NonNull;
 
 use ferrofab_core::{
     Access, Atomic, Capabilities, Contents, ErrorKind, Fault, Memory, Refused, Registration, WindowConfig,
@@ -12,6 +15,7 @@ use ferrofab_core::{
 use ferrofab_os::internal::after_unlock;
 use hashbrown::HashMap;
 
+use self::sharing::Moved;
 use crate::completions::Counter;
 use crate::secrets::Secrets;
 use crate::slab::{Id, Slab, Weak};
@@ -24,12 +28,13 @@ pub(crate) struct Window {
     /// Declared before the memory, so that it is dropped first.
     registration: Registration,
     memory: Memory,
+    moved: Option<Moved>,
     descriptor: WindowDescriptor,
     counter: Option<Id<Counter>>,
 }
 
 impl Window {
-    /// Memory for the engine to serve, until it is exposed to a device. It gets its key when it is opened.
+    /// Memory for the engine to serve, until it is exposed to a device. It has no key yet.
     pub(crate) fn new(
         memory: Memory,
         config: &WindowConfig,
@@ -39,19 +44,45 @@ impl Window {
             return Err(Refused::new(fault, memory));
         }
         let descriptor = WindowDescriptor::new(0, memory.len() as u64, config.access);
-        Ok(Self { registration: Registration::default(), memory, descriptor, counter })
+        Ok(Self { registration: Registration::default(), memory, moved: None, descriptor, counter })
     }
 
-    /// Registers it, if the device can serve all that `config` asks for.
+    /// Gives it the key in `config`, or else one that nobody can guess.
+    pub(crate) fn name(
+        mut self,
+        config: &WindowConfig,
+        windows: &Windows,
+        secrets: &mut Secrets,
+    ) -> Result<Self, Refused> {
+        let mut draws = std::iter::repeat_with(|| u64::from_le_bytes(secrets.draw()));
+        let is_free = |key: &u64| !windows.by_key.contains_key(key);
+        match config.key.or_else(|| draws.find(is_free)).filter(is_free) {
+            Some(key) => self.descriptor.key = key,
+            None => {
+                return Err(Refused::new(
+                    Fault::new(ErrorKind::InUse, &"another window has that key"),
+                    self.memory,
+                ));
+            }
+        }
+        Ok(self)
+    }
+
+    /// Shares it with peers on this host and registers it with the device, as far as they can serve what `config` asks for.
     pub(crate) fn expose(
         mut self,
         transport: &mut impl Transport,
         profile: &Profile,
         config: &WindowConfig,
     ) -> Result<Self, Refused> {
-        let Self { memory, counter, .. } = &self;
+        if config.engine_served || config.key.is_some() || self.counter.is_some() || self.memory.is_empty() {
+            return Ok(self);
+        } else if !self.memory.is_disposable() {
+            // SAFETY: it is one range, and neither raw nor shared. The two fields go together.
+            self.moved = unsafe { Moved::new(transport, &mut self.memory, &self.descriptor) };
+        }
+        let memory = &self.memory;
         let one_sided = profile.capabilities.contains(Capabilities::ONE_SIDED)
-            && !(config.engine_served || config.key.is_some() || counter.is_some() || memory.is_empty())
             && !config.access.contains(Access::ATOMIC)
             && (profile.device_atomics || !config.access.contains(Access::WORD_ATOMIC));
         if !one_sided {
@@ -67,7 +98,7 @@ impl Window {
                     &"the device could not register the window; raise `ulimit -l`, or make it engine-served";
                 let fault = Fault::new(error.kind(), reason);
                 after_unlock(move || tracing::warn!(%error, "a window could not be registered"));
-                return Err(Refused::new(fault, self.memory));
+                return Err(Refused::new(fault, self.moved.map_or(self.memory, |moved| moved.back(true))));
             }
         }
         let address = self.memory.as_ptr().expose_provenance() as u64;
@@ -80,13 +111,19 @@ impl Window {
         self.memory.as_ptr().wrapping_add(offset)
     }
 
+    /// Its bytes, unless they are shared or the caller's own.
+    pub(crate) fn owned_bytes(&self) -> Option<NonNull<[u8]>> {
+        let owned = self.moved.is_some() || (self.memory.is_writable() && !self.memory.is_raw());
+        Some(NonNull::slice_from_raw_parts(NonNull::new(self.at(0)).filter(|_| owned)?, self.memory.len()))
+    }
+
     pub(crate) fn counter(&self) -> Option<Id<Counter>> {
         self.counter
     }
 
     pub(crate) fn contents(&self) -> Contents<'_> {
         // SAFETY: the window owns its memory and lends no slice, and the domain's lock keeps other threads out. A
-        // device is no thread, and whoever gives sim its devices vouches for those.
+        // device or a peer with a mapping of its own is no thread here, and whoever gives sim its devices vouches for those.
         unsafe { Contents::new(&self.memory) }
     }
 }
@@ -98,44 +135,29 @@ pub(crate) struct Windows {
 }
 
 impl Windows {
-    /// Gives the window `key`, or else one that nobody can guess.
-    pub(crate) fn open(
-        &mut self,
-        mut window: Window,
-        key: Option<u64>,
-        secrets: &mut Secrets,
-    ) -> Result<(Weak<Window>, WindowDescriptor), Refused> {
-        let mut draw = || u64::from_le_bytes(secrets.draw());
-        window.descriptor.key = key.unwrap_or_else(&mut draw);
-        while self.by_key.contains_key(&window.descriptor.key) {
-            if key.is_some() {
-                return Err(Refused::new(
-                    Fault::new(ErrorKind::InUse, &"another window has that key"),
-                    window.memory,
-                ));
-            }
-            window.descriptor.key = draw();
-        }
+    /// Takes a window that has been named since the last was opened.
+    pub(crate) fn open(&mut self, window: Window) -> (Weak<Window>, WindowDescriptor) {
         let descriptor = window.descriptor;
         let id = self.table.insert(window);
         self.by_key.insert(descriptor.key, id);
-        Ok((self.table.downgrade(id), descriptor))
+        (self.table.downgrade(id), descriptor)
     }
 
     pub(crate) fn get(&self, window: Weak<Window>) -> Result<&Window, Fault> {
         self.table.upgrade(window).map(|id| &self.table[id]).ok_or(CLOSED)
     }
 
-    pub(crate) fn close(&mut self, window: Weak<Window>) -> Result<Memory, Fault> {
-        let Window { registration, memory, descriptor, .. } =
+    /// The memory has the window's contents only if they are `wanted`.
+    pub(crate) fn close(&mut self, window: Weak<Window>, wanted: bool) -> Result<Memory, Fault> {
+        let Window { registration, memory, moved, descriptor, .. } =
             self.table.remove(self.table.upgrade(window).ok_or(CLOSED)?);
         self.by_key.remove(&descriptor.key);
         if !registration.release() {
-            std::mem::forget(memory);
+            std::mem::forget((memory, moved));
             let reason = &"the device would not let go of the window, so its memory is leaked";
             return Err(Fault::new(ErrorKind::Device, reason));
         }
-        Ok(memory)
+        Ok(moved.map_or(memory, |moved| moved.back(wanted)))
     }
 
     /// The window with `key`, if it gives `right` to `len` bytes at `offset`.
@@ -185,13 +207,16 @@ mod tests {
     #[test]
     fn a_key_gives_its_rights_to_its_range_until_it_is_closed() {
         let (mut windows, mut secrets) = (Windows::default(), Secrets::new([0; 32]));
-        let new = || Window::new(vec![0; 16].into(), &WindowConfig::new(Access::READ), None).unwrap();
-        let (window, _) = windows.open(new(), Some(7), &mut secrets).unwrap();
-        assert_eq!(windows.open(new(), Some(7), &mut secrets).err().unwrap().fault.kind(), ErrorKind::InUse);
+        let config = WindowConfig::new(Access::READ).key(7);
+        let mut new = |windows: &Windows| {
+            Window::new(vec![0; 16].into(), &config, None)?.name(&config, windows, &mut secrets)
+        };
+        let (window, _) = windows.open(new(&windows).unwrap());
+        assert_eq!(new(&windows).err().unwrap().fault.kind(), ErrorKind::InUse);
         assert_eq!(windows.authorise(7, Access::READ, 8, 8).err(), None);
         assert_eq!(windows.authorise(7, Access::READ, 9, 8).err(), Some(Verdict::OutOfRange));
         assert_eq!(windows.authorise(7, Access::WRITE, 0, 1).err(), Some(Verdict::AccessDenied));
-        assert_eq!(windows.close(window).unwrap().len(), 16);
+        assert_eq!(windows.close(window, true).unwrap().len(), 16);
         assert_eq!(windows.authorise(7, Access::READ, 0, 1).err(), Some(Verdict::BadKey));
         assert!(windows.get(window).is_err());
     }

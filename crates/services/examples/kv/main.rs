@@ -15,7 +15,7 @@ const VALUE_LEN: usize = 1 << 20;
 const HOT: u32 = 0;
 
 fn main() -> Result<()> {
-    // Without an RDMA device, a window is served only while its domain progresses. A thread sees to that.
+    // Over tcp, a window is served only while its domain progresses. A thread sees to that.
     let job = Job::join_with(&Options::new().domain(DomainConfig::new().auto_progress()))?;
     let (rank, size) = (job.rank(), job.size());
     let mut store = Store::open(&job, SLOTS_PER_RANK, VALUE_LEN)?;
@@ -41,6 +41,10 @@ fn main() -> Result<()> {
     }
     let full = store.put(slots, &vec![0; VALUE_LEN]).expect_err("the store is full");
     assert_eq!(full.kind(), ErrorKind::Exhausted);
+
+    // Ranks on one host, or with an RDMA device, need no help from a window's owner.
+    let one_sided = job.domain().statistics().get("one_sided_operations").unwrap_or(0);
+    assert!(one_sided > 0 || job.endpoint().path(Some(job.peer(0))) != Some("shm"));
 
     // Other ranks may still be using this one's window.
     job.barrier()?;

@@ -23,8 +23,11 @@ fn subscribers_pull_all_or_part_until_the_publisher_closes() {
             assert_eq!(subscriber.read(1, usize::MAX).unwrap_err().kind(), ErrorKind::OutOfRange);
             assert_eq!(subscriber.write(vec![1], 0).unwrap_err().kind(), ErrorKind::AccessDenied);
             let domain = subscriber.domain();
-            let by_device = domain.info().capabilities.contains(Capabilities::ONE_SIDED);
-            assert_eq!(domain.statistics().get("one_sided_operations"), Some(if by_device { 2 } else { 0 }));
+            let one_sided = domain
+                .info()
+                .capabilities
+                .intersects(Capabilities::ONE_SIDED | Capabilities::LOCAL_ONE_SIDED);
+            assert_eq!(domain.statistics().get("one_sided_operations"), Some(if one_sided { 2 } else { 0 }));
         }
         assert_eq!(publisher.close().unwrap().len(), bytes.len());
         assert!(subscribers.iter_mut().all(|subscriber| subscriber.read(0, 1).is_err()));

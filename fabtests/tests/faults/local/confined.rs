@@ -1,7 +1,8 @@
 //! Processes that lack files, system calls, memory or a common user. Where shm fails, auto takes the network.
 
-use std::io::{self, Read};
+use std::io::{self, BufRead, BufReader, Read};
 use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
 use std::{env, fs, thread};
 
 use ferrofab::ErrorKind;
@@ -9,6 +10,7 @@ use rustix::process::Uid;
 use socket2::{Domain, SockAddr, Socket, Type};
 
 use super::confine::{Refusal, is_isolated};
+use super::memory::resident_in_links;
 use super::{assert_works, segments, wait_until};
 use crate::host::{Host, PATIENCE, provider};
 use crate::network::run;
@@ -123,21 +125,13 @@ pub fn no_memory_for_a_link() {
     assert_works(&Route::open(&Host::open(&[]), &echo), "shm");
 }
 
-/// The bytes that exist of this process's one link.
-fn resident_in_link() -> usize {
-    let maps = fs::read_to_string("/proc/self/smaps").unwrap();
-    let mut lines = maps.lines().skip_while(|line| !line.contains("memfd:ferrofab-shm"));
-    let size = lines.find_map(|line| line.strip_prefix("Rss:")).unwrap();
-    size.split_whitespace().next().unwrap().parse::<usize>().unwrap() << 10
-}
-
 /// A page that is first touched by a store is where `SIGBUS` would come from.
 pub fn no_memory_to_grow() {
     let after_traffic = || {
         let (host, echo) = (Host::open(&[]), Echo::start(&[]));
         let route = Route::open(&host, &echo);
         assert_works(&route, "shm");
-        resident_in_link()
+        resident_in_links()
     };
     let grown = after_traffic();
     Refusal::when(libc::SYS_madvise, (2, libc::MADV_POPULATE_WRITE), libc::ENOMEM).impose();
@@ -202,4 +196,34 @@ pub fn pid_namespaces() {
     let mut refused = knock(&nobody);
     refused.set_read_timeout(Some(PATIENCE)).unwrap();
     assert_eq!(refused.read(&mut [0]).unwrap(), 0);
+}
+
+/// The suite's cases for long messages and for windows, between two processes that cannot read each other's memory.
+pub fn suite() {
+    const CASES: &str = "large_msg,truncation,unexpected_msg,sweep,stuck_cancel,stuck_sender,rma_read_write,rma_order,\
+        rma_refused,rma_stopped_owner,rma_close_during_writes,atomic_words,atomic_mixed";
+    if !is_isolated() {
+        return;
+    }
+    for contained in [false, true] {
+        let side = |place: &[&str]| {
+            let mut command = Command::new(if contained { "unshare" } else { "env" });
+            command
+                .args(["--pid", "--kill-child"].iter().filter(|_| contained))
+                .arg(env!("CARGO_BIN_EXE_fabtest"));
+            command.args(["run", "--exact", CASES, "--timeout", "60", "-s", "127.0.0.1"]).args(place);
+            if !contained {
+                Refusal::of(libc::SYS_process_vm_readv, libc::EPERM).impose_on(&mut command);
+            }
+            command
+        };
+        let mut server =
+            side(&["--server", "-B", "0"]).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
+        let mut notes = BufReader::new(server.stderr.take().unwrap()).lines();
+        let banner = notes.next().unwrap().unwrap();
+        let client = side(&[banner.rsplit(' ').next().unwrap()]).output().unwrap();
+        let said = String::from_utf8_lossy(&client.stdout);
+        assert!(client.status.success() && said.contains(" 0 failed, 0 skipped"), "{client:?}");
+        assert!(server.wait().unwrap().success());
+    }
 }

@@ -3,6 +3,7 @@
 mod auto;
 pub mod confine;
 mod confined;
+mod memory;
 mod scale;
 mod scribble;
 
@@ -22,6 +23,10 @@ pub const SCENARIOS: &[Role] = &[
     ("local_no_memory_to_grow", confined::no_memory_to_grow),
     ("local_another_user", confined::another_user),
     ("local_pid_namespaces", confined::pid_namespaces),
+    ("local_suite_confined", confined::suite),
+    ("local_memory_follows_the_traffic", memory::follows_the_traffic),
+    ("local_single_copy", memory::single_copy),
+    ("local_recalled_loan", memory::recalled_loan),
     ("local_scribbler", scribble::scribbler),
     ("local_512_peers", scale::many_peers),
     ("local_idle_cost", scale::idle_cost),

@@ -3,8 +3,7 @@
 use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
-use std::time::{Duration, Instant};
-use std::{process, thread};
+use std::process;
 
 use fabtest::Pattern;
 use ferrofab::ErrorKind;
@@ -53,16 +52,6 @@ fn spoil_a_link(host: &Host, echo: &Echo, ink: Ink, busy: bool) -> Route {
     }
     // The echo goes on meanwhile. This side must not, for it would unmap the memory.
     scribble(&segment, ink);
-    if ink == Ink::Zeros {
-        // Zeros can pass for an empty ring, so the link may only stall, as with a peer that does not poll.
-        let _ = route.endpoint.send(vec![1; 8].into(), &route.to_sink());
-        let start = Instant::now();
-        while start.elapsed() < Duration::from_millis(20) {
-            route.queue.next(Some(Duration::ZERO)).unwrap();
-            thread::sleep(Duration::from_millis(1));
-        }
-        return route;
-    }
     let ended = std::iter::repeat_with(|| next(&route.queue)).find(|done| done.context == NEVER).unwrap();
     let fault = ended.status.unwrap_err();
     // The echo may have seen it first.

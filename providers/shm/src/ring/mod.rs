@@ -9,9 +9,11 @@
 //! The cell of a record in the arena carries a *receipt*: how much of the other ring its writer has read. So in an
 //! exchange of requests and answers each side knows, at no cost, that it can use the same lines again, which is quickest.
 //!
+//! No stamp, count or flag is zero while all is well, so a ring that has been wiped is found corrupt, and cannot pass for empty.
+//!
 //! # Sleeping
 //!
-//! A side that stops looking sets its flag, fences, and looks once more. The other side stores, fences, and
+//! A side that stops looking clears its flag, fences, and looks once more. The other side stores, fences, and
 //! reads the flag. So either the last look finds the store, or the flag is seen and a doorbell is rung.
 //!
 //! A writer's fence waits for the record's line to come from the reader's core, which in a stream is most of its time. So
@@ -22,6 +24,7 @@ mod arena;
 pub(crate) mod barrier;
 #[cfg(all(test, loom))]
 mod model;
+mod pool;
 mod prefetch;
 mod stores;
 mod sync;
@@ -30,11 +33,16 @@ mod tests;
 
 use std::ptr::NonNull;
 
-pub(crate) use arena::{ARENA, Arena, PIECE, USUAL};
+pub(crate) use arena::{ARENA, Arena, PIECE, Pages, USUAL};
+pub(crate) use pool::Pool;
 use stores::Stores;
 use sync::{AtomicU32, AtomicU64, Fence, Ordering, UnsafeCell, compiler_fence, fence};
 
 const CELLS: u32 = if cfg!(all(test, loom)) { 2 } else { 128 };
+/// The count of the first record.
+const FIRST: u32 = 1 << 30;
+/// A side's flag, unless it sleeps.
+const AWAKE: u32 = 1;
 /// The longest record that fits a cell.
 pub(crate) const INLINE: usize = 120;
 const LINE: usize = 64;
@@ -73,28 +81,34 @@ struct Cell {
 #[derive(Default)]
 #[repr(C)]
 struct ReaderFlags {
-    sleeps: AtomicU32,
+    awake: AtomicU32,
     waives_fence: AtomicU32,
 }
 
-/// The shared part of a ring. It starts as all zeros, and any bits are a valid value.
+/// The shared part of a ring. Any bits are a valid value.
 #[repr(C)]
 pub(crate) struct Shared {
     /// The records that the reader has finished with.
     consumed: Apart,
     reader: Apart<ReaderFlags>,
-    writer_sleeps: Apart,
+    writer_awake: Apart,
     cells: [Cell; CELLS as usize],
 }
 
-/// The lap of the ring in 16 bits, then the length in 24, then one more than the arena offset, or 0.
+/// The lap of the ring in 15 bits and a one, then the length in 24, then one more than the arena offset, or 0.
 #[derive(Clone, Copy)]
 struct Stamp(u64);
 
 impl Stamp {
     #[inline(always)]
     fn lap_of(count: u32) -> u16 {
-        ((count / CELLS) as u16).wrapping_add(1)
+        (count / CELLS) as u16 | 0x8000
+    }
+
+    /// The lap that the cell of record `count` has until that is written.
+    #[inline(always)]
+    fn lap_before(count: u32) -> u16 {
+        Self::lap_of(count.wrapping_sub(CELLS))
     }
 
     #[inline(always)]
@@ -141,6 +155,18 @@ impl Place {
         Self { shared, arena, has_barrier: barrier::is_available() }
     }
 
+    /// Makes it an empty ring, before either side has an end.
+    pub(crate) fn prepare(&self) {
+        let shared = self.shared();
+        shared.consumed.0.store(FIRST, Ordering::Relaxed);
+        shared.reader.0.awake.store(AWAKE, Ordering::Relaxed);
+        shared.writer_awake.0.store(AWAKE, Ordering::Relaxed);
+        shared
+            .cells
+            .iter()
+            .for_each(|cell| cell.stamp.store(Stamp::lap_before(FIRST).into(), Ordering::Relaxed));
+    }
+
     #[inline(always)]
     fn shared(&self) -> &Shared {
         // SAFETY: it is mapped, and all of it is interior-mutable.
@@ -168,7 +194,7 @@ unsafe fn copy_both(head: &[u8], body: *const [u8], to: *mut u8) {
 /// Takes a sleeper's flag. Whoever gets `true` must ring the doorbell.
 #[inline(always)]
 fn take_flag(flag: &AtomicU32) -> bool {
-    flag.load(Ordering::Relaxed) != 0 && flag.swap(0, Ordering::Relaxed) != 0
+    flag.load(Ordering::Relaxed) != AWAKE && flag.swap(AWAKE, Ordering::Relaxed) != AWAKE
 }
 
 /// The record that a burst is being packed into. All is zero if there is none.
@@ -202,10 +228,10 @@ impl Writer {
     pub(crate) fn new(place: Place, arena: Arena) -> Self {
         Self {
             place,
-            produced: 0,
-            consumed: 0,
-            announced: 0,
-            receipt: 0,
+            produced: FIRST,
+            consumed: FIRST,
+            announced: FIRST,
+            receipt: FIRST,
             last_len: 0,
             batch: Batch::default(),
             arena,
@@ -404,7 +430,7 @@ impl Writer {
             return false;
         }
         fence(Fence::AfterWriting);
-        take_flag(&flags.sleeps)
+        take_flag(&flags.awake)
     }
 
     /// Starts to take the next record's lines from the reader's core, for an answer that is probably coming.
@@ -415,9 +441,18 @@ impl Writer {
         prefetch::for_writing(cell, size_of::<AtomicU64>() + inline);
     }
 
+    /// See [`Arena::trim`].
+    pub(crate) fn trim(&mut self, period: bool) {
+        if self.arena.claims() && !self.blocked {
+            self.refresh();
+            self.blocked = self.corrupt;
+            self.arena.trim(period);
+        }
+    }
+
     /// Asks a reader to ring when it makes room. Returns `false` if it already has made some.
     pub(crate) fn arm(&mut self) -> bool {
-        self.place.shared().writer_sleeps.0.store(1, Ordering::Relaxed);
+        self.place.shared().writer_awake.0.store(0, Ordering::Relaxed);
         fence(Fence::BeforeWriterSleeps);
         !self.refresh()
     }
@@ -441,7 +476,7 @@ impl Reader {
     pub(crate) fn new(place: Place) -> Self {
         Self {
             place,
-            consumed: 0,
+            consumed: FIRST,
             unchecked: 0,
             fills_cells: false,
             receipt: None,
@@ -459,7 +494,7 @@ impl Reader {
             prefetch::for_reading(std::ptr::from_ref(cell).cast::<u8>().wrapping_add(LINE), 1);
         }
         let stamp = Stamp(cell.stamp.load(Ordering::Relaxed));
-        stamp.lap() != Stamp::lap_of(self.consumed).wrapping_sub(1)
+        stamp.lap() != Stamp::lap_before(self.consumed)
     }
 
     /// Gives `take` each record that is there, up to one lap. The bytes stay mapped during the call, but a
@@ -477,7 +512,7 @@ impl Reader {
             let (cell, lap) = (self.place.cell(self.consumed), Stamp::lap_of(self.consumed));
             // Pairs with the release in `Writer::publish`.
             let stamp = Stamp(cell.stamp.load(Ordering::Acquire));
-            if stamp.lap() == lap.wrapping_sub(1) {
+            if stamp.lap() == Stamp::lap_before(self.consumed) {
                 break;
             }
             let len = stamp.len();
@@ -518,7 +553,7 @@ impl Reader {
             self.place.shared().reader.0.waives_fence.store(1, Ordering::Relaxed);
         }
         fence(Fence::AfterReading);
-        Ok(take_flag(&self.place.shared().writer_sleeps.0))
+        Ok(take_flag(&self.place.shared().writer_awake.0))
     }
 
     /// Comes before [`arm`](Self::arm). If it returns `true`, so must [`barrier::fence_writers`].
@@ -533,7 +568,7 @@ impl Reader {
 
     /// Asks the writer to ring for its next record. Returns `false` if one is there already.
     pub(crate) fn arm(&self) -> bool {
-        self.place.shared().reader.0.sleeps.store(1, Ordering::Relaxed);
+        self.place.shared().reader.0.awake.store(0, Ordering::Relaxed);
         fence(Fence::BeforeReaderSleeps);
         !self.is_ready()
     }

@@ -15,12 +15,13 @@ const RECORDS: u8 = CELLS as u8 + 1;
 fn ring() -> (Box<Shared>, Writer, Reader) {
     let cells =
         std::array::from_fn(|_| Cell { stamp: AtomicU64::new(0), bytes: UnsafeCell::new([0; INLINE]) });
-    let [consumed, writer_sleeps] = std::array::from_fn(|_| Apart::default());
-    let shared = Box::new(Shared { consumed, reader: Apart::default(), writer_sleeps, cells });
+    let [consumed, writer_awake] = std::array::from_fn(|_| Apart::default());
+    let shared = Box::new(Shared { consumed, reader: Apart::default(), writer_awake, cells });
     // SAFETY: the caller keeps the box, and no record goes to the arena.
     let place =
         Place { has_barrier: false, ..unsafe { Place::new(NonNull::from(&*shared), NonNull::dangling()) } };
-    (shared, Writer::new(place, Arena::new(Box::new(|_| false))), Reader::new(place))
+    place.prepare();
+    (shared, Writer::new(place, Arena::new(Box::new(false), &Default::default())), Reader::new(place))
 }
 
 fn read_into(reader: &mut Reader, seen: &mut Vec<u8>) -> bool {

@@ -1,3 +1,5 @@
+use std::sync::Arc;
+
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -5,11 +7,12 @@ use super::*;
 use crate::segment::Segment;
 
 /// A ring as both processes see it. The segments keep it mapped.
-fn ring() -> ([Segment; 2], Writer, Reader) {
+fn ring() -> ([Arc<Segment>; 2], Writer, Reader) {
     let (listener, file) = Segment::create().unwrap();
     let dialler = Segment::open(&file).unwrap();
     // SAFETY: the segments are returned with the ends.
-    let ((writer, _), (_, reader)) = unsafe { (listener.ends(), dialler.ends()) };
+    let ((writer, _), (_, reader)) =
+        unsafe { (listener.ends(&Arc::default()), dialler.ends(&Arc::default())) };
     ([listener, dialler], writer, reader)
 }
 
@@ -44,6 +47,9 @@ proptest! {
             } else if luck == 0 {
                 drain(&mut reader, &mut seen).unwrap();
             }
+            if luck % 4 == 0 {
+                writer.trim(true);
+            }
         }
         writer.flush();
         drain(&mut reader, &mut seen).unwrap();
@@ -75,9 +81,10 @@ fn the_counts_wrap_round() {
 fn a_scribbled_stamp_is_found_and_nothing_is_read() {
     for stamp in [
         Stamp(0x7777),
-        Stamp::new(0, INLINE + 1, None),
-        Stamp::new(0, 2, Some(ARENA - 1)),
-        Stamp(u64::MAX << 16 | 1),
+        Stamp(0),
+        Stamp::new(FIRST, INLINE + 1, None),
+        Stamp::new(FIRST, 2, Some(ARENA - 1)),
+        Stamp(u64::MAX << 16 | u64::from(Stamp::lap_of(FIRST))),
     ] {
         let (_mapped, writer, mut reader) = ring();
         writer.place.cell(0).stamp.store(stamp.0, Ordering::Relaxed);
@@ -89,7 +96,7 @@ fn a_scribbled_stamp_is_found_and_nothing_is_read() {
 #[test]
 fn a_scribbled_count_stops_the_writer() {
     let (_mapped, mut writer, _) = ring();
-    writer.place.shared().consumed.0.store(CELLS + 1, Ordering::Relaxed);
+    writer.place.shared().consumed.0.store(0, Ordering::Relaxed);
     assert_eq!(
         std::iter::from_fn(|| writer.write(&[], &[1]).map(|_| writer.flush())).count(),
         CELLS as usize
@@ -100,7 +107,7 @@ fn a_scribbled_count_stops_the_writer() {
 #[test]
 fn an_arena_that_cannot_grow_still_carries_everything() {
     let (_mapped, mut writer, mut reader) = ring();
-    writer.arena = Arena::new(Box::new(|_| false));
+    writer.arena = Arena::new(Box::new(false), &Arc::default());
     let (body, mut seen) = (Vec::from_iter((0..100_000_u32).map(|at| (at % 251) as u8)), Vec::new());
     while seen.len() < body.len() {
         assert!(writer.write(&[], &body[seen.len()..]).unwrap() <= Arena::INITIAL);
@@ -152,23 +159,26 @@ fn a_receipt_counts_the_short_records_too() {
         answerer.write(&[], &[0; 1000]).unwrap();
         answerer.flush();
         drain(&mut answered, &mut Vec::new()).unwrap();
-        assert_eq!(answered.receipt, Some(count));
+        assert_eq!(answered.receipt, Some(FIRST + count));
     }
 }
 
 /// Two releases meet on one host. A change that fails this needs a new number for `packet::MEMORY`.
 #[test]
-fn layout_1_is_unchanged() {
+fn layout_2_is_unchanged() {
     use std::mem::offset_of;
 
     use crate::socket::packet;
 
-    assert_eq!([packet::BYTES, packet::MEMORY, packet::DOORBELL, packet::NO_MEMORY], [1, 2, 3, 4]);
-    assert_eq!([offset_of!(Shared, reader.0.sleeps), offset_of!(Shared, writer_sleeps)], [128, 256]);
+    assert_eq!(
+        [packet::BYTES, packet::MEMORY, packet::DOORBELL, packet::NO_MEMORY, packet::WINDOWS],
+        [1, 5, 3, 4, 6]
+    );
+    assert_eq!([offset_of!(Shared, reader.0.awake), offset_of!(Shared, writer_awake)], [128, 256]);
 
     let (segment, file) = Segment::create().unwrap();
     // SAFETY: the segment outlives its ends.
-    let (mut writer, _) = unsafe { segment.ends() };
+    let (mut writer, _) = unsafe { segment.ends(&Arc::default()) };
     writer.receipt = 7;
     for body in [&b"short"[..], &[0xab; 200]] {
         writer.write(b"head", body).unwrap();
@@ -183,28 +193,58 @@ fn layout_1_is_unchanged() {
     let (cells, arena) = (0xc000, 0x1_0000);
     assert_eq!(file.metadata().unwrap().len(), 0x42_0000);
     assert_eq!(size_of::<Shared>(), 384 + 0x4000);
-    assert_eq!(at(cells, 17), b"\x01\0\x09\0\0\0\0\0headshort");
-    assert_eq!(at(cells + 128, 12), [1, 0, 204, 0, 0, 61, 0, 0, 7, 0, 0, 0]);
+    assert_eq!(at(cells, 17), b"\0\x80\x09\0\0\0\0\0headshort");
+    assert_eq!(at(cells + 128, 12), [0, 0x80, 204, 0, 0, 61, 0, 0, 7, 0, 0, 0]);
+    // The listener's notices: its loan key, and that it can fetch, has invited nobody and visits nothing.
+    assert_eq!(at(cells - 384 - 256 + 16, 24), [1_u64, 0, 0].map(u64::to_le_bytes).concat());
     assert_eq!(at(arena + 60, 5), b"head\xab");
 }
 
+/// How far into its arena a steady stream of records goes.
+fn furthest(arena: &mut Arena, len: usize) -> usize {
+    let mut reserve = |count| arena.reserve(count, 0, len).inspect(|_| arena.reclaim(count, 1)).unwrap().0;
+    (0..20_000).map(&mut reserve).max().unwrap()
+}
+
 #[test]
-fn only_a_few_steady_streams_get_a_large_arena_at_a_time() {
-    let furthest = |arena: &mut Arena, len: usize| {
-        let mut reserve =
-            |count| arena.reserve(count, 0, len).inspect(|_| arena.reclaim(count, 1)).unwrap().0;
-        (0..20_000).map(&mut reserve).max().unwrap()
-    };
-    let fresh = || Arena::new(Box::new(|_| true));
+fn arenas_share_their_pool_fairly_and_give_it_back() {
+    let pool = Arc::default();
+    let fresh = || Arena::new(Box::new(true), &pool);
     assert!(furthest(&mut fresh(), 400) < Arena::INITIAL);
-    // Those that cannot grow keep no other from it.
-    let mut starved = [(); 4].map(|()| Arena::new(Box::new(|range| range.end <= USUAL)));
-    assert!(starved.iter_mut().all(|arena| furthest(arena, PIECE) < USUAL));
-    for _ in 0..2 {
-        let mut arenas = [(); 8].map(|()| fresh());
-        let large =
-            arenas.iter_mut().map(|arena| furthest(arena, PIECE)).filter(|end| *end > ARENA - 2 * PIECE);
-        // Another test may hold one.
-        assert!((3..=4).contains(&large.count()));
+    let mut first = fresh();
+    assert!(furthest(&mut first, PIECE) > ARENA - 2 * PIECE);
+
+    // With a record unread it keeps the most that an arena can have, and another still gets a usual one.
+    first.reserve(0, 0, PIECE).unwrap();
+    let mut second = fresh();
+    assert!(furthest(&mut second, PIECE) > USUAL - 2 * PIECE && pool.take_refusal());
+    first.trim(false);
+    assert!(furthest(&mut second, PIECE) < USUAL);
+    first.reclaim(0, 1);
+    first.trim(false);
+    for arena in [&mut second, &mut first] {
+        assert!((USUAL..ARENA / 2).contains(&furthest(arena, PIECE)));
     }
+
+    for busy in [true, false] {
+        assert!(pool.has_claimants(), "{busy}");
+        [&mut first, &mut second].into_iter().for_each(|arena| arena.trim(true));
+    }
+    assert!(!pool.has_claimants() && furthest(&mut first, 400) < Arena::INITIAL);
+}
+
+#[test]
+fn an_arena_that_has_wrapped_round_still_grows_for_a_reader_that_is_away() {
+    let (_mapped, mut writer, mut reader) = ring();
+    let (mut sent, mut seen) = (Vec::new(), Vec::new());
+    for value in 0..100 {
+        assert_eq!(writer.write(&[], &[value; 1000]), Some(1000));
+        writer.flush();
+        sent.extend([value; 1000]);
+        if value < 3 {
+            drain(&mut reader, &mut seen).unwrap();
+        }
+    }
+    drain(&mut reader, &mut seen).unwrap();
+    assert!(sent == seen);
 }

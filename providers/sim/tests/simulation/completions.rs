@@ -111,7 +111,8 @@ impl Run {
         match op.kind {
             Kind::Write { .. } => self.expect_written(id, "completed"),
             Kind::Read { window, source } => {
-                let sure = |write: &Op| !write.is_unwanted() && !self.ledger.excuses(write);
+                let sure =
+                    |write: &Op| !(write.unordered || write.is_unwanted() || self.ledger.excuses(write));
                 let right = contents(completion) == payload(source.unwrap_or(window), op.len);
                 assert!(
                     right || source.is_some_and(|write| !sure(&self.ledger.ops[write])),
@@ -159,7 +160,9 @@ impl Run {
         *taken = Some(taking);
         assert!(message >= self.ledger.start, "{sent:?} outlived its round");
         for (id, write) in self.ledger.round().take_while(|(id, _)| *id < message) {
-            if write.shares_flow(&sent) && !write.is_unwanted() && !self.ledger.excuses(write) {
+            if write.shares_flow(&sent)
+                && !(write.unordered || write.is_unwanted() || self.ledger.excuses(write))
+            {
                 self.expect_written(id, "followed by a message");
             }
         }

@@ -123,6 +123,7 @@ pub struct Op {
     pub memory: Option<(usize, usize)>,
     pub silent: bool,
     pub fence: bool,
+    pub unordered: bool,
     /// How many operations had been posted when `cancel` took it.
     pub cancelled: Option<usize>,
     /// It has a timeout, or was cancelled too late to be undone.
@@ -144,6 +145,7 @@ impl Op {
             memory: None,
             silent: false,
             fence: false,
+            unordered: false,
             cancelled: None,
             given_up: false,
             due: None,

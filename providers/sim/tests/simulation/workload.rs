@@ -209,14 +209,17 @@ impl Run {
                 options.offset = offset as u64;
                 options.data = announces.then_some(id as u64);
                 options.timeout = options.timeout.filter(|_| !injects);
+                options.unordered = self.one_in(4);
                 self.windows[window].used += len;
                 let kind = Kind::Write { window, offset, announces, announced: false };
-                self.post(Op { silent: injects, ..op(kind, len) }, (memory, options.timeout), |memory| {
-                    match injects {
+                self.post(
+                    Op { silent: injects, unordered: options.unordered, ..op(kind, len) },
+                    (memory, options.timeout),
+                    |memory| match injects {
                         true => endpoint.inject_write(bytes, &options),
                         false => endpoint.write(memory, &options).map_err(|refused| refused.fault),
-                    }
-                });
+                    },
+                );
             }
             0..6 => {
                 // Read back the flow's last write, which may still be under way, or else the constant bytes.

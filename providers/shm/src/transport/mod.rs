@@ -1,26 +1,35 @@
 //! Making links, and polling only those that carry traffic.
 
+mod local;
+
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 use std::time::Duration;
 
 use ferrofab_core::{Address, Error, ErrorKind, Fault, Result, Statistics};
-use ferrofab_engine::{LinkId, ListenerId, Path, Sink, Transport};
+use ferrofab_engine::{LinkId, ListenerId, Local, Path, Sink, Transport};
 use ferrofab_os::interfaces::{self, Interface};
 use ferrofab_os::internal::{Pace, after_unlock};
 use ferrofab_os::{Acceptors, Interest, Poller, Ready, Table, clock};
 use socket2::{SockAddr, Socket};
 
-use crate::link::{Link, SCRIBBLED, no_memory};
-use crate::ring::barrier;
+use crate::Options;
+use crate::link::{Link, Rings, SCRIBBLED, no_memory};
+use crate::ring::{Pool, barrier};
 use crate::segment::Segment;
 use crate::socket::{self, packet};
+use crate::windows::Heap;
 
 /// Beyond this, the round trip of a rendezvous is lost in the time of the copy.
 pub(crate) const EAGER_LIMIT: usize = 128 << 10;
 /// A link that carries nothing for this long is no longer polled, and its peer rings a doorbell.
 const IDLE_TIME: Duration = Duration::from_millis(10);
+/// An arena gives back what its traffic has not called for during this long.
+const TRIM_PERIOD: Duration = Duration::from_millis(500);
+/// A message waits behind no more of a long transfer than this, and what is in the ring.
+const CHUNK: usize = 128 << 10;
 /// This many links are polled however idle they are.
 const ALWAYS_POLLED: usize = 2;
 
@@ -33,17 +42,29 @@ pub struct ShmTransport {
     blocked: Vec<u32>,
     pace: Pace,
     pruned_at: Duration,
+    pool: Arc<Pool>,
+    /// When arenas were last held to their share, and when their period last ended.
+    balanced_at: Duration,
+    trimmed_at: Duration,
+    /// The poller's timer is running.
+    timing: bool,
+    /// Its shared windows, from the first on.
+    heap: Option<Arc<Heap>>,
+    /// Some link may be due an invitation.
+    uninvited: bool,
+    options: Options,
     poller: Poller,
     ready: Vec<Ready>,
     acceptors: Acceptors,
     realm: &'static str,
     home: Interface,
     doorbells: u64,
+    fetched_bytes: u64,
 }
 
 impl ShmTransport {
     /// A transport that meets only others of the same `realm`, and that names wildcard listeners by `home`.
-    pub fn new(realm: &'static str, home: Interface) -> Result<Self> {
+    pub fn new(realm: &'static str, home: Interface, options: Options) -> Result<Self> {
         // Registering can take milliseconds, which belong in set-up.
         barrier::is_available();
         Ok(Self {
@@ -52,12 +73,20 @@ impl ShmTransport {
             blocked: Vec::new(),
             pace: Pace::default(),
             pruned_at: Duration::ZERO,
+            pool: Arc::default(),
+            balanced_at: Duration::ZERO,
+            trimmed_at: Duration::ZERO,
+            timing: false,
+            heap: None,
+            uninvited: false,
+            options,
             poller: Poller::new().map_err(|error| Error::os("making an epoll set", error))?,
             ready: Vec::new(),
             acceptors: Acceptors::default(),
             realm,
             home,
             doorbells: 0,
+            fetched_bytes: 0,
         })
     }
 
@@ -87,6 +116,7 @@ impl ShmTransport {
             } else if let Some(listener) = Acceptors::owner(token) {
                 self.accept_all(ListenerId(listener), sink);
             } else {
+                self.timing = false;
                 self.poller.set_timer(None);
                 self.acceptors.resume(&self.poller);
             }
@@ -101,6 +131,22 @@ impl ShmTransport {
         });
         if self.active.len() > ALWAYS_POLLED && clock::coarse() >= self.pruned_at + IDLE_TIME {
             self.prune();
+        }
+        if self.pool.has_claimants() {
+            self.trim();
+        }
+    }
+
+    fn trim(&mut self) {
+        let now = clock::coarse();
+        let period = now >= self.trimmed_at + TRIM_PERIOD;
+        if period || (now >= self.balanced_at + IDLE_TIME && self.pool.take_refusal()) {
+            self.balanced_at = now;
+            self.trimmed_at = if period { now } else { self.trimmed_at };
+            self.links
+                .iter_mut()
+                .filter_map(|(_, link)| link.rings.as_mut())
+                .for_each(|rings| rings.writer.trim(period));
         }
     }
 
@@ -143,7 +189,7 @@ impl ShmTransport {
 
     fn read_socket(&mut self, number: u32, sink: &mut impl Sink) {
         if let Some(link) = self.links.get_mut(number) {
-            link.read_socket(LinkId(number), sink);
+            link.read_socket(LinkId(number), &self.pool, sink);
             self.activate(number);
         }
     }
@@ -166,6 +212,7 @@ impl ShmTransport {
                 Err(error) => {
                     after_unlock(move || tracing::warn!(%error, "cannot accept a connection for now"));
                     sink.crowded();
+                    self.timing = true;
                     return self.poller.set_timer(Some(Acceptors::REST));
                 }
             }
@@ -187,6 +234,7 @@ impl ShmTransport {
 
     fn take(&mut self, id: LinkId) -> Option<Link> {
         let link = self.links.remove(id.0)?;
+        self.shut_out(&link);
         self.poller.remove(&link.socket);
         if link.active {
             self.active.retain(|number| *number != id.0);
@@ -213,7 +261,7 @@ fn dial_fault(error: io::Error) -> Fault {
     }
 }
 
-// SAFETY: it has no one-sided access, and `poller` lives as long as it does.
+// SAFETY: it posts and registers nothing, and `poller` lives as long as it does.
 unsafe impl Transport for ShmTransport {
     type Pending = Socket;
 
@@ -267,7 +315,7 @@ unsafe impl Transport for ShmTransport {
         })?;
         socket::send(&socket, packet::MEMORY, &[], Some(file.as_fd()))
             .map_err(|error| Fault::os(&"cannot pass the link's memory", &error))?;
-        self.adopt(link, Link::new(socket, false, Some(segment.into())))
+        self.adopt(link, Link::new(socket, false, Some(Rings::new(segment, &self.pool))))
     }
 
     fn reject(&mut self, link: LinkId, parting: &[u8]) {
@@ -286,6 +334,7 @@ unsafe impl Transport for ShmTransport {
         let mut path = Path::new("shm");
         path.eager_limit = Some(EAGER_LIMIT);
         path.lingers = true;
+        path.chunk = CHUNK;
         path.local = self
             .links
             .get(link.0)
@@ -335,8 +384,12 @@ unsafe impl Transport for ShmTransport {
     fn arm(&mut self) -> bool {
         self.pace.hurry();
         self.end_waivers(|_| true);
+        if self.pool.has_claimants() && !std::mem::replace(&mut self.timing, true) {
+            // The coarse clock runs behind.
+            self.poller.set_timer(Some(TRIM_PERIOD + IDLE_TIME));
+        }
         let links = &mut self.links;
-        let mut all = |numbers: &[u32], arm: fn(&mut crate::link::Rings) -> bool| {
+        let mut all = |numbers: &[u32], arm: fn(&mut Rings) -> bool| {
             numbers
                 .iter()
                 .all(|number| links.get_mut(*number).and_then(|link| link.rings.as_mut()).is_none_or(arm))
@@ -347,8 +400,14 @@ unsafe impl Transport for ShmTransport {
             })
     }
 
+    #[inline(always)]
+    fn local(&mut self) -> Option<&mut dyn Local> {
+        Some(self)
+    }
+
     fn statistics(&self, statistics: &mut Statistics) {
         statistics.add("shm_wakeups", self.doorbells);
+        statistics.add("shm_fetched_bytes", self.fetched_bytes);
         statistics.add("shm_links_polled", self.active.len() as u64);
     }
 }
