@@ -39,8 +39,8 @@ use stores::Stores;
 use sync::{AtomicU32, AtomicU64, Fence, Ordering, UnsafeCell, compiler_fence, fence};
 
 const CELLS: u32 = if cfg!(all(test, loom)) { 2 } else { 128 };
-/// The count of the first record.
-const FIRST: u32 = 1 << 30;
+/// The count of the first record. Its lap is like no run of zeros or ones.
+const FIRST: u32 = 0x5a5a_5a00;
 /// A side's flag, unless it sleeps.
 const AWAKE: u32 = 1;
 /// The longest record that fits a cell.

@@ -193,8 +193,8 @@ fn layout_2_is_unchanged() {
     let (cells, arena) = (0xc000, 0x1_0000);
     assert_eq!(file.metadata().unwrap().len(), 0x42_0000);
     assert_eq!(size_of::<Shared>(), 384 + 0x4000);
-    assert_eq!(at(cells, 17), b"\0\x80\x09\0\0\0\0\0headshort");
-    assert_eq!(at(cells + 128, 12), [0, 0x80, 204, 0, 0, 61, 0, 0, 7, 0, 0, 0]);
+    assert_eq!(at(cells, 17), b"\xb4\xb4\x09\0\0\0\0\0headshort");
+    assert_eq!(at(cells + 128, 12), [0xb4, 0xb4, 204, 0, 0, 61, 0, 0, 7, 0, 0, 0]);
     // The listener's notices: its loan key, and that it can fetch, has invited nobody and visits nothing.
     assert_eq!(at(cells - 384 - 256 + 16, 24), [1_u64, 0, 0].map(u64::to_le_bytes).concat());
     assert_eq!(at(arena + 60, 5), b"head\xab");
