@@ -4,6 +4,7 @@
 //! done when the two meet. So a quick link carries nearly all of it, a slow one a part, and a sender that computes none.
 
 use super::operation::{Op, Phase, Report};
+use super::output::{Source, Stream};
 use super::rendezvous::Landing;
 use super::{Step, Turn};
 use crate::slab::Id;
@@ -14,8 +15,10 @@ use crate::{Fetched, Transport};
 pub(super) const LENT_CHUNK: usize = 32 << 10;
 /// One fetch, which is long enough to hide the cost of its system call.
 const FETCH: usize = 64 << 10;
-/// The fetches after which other links have their turn.
-const FETCHES_PER_TURN: usize = 64;
+/// One fetch while the peer fetches too, and so writes no frames.
+const FETCH_IN_EXCHANGE: usize = 512 << 10;
+/// The bytes after which other links have their turn.
+const PER_TURN: usize = 4 << 20;
 /// How many of a channel's oldest landings are looked at for a loan.
 const LOOKED_AT: usize = 4;
 
@@ -31,14 +34,30 @@ impl Turn<'_> {
         !self.op(id).lent || transport.local().is_some_and(|local| local.recall(self.link.id()))
     }
 
+    /// Takes a step of the streams, unless fetching comes first.
+    pub(super) fn fetch_or_stream(&mut self, transport: &mut impl Transport) -> Step {
+        let is_lent =
+            |stream: &Stream| matches!(stream.source, Source::Op { id, .. } if self.common.work.ops[id].lent);
+        let lends = self.channel.streams.front().is_some_and(is_lent);
+        match self.fetch(transport, if lends { FETCH_IN_EXCHANGE } else { FETCH }) {
+            // The peer fetches too, so neither spends its time on frames.
+            step @ (Step::Advanced | Step::Blocked) if lends => step,
+            Step::Idle => self.advance_stream(transport),
+            step if self.advance_stream(transport) == Step::Advanced || step == Step::Advanced => {
+                Step::Advanced
+            }
+            _ => Step::Blocked,
+        }
+    }
+
     /// Fetches for the oldest landing that can, until the link has input.
-    pub(super) fn fetch(&mut self, transport: &mut impl Transport) -> Step {
+    fn fetch(&mut self, transport: &mut impl Transport, most: usize) -> Step {
         let landings = &mut self.common.work.landings;
         let can = |id: &Id<Landing>| landings[*id].loan.is_some() && landings[*id].receive.is_some();
         let found = landings.starting_at(self.channel.landings.first()).take(LOOKED_AT).find(can);
         let (Some(id), Some(local)) = (found, transport.local()) else { return Step::Idle };
         let landing = &mut landings[id];
-        for _ in 0..FETCHES_PER_TURN {
+        for _ in 0..PER_TURN / most {
             let (Some((address, key)), Some(receive)) = (landing.loan, &landing.receive) else {
                 return Step::Idle;
             };
@@ -46,7 +65,7 @@ impl Turn<'_> {
                 self.finish_fetched(id);
                 return Step::Advanced;
             }
-            let start = landing.fetched_from.saturating_sub(FETCH).max(landing.cursor);
+            let start = landing.fetched_from.saturating_sub(most).max(landing.cursor);
             let to = receive.memory.as_ptr().wrapping_add(start);
             let to = std::ptr::slice_from_raw_parts_mut(to, landing.fetched_from - start);
             // SAFETY: the range is within what the receive, which is contiguous, has room for.

@@ -134,8 +134,7 @@ impl Turn<'_> {
             return Step::Blocked;
         }
         let mut outcome = Step::Idle;
-        // Where both sides fetch, neither spends its time on frames.
-        for queue in [Self::fetch, Self::start_read, Self::advance_backlog, Self::advance_stream] {
+        for queue in [Self::start_read, Self::advance_backlog, Self::fetch_or_stream] {
             match queue(self, transport) {
                 Step::Advanced if self.link.owes() => return Step::Advanced,
                 Step::Advanced => outcome = Step::Advanced,
@@ -153,7 +152,7 @@ impl Turn<'_> {
     }
 
     /// Writes the next chunk of the first stream, or ends it.
-    fn advance_stream(&mut self, transport: &mut impl Transport) -> Step {
+    pub(super) fn advance_stream(&mut self, transport: &mut impl Transport) -> Step {
         let Some(Stream { source, token, range }) = self.channel.streams.front() else { return Step::Idle };
         let lent = matches!(source, Source::Op { id, .. } if self.common.work.ops[*id].lent);
         let most = self.link.path().chunk.min(if lent { LENT_CHUNK } else { usize::MAX });

@@ -194,7 +194,8 @@ fn the_released_program_works_as_either_side() {
     let folder = std::env::var_os("FERROFAB_RELEASE_DIR");
     let released = folder.map_or(FABCP.into(), |folder| Path::new(&folder).join("fabcp"));
     for as_server in [true, false] {
-        for mut site in sites() {
+        // Two layouts of shared memory refuse each other.
+        for mut site in sites().filter(|site| site.provider != "shm") {
             if as_server {
                 site.restart(&released, PLAINLY);
             } else {

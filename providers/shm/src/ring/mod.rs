@@ -22,6 +22,7 @@
 
 mod arena;
 pub(crate) mod barrier;
+mod distance;
 #[cfg(all(test, loom))]
 mod model;
 mod pool;
@@ -34,8 +35,8 @@ mod tests;
 use std::ptr::NonNull;
 
 pub(crate) use arena::{ARENA, Arena, PIECE, Pages, USUAL};
+use distance::Distance;
 pub(crate) use pool::Pool;
-use stores::Stores;
 use sync::{AtomicU32, AtomicU64, Fence, Ordering, UnsafeCell, compiler_fence, fence};
 
 const CELLS: u32 = if cfg!(all(test, loom)) { 2 } else { 128 };
@@ -218,7 +219,9 @@ pub(crate) struct Writer {
     last_len: usize,
     batch: Batch,
     arena: Arena,
-    stores: Stores,
+    distance: Distance,
+    /// The reader's count when its line was last loaded.
+    loaded: u32,
     /// The last write found no room.
     pub(crate) blocked: bool,
     pub(crate) corrupt: bool,
@@ -235,7 +238,8 @@ impl Writer {
             last_len: 0,
             batch: Batch::default(),
             arena,
-            stores: Stores::default(),
+            distance: Distance::default(),
+            loaded: FIRST,
             blocked: false,
             corrupt: false,
         }
@@ -339,15 +343,16 @@ impl Writer {
             let done = taken.unwrap_or(0);
             let Some((offset, len)) = self.reserve(head.len(), body.len() - done) else { break };
             let piece = std::ptr::slice_from_raw_parts(body.cast::<u8>().wrapping_add(done), len);
+            let streams = len >= stores::LONG && self.is_far(len);
             // SAFETY: the arena gave a range for the head and `len` bytes, which the reader has finished with.
             // The bytes after the head start a cache line.
             unsafe {
                 let to = self.place.arena.as_ptr().add(offset);
-                if len < stores::LONG {
+                if !streams {
                     copy_both(head, piece, to);
                 } else {
                     ferrofab_os::internal::copy(head.as_ptr(), to, head.len());
-                    self.stores.copy(piece, to.add(head.len()));
+                    stores::stream(piece, to.add(head.len()));
                 }
             }
             self.publish(head.len() + len, Some(offset));
@@ -355,6 +360,17 @@ impl Writer {
             taken = Some(done + len);
         }
         taken
+    }
+
+    /// Whether the reader's core shares no cache with this one. `len` bytes are about to pass between them.
+    #[inline]
+    fn is_far(&mut self, len: usize) -> bool {
+        let count = &self.place.shared().consumed.0;
+        self.distance.carry(len, || {
+            let now = count.load(Ordering::Relaxed);
+            std::mem::replace(&mut self.loaded, now) != now
+        });
+        self.distance.is_far()
     }
 
     fn reserve(&mut self, head: usize, body: usize) -> Option<(usize, usize)> {
@@ -391,6 +407,7 @@ impl Writer {
     fn refresh(&mut self) -> bool {
         // Pairs with the release in `Reader::read`.
         let consumed = self.place.shared().consumed.0.load(Ordering::Acquire);
+        self.loaded = consumed;
         let gain = consumed.wrapping_sub(self.consumed);
         self.corrupt |= gain > self.produced.wrapping_sub(self.consumed);
         self.blocked = gain == 0 || self.corrupt;
@@ -407,7 +424,7 @@ impl Writer {
         self.receipt = reader.consumed;
         let Some(receipt) = reader.receipt.take() else { return };
         // Streaming is slower onto lines that the reader has only just read.
-        let reuses = self.last_len < stores::LONG || (self.last_len <= REUSED && !self.stores.is_streaming());
+        let reuses = self.last_len < stores::LONG || (self.last_len <= REUSED && !self.distance.is_far());
         if reuses && receipt == self.produced && self.batch.left == 0 {
             self.arena.reclaim(self.consumed, receipt.wrapping_sub(self.consumed));
             self.arena.rewind();
