@@ -200,6 +200,7 @@ impl<'a> Atomic<'a> {
     }
 
     /// Whether [`Access::WORD_ATOMIC`] is enough for it.
+    #[inline]
     pub fn is_word(&self) -> bool {
         matches!(self.op, AtomicOp::Sum | AtomicOp::CompareSwap)
             && matches!(self.datatype, Datatype::I64 | Datatype::U64)
@@ -207,6 +208,7 @@ impl<'a> Atomic<'a> {
     }
 
     /// For providers: the right that it needs of a window which gives `given`. An atomic read can do with the right to read.
+    #[inline]
     pub fn right(&self, given: Access) -> Access {
         match self.op {
             AtomicOp::Read if given.contains(Access::READ) => Access::READ,
@@ -216,6 +218,7 @@ impl<'a> Atomic<'a> {
     }
 
     /// For providers: whether the parts fit together.
+    #[inline]
     pub fn check(&self) -> Result<(), Fault> {
         let invalid = |reason| Err(Fault::new(ErrorKind::InvalidArgument, reason));
         if !self.op.applies_to(self.datatype) {

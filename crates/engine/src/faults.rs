@@ -38,6 +38,7 @@ pub(crate) fn shortage() -> Fault {
     Fault::os(&"other links need the last descriptors", &std::io::Error::from_raw_os_error(EMFILE))
 }
 
+#[inline]
 fn check_extent(memory: &Memory, len: usize) -> Result<(), Fault> {
     if len > MAX_MESSAGE {
         Err(Fault::new(ErrorKind::TooLarge, &"the length is more than max_message"))
@@ -49,11 +50,13 @@ fn check_extent(memory: &Memory, len: usize) -> Result<(), Fault> {
 }
 
 /// Checks memory that an operation will read.
+#[inline]
 pub(crate) fn check_source(memory: &Memory, silent: bool) -> Result<(), Fault> {
     if silent && !memory.is_disposable() { Err(SILENT_BUFFER) } else { check_extent(memory, memory.len()) }
 }
 
 /// Checks memory that an operation will fill with at least `len` bytes.
+#[inline]
 pub(crate) fn check_destination(memory: &Memory, len: usize, silent: bool) -> Result<(), Fault> {
     check_extent(memory, len)?;
     if !memory.is_writable() {

@@ -98,13 +98,13 @@ fn visit(local: &mut dyn Local, link: LinkId, (key, offset): (u64, u64), request
 impl Turn<'_> {
     /// Does and completes a request that nothing must precede. Returns whether it could.
     #[inline(always)]
-    pub(super) fn request_directly(
+    pub(crate) fn request_directly(
         &mut self,
         transport: &mut impl Transport,
         request: &mut Request<'_>,
         options: &RmaOptions,
     ) -> bool {
-        let Some(local) = transport.local() else { return false };
+        let Some(local) = transport.local().filter(|_| self.common.config.fast_path) else { return false };
         let RmaOptions { window, offset, data, context, fence, silent, .. } = *options;
         let channel = &*self.channel;
         let first = channel.backlog.is_none() && channel.totals.unapplied == 0;

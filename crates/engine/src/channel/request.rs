@@ -64,6 +64,7 @@ impl Request<'_> {
     }
 
     /// Checks it against its memory and the window's descriptor.
+    #[inline(always)]
     pub(crate) fn check(&self, options: &RmaOptions) -> Result<(), Fault> {
         let right = match self {
             Self::Read(memory, len) => check_destination(memory, *len, options.silent).map(|()| Access::READ),
@@ -84,6 +85,7 @@ impl Request<'_> {
 }
 
 /// Returns the right that it needs.
+#[inline(always)]
 fn check_atomic(atomic: &Atomic<'_>, result: Option<&Memory>, options: &RmaOptions) -> Result<Access, Fault> {
     let RmaOptions { window, offset, silent, .. } = *options;
     atomic.check()?;

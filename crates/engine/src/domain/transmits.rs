@@ -105,6 +105,24 @@ impl Domain {
         Ok(false)
     }
 
+    /// The fast path of RMA and atomics, which is for a window on this host. Returns whether it took the request.
+    #[inline(always)]
+    pub(crate) fn request_fast(
+        &mut self,
+        transport: &mut impl Transport,
+        key: EndpointKey,
+        request: &mut Request<'_>,
+        options: &RmaOptions,
+    ) -> bool {
+        let Some(endpoint) = self.endpoints.get(key).filter(|_| transport.local().is_some()) else {
+            return false;
+        };
+        let Some(mut turn) = self.channels.routed(endpoint, options.peer, &mut self.common) else {
+            return false;
+        };
+        request.check(options).is_ok() && turn.request_directly(transport, request, options)
+    }
+
     pub(crate) fn request(
         &mut self,
         transport: &mut impl Transport,

@@ -134,7 +134,17 @@ impl<T: Transport> EndpointHandle<T> {
             .post(|domain, transport| domain.send(transport, self.endpoint, contents, options))
     }
 
-    fn request(&self, request: Request<'_>, options: &RmaOptions) -> Result<(), Fault> {
+    #[inline(always)]
+    fn request(&self, mut request: Request<'_>, options: &RmaOptions) -> Result<(), Fault> {
+        let taken = self.receiver.shared.post_if_biased(
+            #[inline(always)]
+            |domain, transport| domain.request_fast(transport, self.endpoint, &mut request, options),
+        );
+        if taken { Ok(()) } else { self.request_anyhow(request, options) }
+    }
+
+    #[inline(never)]
+    fn request_anyhow(&self, request: Request<'_>, options: &RmaOptions) -> Result<(), Fault> {
         self.enter(|domain, transport| domain.request(transport, self.endpoint, request, options))
     }
 }
