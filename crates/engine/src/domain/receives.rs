@@ -8,6 +8,7 @@ use crate::deadlines::Subject;
 use crate::faults::{check_destination, invalid};
 use crate::matcher::{Pattern, Receive};
 use crate::names::{EndpointKey, MatcherKey, RemoteKey};
+use crate::remotes::Remote;
 
 /// Who a receive is posted through.
 #[derive(Clone, Copy)]
@@ -105,8 +106,9 @@ impl Domain {
         }
         // Only a link can tell that the peer has died.
         if let Some(remote) = remote {
-            if common.remotes.get(remote).channel.is_some() {
-                channels.channel_to(remote, endpoints, common);
+            let Remote { channel, endpoint, peer, .. } = *common.remotes.get(remote);
+            if channel.is_some() {
+                peer.into_iter().for_each(|peer| endpoints[endpoint].set_route(peer, channel));
             } else if common.matchers[poster.matcher].waits_for(remote) {
                 channels.channel_to(remote, endpoints, common);
                 self.serve(transport);
