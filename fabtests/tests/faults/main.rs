@@ -81,6 +81,7 @@ fn applies(scenario: &str, provider: &str, endpoint_type: EndpointType) -> bool 
         "local_spinners_share_a_core",
         "local_suite_confined",
         "local_recalled_loan",
+        "local_many_loans",
         "auto_is_first",
         "tcp_peer_cost",
         "more_peers_than_descriptors",

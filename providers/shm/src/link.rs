@@ -3,9 +3,11 @@
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::time::Duration;
 
 use ferrofab_core::{ErrorKind, Fault};
 use ferrofab_engine::{LinkId, Sink};
+use ferrofab_os::clock;
 use ferrofab_os::internal::CloseOnFork;
 use socket2::Socket;
 
@@ -61,6 +63,8 @@ pub(crate) struct Link {
     pub(crate) view: Option<View>,
     /// The socket has been searched for their file.
     pub(crate) searched: bool,
+    /// The tick of the coarse clock in which a visit last found the peer alive.
+    alive_at: Duration,
     /// The peer's process, once it has been asked for.
     pub(crate) process: Option<libc::pid_t>,
     dialled: bool,
@@ -76,6 +80,7 @@ impl Link {
             invitation: Invitation::None,
             view: None,
             searched: false,
+            alive_at: Duration::ZERO,
             process: None,
             dialled,
             socket: CloseOnFork::new(socket),
@@ -86,6 +91,16 @@ impl Link {
     pub(crate) fn ring_doorbell(&self) {
         // A full socket has doorbells enough, and a broken one is found by reading it.
         let _ = socket::send(&self.socket, packet::DOORBELL, &[], None);
+    }
+
+    /// Whether the peer was alive within a tick. A visit needs nothing of it, and so would not notice its death.
+    #[inline(always)]
+    pub(crate) fn is_alive(&mut self) -> bool {
+        let now = clock::coarse();
+        if self.alive_at != now && !socket::has_ended(&self.socket) {
+            self.alive_at = now;
+        }
+        self.alive_at == now
     }
 
     /// A `hurried` read is one that a program has been spinning for.

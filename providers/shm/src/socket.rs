@@ -7,6 +7,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
+use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::net::{
     self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, SocketAddrUnix,
@@ -104,6 +105,13 @@ pub(crate) fn connect(realm: &str, from: SocketAddr, address: SocketAddr) -> io:
         outcome => outcome?,
     }
     Ok(socket)
+}
+
+/// Whether the other end has been closed, whatever is still unread.
+#[cold]
+pub(crate) fn has_ended(socket: &Socket) -> bool {
+    let mut watched = [PollFd::new(socket, PollFlags::RDHUP)];
+    rustix::event::poll(&mut watched, Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
 }
 
 /// The process and the user at the other end.

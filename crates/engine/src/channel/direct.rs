@@ -58,6 +58,7 @@ fn visit(local: &mut dyn Local, link: LinkId, (key, offset): (u64, u64), request
         Request::Atomic(atomic, _) if atomic.is_word() && offset.is_multiple_of(8) => Access::WORD_ATOMIC,
         Request::Atomic(..) => return false,
     };
+    let store = ferrofab_core::Contents::store;
     let mut old = 0;
     let mut access = |window: &WindowDescriptor, base: *mut u8| {
         if window.permits(right, offset, len as u64).is_err() {
@@ -76,9 +77,9 @@ fn visit(local: &mut dyn Local, link: LinkId, (key, offset): (u64, u64), request
                 Request::Write(Contents::Lent(memory)) => each_part(
                     len,
                     |at| (memory.source(at).ptr, memory.source(at).len),
-                    |from, at, count| copy(from, there.add(at), count),
+                    |from, at, count| store(from, there.add(at), count),
                 ),
-                Request::Write(Contents::Injected(bytes)) => copy(bytes.as_ptr(), there, len),
+                Request::Write(Contents::Injected(bytes)) => store(bytes.as_ptr(), there, len),
                 Request::Atomic(atomic, _) => old = apply(atomic, there),
             }
         }

@@ -1,6 +1,6 @@
 //! The full path of an arrival: takes any frame, in any pieces, and sends each payload straight to where it belongs.
 
-use ferrofab_core::{ErrorKind, Fault};
+use ferrofab_core::{Contents, ErrorKind, Fault};
 
 use super::Turn;
 use super::operation::{Op, Report};
@@ -39,7 +39,12 @@ impl Turn<'_> {
         let count = destination.map_or(self.link.payload_left(), |(_, room)| room).min(len - taken);
         if let Some((to, _)) = destination {
             // SAFETY: both ranges have `count` bytes, and a transport's memory is not an operation's.
-            unsafe { ferrofab_os::internal::copy(ptr.add(taken), to, count) };
+            unsafe {
+                match self.channel.target {
+                    Some(Target::Write) => Contents::store(ptr.add(taken), to, count),
+                    _ => ferrofab_os::internal::copy(ptr.add(taken), to, count),
+                }
+            }
         }
         // SAFETY: the bytes were just written, if they had a destination.
         unsafe { self.advance_payload(count, destination.is_some()) }?;

@@ -19,8 +19,10 @@ const FETCH: usize = 64 << 10;
 const FETCH_IN_EXCHANGE: usize = 512 << 10;
 /// The bytes after which other links have their turn.
 const PER_TURN: usize = 4 << 20;
-/// How many of a channel's oldest landings are looked at for a loan.
+/// How many of a channel's oldest unfinished landings are looked at for a loan.
 const LOOKED_AT: usize = 4;
+/// How many finished ones are passed over for those. They stay until the sender is heard from.
+const PASSED_OVER: usize = 1024;
 
 impl Turn<'_> {
     /// The address and key by which the peer can fetch the payload, if it can.
@@ -53,8 +55,9 @@ impl Turn<'_> {
     /// Fetches for the oldest landing that can, until the link has input.
     fn fetch(&mut self, transport: &mut impl Transport, most: usize) -> Step {
         let landings = &mut self.common.work.landings;
-        let can = |id: &Id<Landing>| landings[*id].loan.is_some() && landings[*id].receive.is_some();
-        let found = landings.starting_at(self.channel.landings.first()).take(LOOKED_AT).find(can);
+        let oldest = landings.starting_at(self.channel.landings.first()).take(PASSED_OVER);
+        let unfinished = oldest.filter(|id| landings[*id].receive.is_some());
+        let found = unfinished.take(LOOKED_AT).find(|id| landings[*id].loan.is_some());
         let (Some(id), Some(local)) = (found, transport.local()) else { return Step::Idle };
         let landing = &mut landings[id];
         for _ in 0..PER_TURN / most {

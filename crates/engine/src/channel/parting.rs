@@ -35,6 +35,7 @@ impl Channels {
 impl Turn<'_> {
     fn exit(&mut self, transport: &mut impl Transport) {
         self.channel.allowance.parting = true;
+        transport.local().into_iter().for_each(|local| _ = local.recall(self.link.id()));
         while self.link.is_writable()
             && self.channel.backlog.is_some_and(|id| self.op(id).report == Report::Inject)
             && self.advance_backlog(transport) == Step::Advanced

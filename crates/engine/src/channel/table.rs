@@ -183,10 +183,11 @@ impl Channels {
                 let mut turn = Turn { channel: &mut self.table[channel], link, common };
                 let busy = turn.serve(transport);
                 let may_part = turn.may_part();
+                let answered = turn.channel.answers.is_empty();
                 if link.stage() == Stage::Closing {
                     kept_promises = link.continue_closing(
                         transport,
-                        may_part,
+                        (may_part, answered),
                         common.config.close_timeout,
                         &mut common.agenda,
                     );

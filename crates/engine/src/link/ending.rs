@@ -126,11 +126,12 @@ impl Link {
     }
 
     /// Ends a closing link once the peer's side holds every completed send, or after `timeout`. Its channel says
-    /// whether it `may_part`. If it ends, returns whether every promise was kept.
+    /// whether it `may_part`, and whether it has `answered` the peer, whose sends may complete only then. If it ends,
+    /// returns whether every promise was kept.
     pub(crate) fn continue_closing(
         &mut self,
         transport: &mut impl Transport,
-        may_part: bool,
+        (may_part, answered): (bool, bool),
         timeout: Duration,
         agenda: &mut Agenda,
     ) -> Option<bool> {
@@ -139,7 +140,7 @@ impl Link {
         let waited = now.saturating_sub(self.closing_since.unwrap_or(now));
         let kept = may_part && self.output.written.saturating_sub(in_transit) >= self.output.promised;
         let parted =
-            self.path.lingers || (self.output.said_goodbye && in_transit == 0) || waited >= GOODBYE_TIME;
+            (self.path.lingers && answered) || (self.output.said_goodbye && in_transit == 0) || waited >= GOODBYE_TIME;
         if waited >= timeout || (kept && parted) {
             self.end(CLOSED, agenda);
             return Some(kept);

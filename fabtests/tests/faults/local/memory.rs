@@ -75,6 +75,69 @@ pub fn single_copy() {
     assert_eq!(host.count("shm_fetched_bytes"), 0);
 }
 
+/// More of them than are fetched for at a time.
+pub fn many_loans() {
+    let [near, far] = [(); 2].map(|()| Host::open(&[]));
+    let (sender, receiver) = (near.endpoint(), far.endpoint());
+    let to = SendOptions::to(near.dial(&sender, &receiver.address().unwrap()));
+    (0..9).for_each(|number| sender.send(vec![number; LARGE].into(), &to.tag(number.into())).unwrap());
+    wait_until("the offers", || {
+        near.domain.progress();
+        receiver.peek(&RecvOptions::new().tag(8), Peek::Look).unwrap().is_some()
+    });
+    for number in 0..9 {
+        receiver.recv(Vec::with_capacity(LARGE).into(), &RecvOptions::new().tag(number.into())).unwrap();
+        assert!(success(&far.queue).bytes() == vec![number; LARGE]);
+    }
+    receiver.close().unwrap();
+    (0..9).for_each(|_| _ = success(&near.queue));
+}
+
+/// Writes to a mapped window need nothing of its owner, and must still not outlast it.
+pub fn dead_owner() {
+    let (host, mut echo) = (Host::open(&[]), Echo::start(&[]));
+    let route = Route::open(&host, &echo);
+    let write = || {
+        route.endpoint.write(vec![1; 8].into(), &route.at_window()).unwrap();
+        next(&route.queue).status
+    };
+    wait_until("a direct write", || write().is_ok() && host.count("one_sided_operations") > 0);
+    echo.process.signal(Signal::KILL);
+    echo.process.wait();
+    let tick = ferrofab_os::clock::coarse();
+    wait_until("the next tick", || ferrofab_os::clock::coarse() != tick);
+    assert_eq!(write().unwrap_err().kind(), ErrorKind::PeerLost);
+}
+
+/// Senders and owners are killed while this side copies from them.
+pub fn killed_under_a_copy() {
+    let host = Host::open(&[]);
+    for round in 0..scaled(200, 12, 4) {
+        let echo = Echo::start(&[]);
+        let route = Route::open(&host, &echo);
+        route.round_trip(LARGE);
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                std::thread::sleep(Duration::from_micros(round as u64 * 370));
+                echo.process.signal(Signal::KILL);
+            });
+            loop {
+                route.endpoint.write(vec![1; LARGE].into(), &route.at_window()).unwrap();
+                route.endpoint.recv(Vec::with_capacity(LARGE).into(), &route.from(REPLY)).unwrap();
+                let message = route.ask(LARGE, REPLY);
+                let ends = [(); 2].map(|()| next(&route.queue));
+                if ends.iter().any(|done| done.status.is_err()) {
+                    break;
+                }
+                let last = next(&route.queue);
+                let received = ends.iter().chain([&last]).find(|done| done.context == REPLY).unwrap();
+                assert!(received.status.is_err() || received.bytes() == message, "{received:?}");
+            }
+        });
+    }
+    assert_eq!(super::segments(std::process::id()), []);
+}
+
 /// The receiver finds the offer only after its sender has taken the memory back, and changed it.
 pub fn recalled_loan() {
     let [near, far] = [(); 2].map(|()| Host::open(&[]));

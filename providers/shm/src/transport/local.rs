@@ -1,9 +1,11 @@
 //! The short cuts past the rings: loans, and shared windows.
 
 use std::sync::atomic::Ordering::{Acquire, Release};
+use std::time::Duration;
 
 use ferrofab_core::WindowDescriptor;
 use ferrofab_engine::{Fetched, LinkId, Local, SharedWindow, Transport};
+use ferrofab_os::clock;
 
 use super::ShmTransport;
 use crate::link::{Invitation, Link};
@@ -11,7 +13,7 @@ use crate::loans;
 use crate::socket::{self, packet};
 use crate::windows::Heap;
 
-/// If the socket is full, the next window tries again.
+/// It stays due if the socket is full, or if this user has as many descriptors in flight as `ulimit -n` allows.
 fn send_invitation(link: &mut Link, heap: &Heap) {
     let Some(rings) = link.rings.as_ref().filter(|_| link.invitation == Invitation::Due) else { return };
     if socket::send(&link.socket, packet::WINDOWS, &[], Some(heap.file())).is_ok() {
@@ -31,13 +33,27 @@ impl ShmTransport {
         }
     }
 
+    /// Sends the invitations that are due.
+    #[cold]
+    pub(super) fn invite_again(&mut self) {
+        let Some(heap) = &self.heap else { return };
+        self.uninvited = false;
+        for (_, link) in self.links.iter_mut() {
+            send_invitation(link, heap);
+            self.uninvited |= link.invitation == Invitation::Due;
+        }
+        self.invited_at = clock::coarse();
+    }
+
     #[cold]
     fn find_windows(&mut self, id: LinkId) {
         let Some(link) = self.links.get_mut(id.0).filter(|link| !link.searched) else { return };
         if link.rings.as_ref().is_some_and(|rings| rings.segment.theirs().has_invited.load(Acquire) != 0) {
             link.search_for_windows();
-            // A doorbell may have gone with it.
+            // A doorbell may have gone with it, which a sleeper was to wake for.
             self.activate(id.0);
+            self.timing = true;
+            self.poller.set_timer(Some(Duration::ZERO));
         }
     }
 }
@@ -80,14 +96,10 @@ unsafe impl Local for ShmTransport {
             self.heap = Heap::create(self.options.window_bytes).ok();
             self.uninvited = true;
         }
-        let heap = self.heap.as_ref()?;
-        if std::mem::take(&mut self.uninvited) {
-            for (_, link) in self.links.iter_mut() {
-                send_invitation(link, heap);
-                self.uninvited |= link.invitation == Invitation::Due;
-            }
+        if self.uninvited {
+            self.invite_again();
         }
-        heap.place(window)
+        self.heap.as_ref()?.place(window)
     }
 
     fn invite(&mut self, link: LinkId) {
@@ -108,9 +120,9 @@ unsafe impl Local for ShmTransport {
         if self.links.get(link.0).is_some_and(|link| link.view.is_none()) {
             self.find_windows(link);
         }
-        let Some(Link { rings: Some(rings), view: Some(view), .. }) = self.links.get_mut(link.0) else {
-            return false;
-        };
-        view.visit(&rings.segment, key, writes, access)
+        let Some(link) = self.links.get_mut(link.0).filter(|link| link.view.is_some()) else { return false };
+        let alive = link.is_alive();
+        let Link { rings: Some(rings), view: Some(view), .. } = link else { return false };
+        alive && view.visit(&rings.segment, key, writes, access)
     }
 }

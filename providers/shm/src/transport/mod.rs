@@ -52,6 +52,7 @@ pub struct ShmTransport {
     heap: Option<Arc<Heap>>,
     /// Some link may be due an invitation.
     uninvited: bool,
+    invited_at: Duration,
     options: Options,
     poller: Poller,
     ready: Vec<Ready>,
@@ -79,6 +80,7 @@ impl ShmTransport {
             timing: false,
             heap: None,
             uninvited: false,
+            invited_at: Duration::ZERO,
             options,
             poller: Poller::new().map_err(|error| Error::os("making an epoll set", error))?,
             ready: Vec::new(),
@@ -135,6 +137,13 @@ impl ShmTransport {
         if self.pool.has_claimants() {
             self.trim();
         }
+        if self.owes_invitations() && clock::coarse() >= self.invited_at + IDLE_TIME {
+            self.invite_again();
+        }
+    }
+
+    fn owes_invitations(&self) -> bool {
+        self.uninvited && self.heap.is_some()
     }
 
     fn trim(&mut self) {
@@ -384,7 +393,8 @@ unsafe impl Transport for ShmTransport {
     fn arm(&mut self) -> bool {
         self.pace.hurry();
         self.end_waivers(|_| true);
-        if self.pool.has_claimants() && !std::mem::replace(&mut self.timing, true) {
+        let has_chores = self.pool.has_claimants() || self.owes_invitations();
+        if has_chores && !std::mem::replace(&mut self.timing, true) {
             // The coarse clock runs behind.
             self.poller.set_timer(Some(TRIM_PERIOD + IDLE_TIME));
         }
