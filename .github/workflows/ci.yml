@@ -44,5 +44,4 @@ jobs:
       - uses: actions/checkout@v5
         with:
           persist-credentials: false
-      - run: apt-get update && apt-get install -y --no-install-recommends cmake libclang-dev
       - run: cargo check --locked --workspace --all-features --all-targets

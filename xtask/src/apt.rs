@@ -10,9 +10,8 @@ use anyhow::{Result, ensure};
 use crate::command;
 use crate::process::{Run, find};
 
-/// What the cargo feature `verbs` needs to build and to run.
-pub const VERBS: &[&str] =
-    &["build-essential", "cmake", "libclang-dev", "libibverbs1", "librdmacm1", "ibverbs-providers"];
+/// What verbs needs to run, and its tests to check the bindings and to imitate devices.
+pub const VERBS: &[&str] = &["build-essential", "libibverbs-dev", "librdmacm-dev", "ibverbs-providers"];
 
 /// The one package that an installation may replace: QEMU cannot stand beside a backport of its own tools.
 const REPLACEABLE: &str = "qemu-utils";

@@ -7,7 +7,7 @@ use std::{env, fs, io};
 
 use anyhow::{Context, Result, ensure};
 use xtask::process::Run;
-use xtask::workspace::{self, Built};
+use xtask::workspace::{self, Built, Workspace};
 use xtask::{command, vm};
 
 use crate::checklist::Checklist;
@@ -24,6 +24,10 @@ const HALVES: [&str; 2] = ["provider", "users"];
 /// The test programs that take their provider from `FERROFAB_PROVIDER`.
 const ON_ANY_PROVIDER: [&str; 4] = ["faults", "aio", "services", "copying"];
 
+/// A case for each way of linking and of moving bytes.
+const SAMPLE: &str = "msg,rdm,large_msg,cm_data,both_send_first,close_delivers,restart,job_key_wrong,shared_ctx,flood,\
+                      rma_read_write,rma_order,rma_write_data,rdm_atomic";
+
 pub enum Started<'scope> {
     /// Nothing runs yet, because a real device's tests should have the machine to themselves.
     Here(Vec<PathBuf>),
@@ -35,7 +39,7 @@ pub fn start<'scope>(
     built: &Built,
     plugin: &Plugin,
 ) -> Result<Started<'scope>> {
-    let mut programs = vec![built.binary("fabtest")?, plugin.folder.clone(), plugin.calls.clone()];
+    let mut programs = vec![built.binary("fabtest")?, plugin.folder.clone(), plugin.calls.clone(), quirks()?];
     for name in ON_ANY_PROVIDER {
         programs.push(built.test(name)?);
     }
@@ -54,6 +58,14 @@ pub fn start<'scope>(
         let mut guest = guest.args(&programs).bounded(life + LIMIT);
         scope.spawn(move || guest.output())
     })))
+}
+
+/// Builds the library that imitates other adapters.
+fn quirks() -> Result<PathBuf> {
+    let library = Workspace::read()?.target.join("quirks.so");
+    let mut build = command!("cc", "-shared", "-fPIC", "-O1", "-Wall", "-Werror", "-o", &library);
+    build.arg(workspace::provider("verbs").join("tests/quirks.c")).args(["-lrdmacm", "-libverbs"]).run()?;
+    Ok(library)
 }
 
 impl Started<'_> {
@@ -79,11 +91,11 @@ impl Started<'_> {
     }
 }
 
-/// Runs one of the [`HALVES`]. `programs` is fabtest, the plug-in and its test, the tests
+/// Runs one of the [`HALVES`]. `programs` is fabtest, the plug-in and its test, the quirks, the tests
 /// [on any provider](ON_ANY_PROVIDER), and the provider's own.
 pub fn run(half: &str, programs: &[PathBuf]) -> Result<()> {
     ensure!(has_active_port(Path::new(DEVICES)), "no RDMA device has an active port");
-    let ([fabtest, folder, calls], rest) =
+    let ([fabtest, folder, calls, quirks], rest) =
         programs.split_first_chunk().context("too few programs were named")?;
     let (general, tests) =
         rest.split_at_checked(ON_ANY_PROVIDER.len()).context("too few tests were named")?;
@@ -95,27 +107,46 @@ pub fn run(half: &str, programs: &[PathBuf]) -> Result<()> {
             )
         });
     };
+    let imitating = |what: &str, arguments: &[&str]| {
+        let mut run = command!(fabtest, "run");
+        run.args(arguments).env("LD_PRELOAD", quirks).env("FERROFAB_TEST_QUIRKS", what).bounded(LIMIT)
+    };
     if half == HALVES[0] {
         list.step("ferrofab-verbs tests", || {
             // They share one device, and some take it away, so no two run at once.
             let alone = |test| {
                 let mut test = Command::new(test);
+                test.env("FERROFAB_TEST_QUIRKS_LIBRARY", quirks);
                 test.arg("--test-threads=1").current_dir(workspace::provider("verbs")).bounded(LIMIT).tee()
             };
             let outputs: Vec<_> = tests.iter().map(alone).collect();
             tally::all_ran(&outputs.into_iter().collect::<Result<String>>()?)
         });
         list.step("suite on verbs", || suite(fabtest, "verbs"));
+        list.step("a part of the suite under iWARP's rules", || {
+            tally::all_ran(&imitating("iwarp", &["-p", "verbs", "--exact", SAMPLE]).tee()?)
+        });
         on_verbs(&mut list, 0);
         return list.finish();
     }
-    list.step("suite on verbs without rdma_cm", || {
-        let mut run = command!(fabtest, "run", "-p", "verbs");
-        tally::all_ran(&run.env("FERROFAB_VERBS_CONNECT", "tcp").bounded(LIMIT).tee()?)
+    list.step("suite on verbs without rdma_cm, and with a small inline size", || {
+        tally::all_ran(
+            &imitating("small_inline", &["-p", "verbs"]).env("FERROFAB_VERBS_CONNECT", "tcp").tee()?,
+        )
+    });
+    list.step("suite on verbs with no shared receive queue, and forced remote access", || {
+        tally::all_ran(&imitating("no_srq forced_access", &["-p", "verbs"]).tee()?)
+    });
+    list.step("a part of the suite on auto over verbs", || {
+        tally::all_ran(
+            &imitating("", &["-p", "auto", "--exact", SAMPLE]).env("FERROFAB_AUTO_SHM", "no").tee()?,
+        )
     });
     (1..general.len()).for_each(|index| on_verbs(&mut list, index));
-    let plugin = Plugin { folder: folder.clone(), calls: calls.clone() };
-    list.step("the plug-in on verbs", || plugin.try_calls("verbs", None));
+    let plugin = Plugin { folder: folder.clone(), calls: calls.clone(), on_device: true };
+    list.step("the plug-in on verbs, alone and under auto", || {
+        ["verbs", "auto"].into_iter().try_for_each(|transport| plugin.try_calls(transport, None))
+    });
     ofi::on_device(&mut list, fabtest);
     list.step("shared_ctx on verbs", || shared_ctx(fabtest, "verbs").run());
     list.finish()

@@ -37,9 +37,9 @@ impl<'a> Installer<'a> {
     }
 
     /// Installs by name, and returns the folder that holds `bin`.
-    pub fn packaged(&self, features: &str) -> Result<PathBuf> {
-        let root = self.scratch.join(format!("packaged-{features}"));
-        self.install(&root).args(["--features", features]).run()?;
+    pub fn packaged(&self) -> Result<PathBuf> {
+        let root = self.scratch.join("packaged");
+        self.install(&root).run()?;
         Ok(root)
     }
 

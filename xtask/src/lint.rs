@@ -2,9 +2,9 @@
 
 use anyhow::{Result, ensure};
 use serde_json::Value;
+use xtask::command;
 use xtask::process::Run;
 use xtask::workspace::{self, cargo};
-use xtask::{apt, command};
 
 use crate::checklist::Checklist;
 use crate::tool;
@@ -12,23 +12,22 @@ use crate::tool;
 /// What a user builds who has only Rust.
 const DEFAULT_BUILD: &str = "--package ferrofab --package fabtest";
 
-/// Any of these in the default build would make it need verbs, libclang or cmake.
-const VERBS_ONLY: [&str; 5] = ["ferrofab-verbs", "rdma-mummy-sys", "bindgen", "clang-sys", "cmake"];
+/// Any of these in the default build would make it need libclang or cmake.
+const TOOLS: [&str; 3] = ["bindgen", "clang-sys", "cmake"];
 
 /// Where the workspace's packages are. `fuzz` is a workspace of its own, whose source is the engine's.
 const MEMBERS: [&str; 6] = ["benches", "crates", "examples", "fabtests", "providers", "xtask"];
 
 pub fn run() -> Result<()> {
-    apt::install(apt::VERBS)?;
     let mut list = Checklist::default();
     list.step("rustfmt", || cargo("fmt --all --check").run());
     list.step("clippy", || cargo("clippy --workspace --all-targets --all-features -- -D warnings").run());
     list.step("rustdoc", || {
         cargo("doc --workspace --all-features --no-deps").env("RUSTDOCFLAGS", "-D warnings").run()
     });
-    list.step("the default build needs no verbs", || {
+    list.step("the default build needs only Rust", || {
         let tree = cargo(&format!("tree {DEFAULT_BUILD} --edges normal,build --prefix none")).read()?;
-        let found = verbs_crates(&tree);
+        let found = tools_in(&tree);
         ensure!(found.is_empty(), "it depends on {}", found.join(", "));
         cargo(&format!("clippy {DEFAULT_BUILD} -- -D warnings")).run()
     });
@@ -67,9 +66,9 @@ fn newer_than<'a>(ours: &str, metadata: &'a Value) -> Vec<&'a str> {
     packages.filter(newer).filter_map(|package| package["name"].as_str()).collect()
 }
 
-fn verbs_crates(tree: &str) -> Vec<&'static str> {
+fn tools_in(tree: &str) -> Vec<&'static str> {
     let listed = |name: &&str| tree.lines().any(|line| line.split(' ').next() == Some(name));
-    VERBS_ONLY.into_iter().filter(listed).collect()
+    TOOLS.into_iter().filter(listed).collect()
 }
 
 #[cfg(test)]
@@ -85,8 +84,8 @@ mod tests {
     }
 
     #[test]
-    fn verbs_is_found_in_a_dependency_tree() {
-        assert!(verbs_crates("fabtest v0.1.0 (/src/cmake)\nlibc v0.2.1\n").is_empty());
-        assert_eq!(verbs_crates("libc v0.2.1\nrdma-mummy-sys v0.2.3 (*)\n"), ["rdma-mummy-sys"]);
+    fn a_tool_is_found_in_a_dependency_tree() {
+        assert!(tools_in("fabtest v0.1.0 (/src/cmake)\nlibc v0.2.1\n").is_empty());
+        assert_eq!(tools_in("libc v0.2.1\nbindgen v0.72.1 (*)\n"), ["bindgen"]);
     }
 }

@@ -43,13 +43,8 @@ pub fn run() -> Result<()> {
     list.step("each package and its tests compile", || compile(&packages, &unpacked, &target));
     let installer = Installer::new(scratch.path(), &packages, &archives)?;
     let try_out = |root: &Path| bare::enter(root, command!(&xtask, trial::CHORE, root))?.run();
-    list.step("install from the packages", || try_out(&installer.packaged("")?));
+    list.step("install from the packages", || try_out(&installer.packaged()?));
     list.step("install from git", || try_out(&installer.git()?));
-    list.step("install from the packages, with verbs", || {
-        let root = installer.packaged("verbs")?;
-        fs::write(root.join(trial::HAS_VERBS), "")?;
-        try_out(&root)
-    });
     list.finish()
 }
 

@@ -19,12 +19,7 @@ pub const MPICH: &str = "mpich=5.0";
 
 /// Returns the folder for `FI_PROVIDER_PATH`.
 pub fn build() -> Result<PathBuf> {
-    let build =
-        |features: &str| cargo(&format!("build --release --package ferrofab-ofi-plugin {features}")).run();
-    if let Err(error) = apt::install(apt::VERBS).and_then(|()| build("--features verbs")) {
-        eprintln!("warning: building without verbs, since {error:#}");
-        build("")?;
-    }
+    cargo("build --release --package ferrofab-ofi-plugin --features verbs").run()?;
     let target = Workspace::read()?.target;
     let (folder, fresh) = (target.join("plugin"), target.join("plugin/new"));
     fs::create_dir_all(&folder)?;
@@ -39,6 +34,8 @@ pub fn build() -> Result<PathBuf> {
 pub struct Plugin {
     pub folder: PathBuf,
     pub calls: PathBuf,
+    /// Whether its traffic is to go through an RDMA port.
+    pub on_device: bool,
 }
 
 /// What a program printed.
@@ -52,6 +49,7 @@ impl Plugin {
         apt::install(&["build-essential", "libfabric-dev", "libfabric-bin"])?;
         Ok(Self {
             folder: build()?,
+            on_device: false,
             calls: compile("calls", "calls", &["-lfabric".into(), "-pthread".into()])?,
         })
     }
@@ -59,9 +57,10 @@ impl Plugin {
     fn on(&self, transport: &str, command: &mut Command) -> Command {
         command.env("FI_PROVIDER_PATH", &self.folder).env("FI_PROVIDER", "ferrofab");
         command.env("FERROFAB_PROVIDER", transport).env("FERROFAB_PLUGIN_STATISTICS", "yes");
-        if transport != "verbs" {
-            command.env("FERROFAB_TCP_INTERFACE", "lo");
-        }
+        match self.on_device {
+            true => command.env("FERROFAB_TEST_RDMA", "1").env("FERROFAB_AUTO_SHM", "no"),
+            false => command.env("FERROFAB_TCP_INTERFACE", "lo"),
+        };
         command.bounded(LIMIT)
     }
 

@@ -14,9 +14,6 @@ use crate::bare::inside;
 /// The hidden chore that runs [`run`] in the namespace of [`crate::bare::enter`].
 pub const CHORE: &str = "try-installed";
 
-/// A file that says that the programs were built with the feature `verbs`.
-pub const HAS_VERBS: &str = "has-verbs";
-
 const RDMA_LIBRARIES: [&str; 3] = ["libibverbs.so.1", "librdmacm.so.1", "libfabric.so.1"];
 
 pub fn run(root: &Path) -> Result<()> {
@@ -27,8 +24,7 @@ pub fn run(root: &Path) -> Result<()> {
         ensure!(!loads(inside(root, "fabtest --version"), library)?, "{library} is not hidden");
     }
     let info = inside(root, "fabtest info").read()?;
-    let verbs = if root.join(HAS_VERBS).exists() { "libibverbs" } else { "this build lacks" };
-    for (provider, why) in [("verbs", verbs), ("ofi", "libfabric")] {
+    for (provider, why) in [("verbs", "libibverbs"), ("ofi", "libfabric")] {
         let line = info.lines().find(|line| line.starts_with(&format!("{provider}: unusable: ")));
         let line = line.filter(|line| line.contains(why));
         println!(

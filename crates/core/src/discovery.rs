@@ -101,6 +101,8 @@ pub struct Attributes {
     pub thresholds: Vec<usize>,
     /// Whether the link breaks when the device finds a bad key, right or range in a one-sided window.
     pub bad_access_breaks_link: bool,
+    /// Whether a device serves windows, to all peers or to those that it reaches.
+    pub device_windows: bool,
 }
 
 /// What a program needs: `Hints::new().capabilities(Capabilities::TAGGED)`. Unset fields fit anything.

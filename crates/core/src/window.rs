@@ -39,12 +39,16 @@ pub struct WindowConfig {
     pub counter: Option<Arc<dyn Counter>>,
     /// Be engine-served in any case.
     pub engine_served: bool,
+    /// For the libfabric plug-in: peers know only its key, and name its bytes by their addresses. A key that the provider
+    /// chooses is the device's too, unless it has the bit [`WindowDescriptor::NOT_THE_DEVICES`].
+    #[doc(hidden)]
+    pub by_address: bool,
 }
 
 impl WindowConfig {
     /// A window with these rights and a key that the provider chooses.
     pub fn new(access: Access) -> Self {
-        Self { access, key: None, counter: None, engine_served: false }
+        Self { access, key: None, counter: None, engine_served: false, by_address: false }
     }
 
     setters! {
@@ -119,6 +123,10 @@ struct Stored {
 const FORMAT_VERSION: u8 = 1;
 
 impl WindowDescriptor {
+    /// See [`WindowConfig::by_address`].
+    #[doc(hidden)]
+    pub const NOT_THE_DEVICES: u64 = 1 << 63;
+
     /// An engine-served window.
     pub fn new(key: u64, len: u64, access: Access) -> Self {
         Self { key, len, access, one_sided: None }

@@ -48,5 +48,5 @@ pub use transport::{
 #[doc(hidden)]
 pub use {
     faults::is_shortage, local::Fetched, local::Local, local::SharedWindow, settings::has_job_key,
-    wire::HEADER as FRAME_HEADER,
+    transport::ENQUIRY, wire::HEADER as FRAME_HEADER,
 };

@@ -31,6 +31,10 @@ pub const PARTING_OVERHEAD: usize = 32;
 /// The longest `head` in [`Transport::send`].
 pub const MAX_HEAD: usize = 64;
 
+/// For auto: the greeting that asks a listener for a faster way to it. The engine refuses it as another version's.
+#[doc(hidden)]
+pub const ENQUIRY: [u8; GREETING_OVERHEAD] = *b"FFAB\0\0\0\0";
+
 /// Names a link. The engine chooses small numbers, so they can index a `Vec`, and reuses them after `close`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct LinkId(pub u32);
@@ -109,12 +113,14 @@ pub struct OneSided<'a> {
     pub key: u64,
     /// For [`Sink::finished`].
     pub token: u32,
+    /// The peer is ready to send frames instead, so [`Posted::Emulate`] is better than a registration for this one use.
+    pub optional: bool,
 }
 
 impl<'a> OneSided<'a> {
     /// For a transport's own tests.
     pub fn new(action: Action, local: Segment<'a>, address: u64, key: u64, token: u32) -> Self {
-        Self { action, local, address, key, token }
+        Self { action, local, address, key, token, optional: false }
     }
 }
 
@@ -224,6 +230,13 @@ pub unsafe trait Transport: Send + 'static {
     /// Refuses an incoming link that was not accepted. The dialler receives `parting`, and then the end.
     fn reject(&mut self, link: LinkId, parting: &[u8]);
 
+    /// For ferrofab's own providers: whether the parting still needs polls to reach the dialler.
+    #[doc(hidden)]
+    fn is_rejecting(&self, link: LinkId) -> bool {
+        let _ = link;
+        false
+    }
+
     /// Ends a link at once, and never reports on it again. What the peer's kernel or device already holds
     /// still arrives. Returns `false` if the device might still touch memory that was posted on it.
     fn close(&mut self, link: LinkId) -> bool;
@@ -324,6 +337,18 @@ pub unsafe trait Transport: Send + 'static {
     ) -> Result<Registration> {
         let _ = (ptr, len, writable, remote);
         Ok(Registration::default())
+    }
+
+    /// Lets admitted peers read the payload of one long message. With `None`, it goes by frames.
+    ///
+    /// A transport may keep what it registers for the next time, if it learns of every change to those pages.
+    ///
+    /// # Safety
+    ///
+    /// As for [`register`](Self::register).
+    unsafe fn expose(&mut self, ptr: *mut u8, len: usize) -> Option<Registration> {
+        // SAFETY: the caller's promise.
+        unsafe { self.register(ptr, len, false, Access::READ) }.ok()
     }
 
     /// Starts a one-sided operation. A write or an atomic takes effect before any later bytes arrive and

@@ -14,6 +14,10 @@ compile_error!("the wire format and atomic operands are little-endian, and are n
 pub(crate) const MAGIC: [u8; 4] = *b"FFAB";
 pub(crate) const VERSION: u8 = 1;
 
+/// How a listener's nonce starts if it knows [`flag::COVERS_GREETING`]. The proof covers the nonce, so nobody on the way
+/// can hide that.
+pub(crate) const NONCE_MARK: [u8; 5] = *b"FFAB2";
+
 /// The first bytes of every link. The magic and the version keep their place in every version.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
@@ -113,6 +117,8 @@ pub(crate) mod flag {
     pub(crate) const EXPOSED: u8 = 1 << 4;
     /// `Hello`: the dialler listens on every address of its host.
     pub(crate) const EVERYWHERE: u8 = 1;
+    /// `Hello`: the proof covers the private data of the greeting too.
+    pub(crate) const COVERS_GREETING: u8 = 1 << 1;
     /// `Atomic`: reply with the old values.
     pub(crate) const FETCH: u8 = 1;
     /// `Reply`: the last one.

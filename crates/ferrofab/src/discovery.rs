@@ -9,10 +9,7 @@ use ferrofab_core::{Error, ErrorKind, Fabric, Hints, Info, Provider, Result};
 pub fn providers() -> Vec<Arc<dyn Provider>> {
     vec![
         Arc::new(ferrofab_auto::Auto),
-        #[cfg(feature = "verbs")]
         Arc::new(ferrofab_verbs::Verbs),
-        #[cfg(not(feature = "verbs"))]
-        Arc::new(crate::no_verbs::NoVerbs),
         Arc::new(ferrofab_tcp::Tcp),
         Arc::new(ferrofab_shm::Shm),
         Arc::new(ferrofab_ofi::Ofi),

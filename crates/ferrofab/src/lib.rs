@@ -14,8 +14,6 @@ mod discovery;
 #[cfg(doctest)]
 mod misuse;
 mod names;
-#[cfg(not(feature = "verbs"))]
-mod no_verbs;
 
 pub use discovery::{discover, open, providers};
 #[doc(hidden)]

@@ -17,27 +17,18 @@ fn known(others: &[Arc<dyn Provider>]) -> Vec<&'static str> {
     settings.chain([&PROVIDER]).map(|setting| setting.name).collect()
 }
 
-/// A program may tune verbs whether or not this build has it.
-fn is_unbuilt(name: &str, verbs_prefix: &str) -> bool {
-    !cfg!(feature = "verbs") && name.starts_with(verbs_prefix)
-}
-
 /// The `FERROFAB_*` variables that are settings neither of this build's providers nor of the `others`.
 /// [`discover`](crate::discover) warns of each, once.
 pub fn unknown_variables(others: &[Arc<dyn Provider>]) -> Vec<UnknownVariable> {
     let mut unknown = settings::unknown_variables(&[&known(others)[..], &OF_THE_PLUGIN].concat());
-    unknown.retain(|UnknownVariable { name, .. }| {
-        !is_unbuilt(name, "FERROFAB_VERBS_") && !OF_TESTS.iter().any(|prefix| name.starts_with(prefix))
-    });
+    unknown.retain(|UnknownVariable { name, .. }| !OF_TESTS.iter().any(|prefix| name.starts_with(prefix)));
     unknown
 }
 
 /// Refuses an unknown name in code. One in the environment may be meant for another version, so it gets a warning.
 pub(crate) fn check(hints: &Hints) -> Result<()> {
     let known = known(&[]);
-    if let Some(name) =
-        hints.settings.names().find(|name| !is_unbuilt(name, "verbs_") && !known.contains(name))
-    {
+    if let Some(name) = hints.settings.names().find(|name| !known.contains(name)) {
         let why =
             format!("there is no setting {name:?} (the nearest is {})", settings::nearest(name, &known));
         return Err(Error::new(ErrorKind::InvalidArgument, why).advise("`fabtest info` lists them"));

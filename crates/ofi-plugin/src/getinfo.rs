@@ -126,7 +126,7 @@ fn describe(offer: &Info, ep_type: fi_ep_type, hints: &Description) -> Option<De
     let asked = hints.caps | hints.tx.caps | hints.rx.caps;
     let caps = capabilities(offer, if asked == 0 { 0 } else { asked | hints.domain.caps })?;
     // Atomics and remote counters need the owner's processor, so their windows cannot be one-sided.
-    let one_sided = offer.capabilities.contains(Capabilities::ONE_SIDED)
+    let one_sided = limits.device_windows
         && hints.domain.mr_mode & ONE_SIDED == ONE_SIDED
         && caps & (FI_RMA | FI_ATOMIC | FI_RMA_EVENT) == FI_RMA;
     let contexts = |asked| if asked == FI_SHARED_CONTEXT { asked } else { 1 };

@@ -94,6 +94,7 @@ fn window_config(domain: &Domain, access: u64, key: u64) -> Option<WindowConfig>
     rights.set(Access::WRITE, access & FI_REMOTE_WRITE != 0);
     rights.set(Access::ATOMIC, access & FI_REMOTE_WRITE != 0 && !one_sided);
     let mut config = WindowConfig::new(rights);
+    config.by_address = one_sided;
     config.key = (!one_sided).then_some(key);
     (!rights.is_empty()).then_some(config)
 }
@@ -116,12 +117,12 @@ entry! {
             let opened = domain.inner.window(Memory::raw(start, len, None), &config).map_err(|refused| {
                 if refused.fault.kind() == ErrorKind::InUse { Errno(FI_ENOKEY) } else { refused.into() }
             })?;
-            key = opened.descriptor().device_access().map_or(key, |(_, device_key)| device_key);
+            key = opened.descriptor().key;
             window = Some((opened, config));
         }
         // Registering only saves time, so memory that a device will not take does without.
         let local = access & (FI_SEND | FI_RECV | FI_READ | FI_WRITE) != 0 && len > 0;
-        let registration = local.then(|| domain.inner.register(start, len).ok()).flatten();
+        let registration = local.then(|| domain.inner.register_locally(start, len).ok()).flatten();
         if let Some(registration) = registration.filter(|made| made.issuer() != 0) {
             descriptor = LAST_DESCRIPTOR.fetch_add(1, Ordering::Relaxed) + 1;
             let range = start.addr()..start.addr() + len;

@@ -42,7 +42,9 @@ impl Target {
         let (live, flags) = (endpoint.live()?, self.flags.unwrap_or_else(|| endpoint.flags()));
         let mut window = WindowDescriptor::from_key(self.key);
         // A virtual address is an offset into a window that starts at zero.
-        window.set_device_access(endpoint.domain.description.is_one_sided().then_some((0, self.key)));
+        let by_device =
+            endpoint.domain.description.is_one_sided() && self.key & WindowDescriptor::NOT_THE_DEVICES == 0;
+        window.set_device_access(by_device.then_some((0, self.key)));
         let mut options =
             RmaOptions::at(&window, self.address).peer(live.peer(self.peer)).context(number(self.context));
         options.data = self.data;

@@ -346,14 +346,14 @@ static void two_sleepers(void)
 	stop();
 }
 
-/* On verbs this is the device's own write and read, by virtual address. */
+/* With an RDMA port this is the device's own write and read, by virtual address. */
 static void rma(void)
 {
 	static char local[300000], remote[sizeof local];
 	struct fid_mr *mine, *theirs;
 	fi_addr_t self;
 	start(FI_RMA, FI_EP_RDM, ONE_SIDED);
-	IS(info->domain_attr->mr_mode, strcmp(getenv("FERROFAB_PROVIDER"), "verbs") ? 0 : ONE_SIDED);
+	IS(info->domain_attr->mr_mode, getenv("FERROFAB_TEST_RDMA") ? ONE_SIDED : 0);
 	struct fid_ep *ep = endpoint(cq, NULL, &self);
 	OK(fi_control(&ep->fid, FI_SETOPSFLAG, &(uint64_t){ FI_TRANSMIT | FI_COMPLETION }));
 	OK(fi_mr_reg(domain, local, sizeof local, FI_READ | FI_WRITE, 0, 0, 0, &mine, NULL));

@@ -30,7 +30,9 @@ impl Target {
     }
 
     pub(crate) fn near(provider: Arc<dyn Provider>, hints: Hints, source: &str) -> Self {
-        let preferred = hints.clone().source(source);
+        // A source would keep auto from the RDMA ports of other interfaces. The route to an own address leaves from it.
+        let roams = provider.name() == "auto" && hints.destination.is_none();
+        let preferred = if roams { hints.clone().destination(source) } else { hints.clone().source(source) };
         let fits = hints.source.is_none() && preferred.ask(&*provider).is_ok();
         Self { provider, hints: if fits { preferred } else { hints } }
     }

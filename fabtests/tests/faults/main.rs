@@ -14,6 +14,7 @@ mod network;
 mod parting;
 mod peers;
 mod process;
+mod rdma;
 mod resources;
 mod signals;
 mod strangers;
@@ -28,6 +29,9 @@ use libtest_mimic::{Arguments, Failed, Trial};
 type Role = (&'static str, fn());
 
 const SCENARIOS: &[Role] = &[
+    ("verbs_under_auto", rdma::each_peer_is_reached_by_the_best_way_that_it_has),
+    ("verbs_fails_under_auto", rdma::tcp_serves_where_verbs_fails),
+    ("verbs_rma_under_auto", rdma::rma_needs_no_progress_of_a_remote_owner),
     ("stopped", signals::stopped),
     ("network_drops", network::drops_everything),
     ("killed", signals::killed),
@@ -87,13 +91,14 @@ fn applies(scenario: &str, provider: &str, endpoint_type: EndpointType) -> bool 
         "more_peers_than_descriptors",
     ]
     .contains(&scenario)
+        || scenario.starts_with("verbs_")
         || hosts::WITHOUT_ENDPOINT_TYPE.contains(&scenario)
         || job::SCENARIOS.iter().any(|(name, _)| *name == scenario);
     let fits = match scenario.split('_').next() {
         Some("local") => ["shm", "auto"].contains(&provider),
         // shm crosses no network, and Soft-RoCE no namespace: the verbs crate drops packets itself.
         Some("network") => ["tcp", "auto"].contains(&provider),
-        Some(only @ ("auto" | "tcp")) => provider == only,
+        Some(only @ ("auto" | "tcp" | "verbs")) => provider == only,
         _ => true,
     };
     fits && (!rdm_only || endpoint_type == EndpointType::Rdm)

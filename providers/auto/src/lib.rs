@@ -1,78 +1,101 @@
 //! ferrofab's provider for whole jobs: one endpoint that reaches the peers on its host by shared memory, and
 //! the rest by verbs or else tcp, under one matcher.
 
+mod directions;
+mod rdma;
 mod reasons;
 mod routes;
 mod transport;
 
 use ferrofab_core::settings::Setting;
 use ferrofab_core::{Capabilities, Error, ErrorKind, Hints, Info, Provider, Result};
-use ferrofab_engine::{Profile, Transport};
-use ferrofab_os::interfaces::Interface;
 use ferrofab_shm::{Shm, ShmTransport};
-use ferrofab_tcp::Tcp;
+use ferrofab_tcp::{Device as Home, Tcp};
+use ferrofab_verbs::{Device as Port, Verbs};
+use rdma::Rdma;
 use transport::AutoTransport;
 
 const NAME: &str = "auto";
+
+static SHM: Setting = Setting::new("auto_shm", "yes", "Whether auto reaches this host by shared memory.");
+static VERBS: Setting = Setting::new("auto_verbs", "yes", "Whether auto uses an RDMA device.");
 
 /// The auto provider.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Auto;
 
-/// An offer of shared memory beside one device of a network.
-fn offer<N: Transport>(
-    hints: &Hints,
-    (device, interface): (String, Interface),
-    mut profile: Profile,
-    open_network: impl Fn() -> Result<N> + Send + Sync + 'static,
-) -> Result<Info> {
-    let options = ferrofab_shm::Options::read(&hints.settings)?;
-    let (shm, network_eager_limit) = (Shm::profile(options), profile.eager_limit);
-    profile.capabilities |= shm.capabilities;
-    profile.thresholds.extend(shm.thresholds.into_iter().chain([network_eager_limit]));
-    profile.eager_limit = shm.eager_limit;
-    // A device's atomics are not atomic with those that the engine does for local peers.
+/// An offer at the address of `tcp`. It has an RDMA port, or perhaps a reason to give why not.
+fn offer(hints: &Hints, tcp: &Home, rdma: Result<&Port, Option<String>>) -> Result<Info> {
+    let (options, uses_shm) = (ferrofab_shm::Options::read(&hints.settings)?, hints.settings.get(&SHM)?);
+    let home = tcp.interface().clone();
+    let mut profile = rdma.as_ref().map_or_else(|_| tcp.profile(), |rdma| rdma.profile());
+    let mut others = Vec::from_iter(rdma.is_ok().then(|| tcp.profile()));
+    others.extend(bool::then(uses_shm, || Shm::profile(options)));
+    for other in others {
+        profile.capabilities |= other.capabilities;
+        profile.thresholds.extend(other.thresholds.into_iter().chain([profile.eager_limit]));
+        profile.eager_limit = other.eager_limit;
+    }
+    // A device's atomics are not atomic with those that the engine does for other peers.
     profile.device_atomics = false;
-    let (address, home) = (interface.listen_address().into(), interface.clone());
+    let device = rdma.as_ref().map_or(&*home.name, |rdma| rdma.name()).to_owned();
+    let (address, network) = (home.listen_address().into(), home.network.clone());
+    let (tcp, rdma) = (tcp.clone(), rdma.cloned());
     let open = move || {
-        AutoTransport::new(
-            ShmTransport::new(NAME, home.clone(), options)?,
-            open_network()?,
-            network_eager_limit,
-        )
+        rdma.as_ref().err().into_iter().flatten().for_each(|reason| reasons::warn_of_tcp(reason));
+        let rdma = rdma.as_ref().ok().map(|device| Rdma::open(device, home.address.ip())).transpose()?;
+        AutoTransport::new(ShmTransport::new(NAME, home.clone(), options)?, uses_shm, tcp.open()?, rdma)
     };
     let mut info = ferrofab_engine::offer(NAME, &device, address, profile, &hints.settings, open)?;
-    info.fabric = interface.network;
-    // Remote peers do reach one-sided windows without their owner, but local ones need it for raw memory.
+    info.fabric = network;
+    // Peers by verbs do reach one-sided windows without their owner, but the others need it for raw memory.
     info.capabilities -= Capabilities::ONE_SIDED;
     Ok(info)
 }
 
-#[cfg(feature = "verbs")]
-fn over_verbs(hints: &Hints) -> Result<Vec<Info>> {
-    let one = |device: ferrofab_verbs::Device| {
-        offer(hints, (device.name().to_owned(), device.interface().clone()), device.profile(), move || {
-            device.open()
-        })
-    };
-    ferrofab_verbs::Verbs::devices(hints)?.into_iter().map(one).collect()
+/// Whether the program has chosen the network that its endpoints are open to.
+fn is_confined(hints: &Hints, tcp: &Home) -> bool {
+    tcp.is_pinned() && (hints.source.is_some() || hints.device.is_none())
 }
 
-#[cfg(not(feature = "verbs"))]
-fn over_verbs(_: &Hints) -> Result<Vec<Info>> {
-    Err(Error::new(ErrorKind::Unsupported, "this build lacks the cargo feature `verbs`"))
-}
-
-fn over_tcp(hints: &Hints, verbs_refusal: Option<&Error>) -> Result<Vec<Info>> {
-    let one = |device: ferrofab_tcp::Device| {
-        let interface = device.interface().clone();
-        let reason = verbs_refusal.filter(|_| !interface.address.ip().is_loopback()).map(reasons::for_tcp);
-        offer(hints, (interface.name.clone(), interface), device.profile(), move || {
-            reason.as_deref().into_iter().for_each(reasons::warn_of_tcp);
-            device.open()
-        })
-    };
-    Tcp::devices(hints)?.into_iter().map(one).collect()
+/// Each address with each RDMA port that may serve it, best first.
+fn pairs(hints: &Hints, tcp: &[Home]) -> Result<Vec<(Home, Port)>> {
+    if !hints.settings.get::<bool>(&VERBS)? {
+        return Err(Error::new(ErrorKind::Unsupported, "auto_verbs is off"));
+    }
+    // The route to a destination says nothing of RDMA.
+    let mut anywhere = hints.clone();
+    anywhere.destination = None;
+    let ports = Verbs::devices(&anywhere)?;
+    let is_own = |tcp: &Home, port: &Port| tcp.interface().address.ip() == port.interface().address.ip();
+    let mut pairs = Vec::new();
+    if cfg!(feature = "verbs") {
+        let mut any_interface = hints.clone();
+        any_interface.settings.set("tcp_interface", "auto");
+        let all = Tcp::devices(&any_interface)?;
+        pairs.extend(
+            ports
+                .iter()
+                .filter_map(|port| Some((all.iter().find(|tcp| is_own(tcp, port))?.clone(), port.clone()))),
+        );
+    }
+    for tcp in tcp {
+        let open = !is_confined(hints, tcp) && !tcp.interface().address.ip().is_loopback();
+        for port in
+            ports.iter().filter(|port| is_own(tcp, port) || (open && !port.is_told_to_connect_over_tcp()))
+        {
+            let is_it = |(other, its): &(Home, Port)| {
+                other.interface().address == tcp.interface().address && its.is_same_port(port)
+            };
+            if !pairs.iter().any(is_it) {
+                // A port may have several addresses.
+                let best = ports.iter().find(|other| other.is_same_port(port) && is_own(tcp, other));
+                pairs.push((tcp.clone(), best.unwrap_or(port).clone()));
+            }
+        }
+    }
+    let none = || Error::new(ErrorKind::Unsupported, "the chosen interface has no RDMA port");
+    if pairs.is_empty() { Err(none()) } else { Ok(pairs) }
 }
 
 impl Provider for Auto {
@@ -81,35 +104,26 @@ impl Provider for Auto {
     }
 
     fn settings(&self) -> Vec<&'static Setting> {
-        let mut settings = [Tcp.settings(), Shm.settings()].concat();
-        #[cfg(feature = "verbs")]
-        settings.extend(ferrofab_verbs::Verbs.settings());
+        let mut settings = [Tcp.settings(), Shm.settings(), Verbs.settings(), vec![&SHM, &VERBS]].concat();
         settings.sort_by_key(|setting| setting.name);
         settings.dedup_by_key(|setting| setting.name);
         settings
     }
 
     fn discover(&self, hints: &Hints) -> Result<Vec<Info>> {
-        let verbs = over_verbs(hints);
-        let tcp = over_tcp(hints, verbs.as_ref().err());
-        let (mut offers, mut refusal) = (Vec::new(), None);
-        for network in [verbs, tcp] {
-            match network {
-                Ok(found) => offers.extend(found),
-                Err(error) if error.kind() == ErrorKind::InvalidArgument => return Err(error),
-                Err(error) => refusal = Some(error),
-            }
-        }
-        refusal.filter(|_| offers.is_empty()).map_or(Ok(offers), Err)
+        let tcp = Tcp::devices(hints)?;
+        let (pairs, reason) = match pairs(hints, &tcp) {
+            Ok(pairs) => (pairs, None),
+            Err(error) if error.kind() == ErrorKind::InvalidArgument => return Err(error),
+            Err(error) => (Vec::new(), hints.settings.get::<bool>(&VERBS)?.then(|| reasons::for_tcp(&error))),
+        };
+        let reason_for = |tcp: &Home| reason.clone().filter(|_| !tcp.interface().address.ip().is_loopback());
+        let with_rdma = pairs.iter().map(|(tcp, port)| offer(hints, tcp, Ok(port)));
+        with_rdma.chain(tcp.iter().map(|tcp| offer(hints, tcp, Err(reason_for(tcp))))).collect()
     }
 
     fn notes(&self, hints: &Hints) -> Vec<String> {
-        over_verbs(hints)
-            .as_ref()
-            .err()
-            .map(reasons::for_tcp)
-            .into_iter()
-            .chain(reasons::for_no_shm())
-            .collect()
+        let refusal = Tcp::devices(hints).and_then(|tcp| pairs(hints, &tcp)).err();
+        refusal.as_ref().map(reasons::for_tcp).into_iter().chain(reasons::for_no_shm()).collect()
     }
 }

@@ -32,3 +32,20 @@ pub(crate) fn warn_of_network(peer: Address, path: &'static str, fault: Fault) {
         warn_once(&cause, format_args!("auto reaches {peer} on this host by {path}, not shm: {cause}"))
     });
 }
+
+fn warn(topic: String, warning: String) {
+    after_unlock(move || warn_once(&topic, warning));
+}
+
+/// Warns that a peer with an RDMA port is reached by tcp.
+pub(crate) fn warn_of_no_route(peer: Address, fault: Fault) {
+    warn(fault.to_string(), format!("auto reaches {peer} by tcp, not verbs: {fault}"));
+}
+
+pub(crate) fn warn_of_listener(error: Error) {
+    warn("verbs listener".into(), format!("auto is reached by tcp, not verbs: {error}"));
+}
+
+pub(crate) fn warn_of_memory(error: Error) {
+    warn("verbs memory".into(), format!("auto copies what it cannot register: {error}"));
+}

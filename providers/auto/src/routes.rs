@@ -1,44 +1,105 @@
 //! Which transport has each link, learnt by listening in on what the transports report.
 
 use ferrofab_core::{Address, ErrorKind, Fault};
-use ferrofab_engine::{LinkId, ListenerId, Sink};
+use ferrofab_engine::{ENQUIRY, LinkId, ListenerId, Sink};
 use ferrofab_os::Table;
+
+use crate::directions::Detour;
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) enum Way {
+    #[default]
+    Shm,
+    Tcp,
+    Verbs,
+}
+
+/// A link on which nothing has arrived yet for the engine.
+pub(crate) enum Fresh {
+    /// A dial by shm, with its fault once it has failed.
+    Attempt(Address, Option<Fault>),
+    /// A dial by the network that may yet take another way.
+    Detour(Box<Detour>),
+    /// It came in by tcp, and may only ask the way to this listener.
+    Stranger(ListenerId),
+    /// It has asked.
+    Enquirer(ListenerId),
+}
 
 #[derive(Default)]
 pub(crate) struct Routes {
-    /// By link number. A link that is not here is shm's.
-    by_network: Vec<bool>,
-    /// The dials by shm whose handshake has not ended, each with its fault once it has failed.
-    pub(crate) attempts: Table<(Address, Option<Fault>)>,
+    /// By link number.
+    ways: Vec<Way>,
+    pub(crate) fresh: Table<Fresh>,
+    /// The fresh links that need a call on a transport, which cannot be made during its poll.
+    pub(crate) due: Vec<LinkId>,
+    /// By listener: the answer to an enquiry, if it listens on verbs too.
+    pub(crate) directions: Table<Vec<u8>>,
 }
 
 impl Routes {
     #[inline(always)]
-    pub(crate) fn by_network(&self, link: LinkId) -> bool {
-        self.by_network.get(link.0 as usize) == Some(&true)
+    pub(crate) fn way(&self, link: LinkId) -> Way {
+        self.ways.get(link.0 as usize).copied().unwrap_or_default()
     }
 
-    pub(crate) fn set(&mut self, link: LinkId, by_network: bool) {
+    pub(crate) fn set(&mut self, link: LinkId, way: Way) {
         let index = link.0 as usize;
-        self.by_network.resize(self.by_network.len().max(index + 1), false);
-        self.by_network[index] = by_network;
+        self.ways.resize(self.ways.len().max(index + 1), Way::Shm);
+        self.ways[index] = way;
     }
 }
 
 /// Passes one transport's reports on to the engine.
 pub(crate) struct Tap<'a, S> {
-    pub(crate) sink: &'a mut S,
-    pub(crate) routes: &'a mut Routes,
-    pub(crate) network: bool,
+    sink: &'a mut S,
+    routes: &'a mut Routes,
+    way: Way,
     /// Whether anything was reported.
     pub(crate) heard: bool,
+}
+
+impl<'a, S> Tap<'a, S> {
+    #[inline]
+    pub(crate) fn new(sink: &'a mut S, routes: &'a mut Routes, way: Way) -> Self {
+        Self { sink, routes, way, heard: false }
+    }
+
+    /// Returns whether the bytes that come first on a link are none of the engine's.
+    ///
+    /// # Safety
+    ///
+    /// `ptr` is readable for `len` bytes.
+    #[cold]
+    unsafe fn intercepts(&mut self, link: LinkId, ptr: *const u8, len: usize) -> bool {
+        // SAFETY: the caller's promise, and tcp's bytes are this process's own.
+        let bytes = if self.way == Way::Tcp { unsafe { std::slice::from_raw_parts(ptr, len) } } else { &[] };
+        match self.routes.fresh.get_mut(link.0) {
+            // An enquiry that comes in pieces gets the engine's refusal, and then a link by tcp.
+            Some(&mut Fresh::Stranger(listener)) if bytes == ENQUIRY => {
+                self.routes.fresh.insert(link.0, Fresh::Enquirer(listener));
+                self.routes.due.push(link);
+            }
+            Some(Fresh::Detour(detour)) if self.way == Way::Tcp => detour.hear(bytes),
+            Some(Fresh::Enquirer(_)) => {}
+            // A listener that answers, even with a refusal, is not one that this way cannot reach.
+            _ => {
+                self.routes.fresh.remove(link.0);
+                return false;
+            }
+        }
+        true
+    }
 }
 
 // SAFETY: its destinations are those of the sink within, which it calls only when it is called itself.
 unsafe impl<S: Sink> Sink for Tap<'_, S> {
     fn incoming(&mut self, listener: ListenerId, from: Address) -> LinkId {
         let link = self.sink.incoming(listener, from);
-        self.routes.set(link, self.network);
+        self.routes.set(link, self.way);
+        if self.way == Way::Tcp && self.routes.directions.get(listener.0).is_some() {
+            self.routes.fresh.insert(link.0, Fresh::Stranger(listener));
+        }
         self.heard = true;
         link
     }
@@ -50,10 +111,12 @@ unsafe impl<S: Sink> Sink for Tap<'_, S> {
     #[inline]
     unsafe fn received_shared(&mut self, link: LinkId, ptr: *const u8, len: usize) {
         self.heard = true;
-        // A listener that answers, even with a refusal, is not one that shm cannot reach.
-        self.routes.attempts.remove(link.0);
         // SAFETY: the caller's promise.
-        unsafe { self.sink.received_shared(link, ptr, len) }
+        unsafe {
+            if self.routes.fresh.get(link.0).is_none() || (len > 0 && !self.intercepts(link, ptr, len)) {
+                self.sink.received_shared(link, ptr, len);
+            }
+        }
     }
 
     #[inline]
@@ -73,12 +136,15 @@ unsafe impl<S: Sink> Sink for Tap<'_, S> {
         unsafe { self.sink.finished(link, token, status) }
     }
 
-    fn closed(&mut self, link: LinkId, mut fault: Fault) {
-        // This kind makes the engine dial again, and that dial can go by the network.
-        if let Some((_, failed)) = self.routes.attempts.get_mut(link.0) {
-            failed.get_or_insert(fault);
-            fault = fault.with_kind(ErrorKind::PeerLost);
+    fn closed(&mut self, link: LinkId, fault: Fault) {
+        match self.routes.fresh.get_mut(link.0) {
+            Some(Fresh::Attempt(_, failed)) => {
+                failed.get_or_insert(fault);
+                // This kind makes the engine dial again, and that dial can go by the network.
+                self.sink.closed(link, fault.with_kind(ErrorKind::PeerLost));
+            }
+            Some(Fresh::Detour(detour)) => self.routes.due.extend(detour.end(fault).then_some(link)),
+            _ => self.sink.closed(link, fault),
         }
-        self.sink.closed(link, fault);
     }
 }

@@ -77,6 +77,11 @@ impl Device {
         &self.interface
     }
 
+    /// Whether the hints or the settings name it.
+    pub fn is_pinned(&self) -> bool {
+        self.pinned
+    }
+
     /// What the engine needs to know.
     pub fn profile(&self) -> Profile {
         let mut profile = Profile::default();

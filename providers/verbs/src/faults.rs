@@ -3,7 +3,7 @@
 use std::io;
 
 use ferrofab_core::{ErrorKind, Fault};
-use rdma_mummy_sys::ibv_wc_status::{self, *};
+use ferrofab_verbs_sys::ibv_wc_status::{self, *};
 
 pub(crate) const DEVICE_GONE: Fault = Fault::new(
     ErrorKind::Device,
@@ -21,8 +21,6 @@ pub(crate) const STOPPED: Fault = Fault::new(
     ErrorKind::PeerLost,
     &"the device stopped the queue pair; check the peer's errors and the kernel's log",
 );
-pub(crate) const TOO_SLOW: Fault =
-    Fault::new(ErrorKind::TimedOut, &"a message took minutes to arrive; check the peer's verbs_ack_timeout");
 pub(crate) const FORKED: Fault = Fault::new(
     ErrorKind::WrongState,
     &"a forked child cannot use its parent's verbs domain; open a new fabric",

@@ -1,11 +1,9 @@
 //! Finding the receive buffers that a device took and will never give back.
 //!
-//! A queue pair takes a buffer from the shared queue at the first packet of a message. If it is destroyed before
-//! the last, Soft-RoCE reports nothing, and other drivers may drop the report. Peers that die would so drain
-//! the queue. Devices take buffers in the order of posting, so one that a later one has overtaken is with some
-//! queue pair, or lost.
-
-use std::time::Duration;
+//! A queue pair takes a buffer from the shared queue at the first packet of a message. If it stops before the last, a device
+//! gives the buffer back as it drains, but Soft-RoCE reports nothing. Peers that die would so empty the queue. Soft-RoCE
+//! takes buffers in the order of posting, so one that a later one has overtaken is with some queue pair, or lost. It is lost
+//! once every queue pair that was alive then has gone, or has filled a later one.
 
 /// One posting of a buffer: a count from 1 in the high bits, and the buffer's index in the low ones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,13 +31,20 @@ pub(crate) struct Ledger {
     issued: u64,
     /// The latest posting that has come back.
     newest: Ticket,
-    /// What had been overtaken at the time given.
-    suspects: (Vec<Ticket>, Duration),
 }
 
 impl Ledger {
-    pub(crate) fn new(buffers: usize) -> Self {
-        Self { out: vec![None; buffers], issued: 0, newest: Ticket(0), suspects: Default::default() }
+    pub(crate) fn new() -> Self {
+        Self { out: Vec::new(), issued: 0, newest: Ticket(0) }
+    }
+
+    pub(crate) fn grow(&mut self, buffers: usize) {
+        self.out.resize(buffers, None);
+    }
+
+    /// A queue pair that is made now can hold no posting from before this.
+    pub(crate) fn newest(&self) -> Ticket {
+        self.newest
     }
 
     #[inline]
@@ -64,21 +69,12 @@ impl Ledger {
         out.is_some_and(|out| out.take_if(|out| *out == ticket).is_some())
     }
 
-    /// The postings that the device has used and not reported. With no queue pair left, they are lost.
-    pub(crate) fn overtaken(&self) -> Vec<Ticket> {
-        self.out.iter().flatten().copied().filter(|ticket| ticket.precedes(self.newest)).collect()
-    }
-
-    /// The postings that have been overtaken for `patience`, which is longer than any message can take.
-    pub(crate) fn overdue(&mut self, now: Duration, patience: Duration) -> Vec<Ticket> {
-        let (suspects, since) = &mut self.suspects;
-        suspects.retain(|ticket| self.out[ticket.buffer() as usize] == Some(*ticket));
-        if suspects.is_empty() {
-            self.suspects = (self.overtaken(), now);
-        } else if now >= *since + patience {
-            return std::mem::take(suspects);
-        }
-        Vec::new()
+    /// The postings that the device has used and not reported, and that come before each of `floors`.
+    pub(crate) fn overtaken(&self, floors: impl IntoIterator<Item = Ticket>) -> impl Iterator<Item = Ticket> {
+        let least = floors
+            .into_iter()
+            .fold(self.newest, |least, each| if each.precedes(least) { each } else { least });
+        self.out.iter().flatten().copied().filter(move |ticket| ticket.precedes(least))
     }
 }
 
@@ -87,20 +83,20 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_a_buffer_that_stays_overtaken_is_overdue_and_its_late_report_is_refused() {
+    fn a_buffer_is_lost_only_once_no_queue_pair_can_hold_it() {
         // The second count wraps round between the tickets.
         for issued in [0, (1 << 43) - 3] {
-            let mut ledger = Ledger { issued, newest: Ticket(issued << INDEX_BITS), ..Ledger::new(4) };
+            let mut ledger = Ledger { issued, newest: Ticket(issued << INDEX_BITS), ..Ledger::new() };
+            ledger.grow(4);
+            let idle = ledger.newest();
             let [lost, slow, quick, _unused] = [3, 0, 2, 1].map(|buffer| ledger.issue(buffer));
-            let overdue =
-                |ledger: &mut Ledger, now| ledger.overdue(Duration::from_secs(now), Duration::from_secs(60));
-            assert_eq!([overdue(&mut ledger, 0), overdue(&mut ledger, 100)], [[], []]);
+            assert_eq!(ledger.overtaken([]).count(), 0);
 
             assert!(ledger.redeem(quick));
-            assert_eq!(ledger.overtaken(), [slow, lost]);
-            assert_eq!([overdue(&mut ledger, 200), overdue(&mut ledger, 259)], [[], []]);
+            assert_eq!(Vec::from_iter(ledger.overtaken([])), [slow, lost]);
+            assert_eq!(ledger.overtaken([quick, idle]).count(), 0);
             assert!(ledger.redeem(slow));
-            assert_eq!(overdue(&mut ledger, 260), [lost]);
+            assert_eq!(Vec::from_iter(ledger.overtaken([quick, slow])), [lost]);
 
             assert!(ledger.write_off(lost));
             let again = ledger.issue(3);

@@ -1,16 +1,21 @@
-//! ferrofab over InfiniBand and RoCE, through libibverbs and librdmacm.
+//! ferrofab over InfiniBand, RoCE and iWARP, through libibverbs and librdmacm.
 //!
-//! Programs get this provider from the `verbs` feature of the `ferrofab` crate. Both libraries are loaded
-//! when the program starts, so it also runs on a host that has neither.
+//! Programs get this provider from the `ferrofab` crate. Both libraries are loaded at run time, so it also runs on a host
+//! that has neither.
 
+mod cache;
 mod connect;
 mod device;
+mod discovery;
 mod faults;
 mod inbox;
+mod iwarp;
 mod ledger;
 mod links;
 mod outbox;
+mod ranking;
 mod settings;
+mod supplies;
 mod sys;
 mod ticker;
 mod transport;
@@ -36,7 +41,7 @@ impl Verbs {
     /// There is at least one. With none, the error says why and what to do.
     #[doc(hidden)]
     pub fn devices(hints: &Hints) -> Result<Vec<Device>> {
-        device::find(hints)
+        discovery::find(hints)
     }
 }
 

@@ -2,78 +2,29 @@
 //!
 //! A stalled peer keeps whatever its link has taken. So a link gets a shrinking share of the domain's buffers
 //! and completion entries, and can always go on without them: it owns one entry and an inline buffer.
+//!
+//! Most sends are not signalled, so a link that falls idle keeps a few buffers and entries. It then also keeps one entry for
+//! the signalled request that will free them, which is an empty one if something has to wait for that.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::{io, ptr};
 
-use ferrofab_core::{Access, Statistics};
+use ferrofab_core::Access;
 use ferrofab_engine::{Action, MAX_HEAD, OneSided, Posted};
 
-use crate::settings::Config;
-use crate::sys::memory::{ProtectionDomain, Region, Slab};
+use crate::cache::yielding;
+use crate::iwarp::Iwarp;
+use crate::supplies::Supplies;
+use crate::sys::memory::{Region, locate};
 use crate::sys::queue_pair::{QueuePair, Request, Verb};
 use crate::sys::queues::BATCH;
 
 /// A long burst is posted after this many requests, so that the device works while the rest is copied.
 const BURST: usize = 8;
 
-/// What the statistics report.
-#[derive(Default)]
-pub(crate) struct Counts {
-    pub(crate) doorbells: u64,
-    pub(crate) work_requests: u64,
-    pub(crate) inline_requests: u64,
-    pub(crate) signalled_completions: u64,
-    pub(crate) receive_completions: u64,
-    pub(crate) bounced_operations: u64,
-    pub(crate) transient_registrations: u64,
-    pub(crate) keepalives: u64,
-    pub(crate) recovered_buffers: u64,
-}
-
-impl Counts {
-    pub(crate) fn report(&self, statistics: &mut Statistics) {
-        statistics.add("doorbells", self.doorbells);
-        statistics.add("work_requests", self.work_requests);
-        statistics.add("inline_requests", self.inline_requests);
-        statistics.add("signalled_completions", self.signalled_completions);
-        statistics.add("receive_completions", self.receive_completions);
-        statistics.add("bounced_operations", self.bounced_operations);
-        statistics.add("transient_registrations", self.transient_registrations);
-        statistics.add("keepalives", self.keepalives);
-        statistics.add("recovered_buffers", self.recovered_buffers);
-    }
-}
-
-/// What the outboxes of a domain share.
-pub(crate) struct Supplies {
-    slab: Slab,
-    free: Vec<u32>,
-    /// Completion entries for the requests that links have outstanding beyond their first. Each request needs
-    /// one, signalled or not, because a broken link completes them all.
-    budget: usize,
-    depth: usize,
-    max_transfer: usize,
-    domain: Arc<ProtectionDomain>,
-    issuer: u64,
-    pub(crate) counts: Counts,
-}
-
-impl Supplies {
-    pub(crate) fn new(domain: &Arc<ProtectionDomain>, issuer: u64, config: &Config) -> io::Result<Self> {
-        Ok(Self {
-            slab: Slab::new(domain, config.send_buffers, config.buffer_size)?,
-            free: (0..config.send_buffers as u32).rev().collect(),
-            budget: config.send_budget,
-            depth: config.send_depth,
-            max_transfer: config.max_transfer,
-            domain: Arc::clone(domain),
-            issuer,
-            counts: Counts::default(),
-        })
-    }
-}
+/// Requests are signalled once they weigh this much. One with a buffer weighs four times as much as one without.
+const SIGNAL_WEIGHT: usize = 32;
 
 /// A work request, and what it holds until it ends.
 struct Work {
@@ -87,7 +38,7 @@ struct End {
     token: u32,
     /// Where the contents of the buffer belong.
     copy_to: Option<*mut u8>,
-    _region: Option<Region>,
+    _region: Option<Arc<Region>>,
 }
 
 // SAFETY: the caller of `start` lends the range to the transport, on whichever thread that runs.
@@ -127,6 +78,13 @@ pub(crate) struct Outbox {
     held: usize,
     /// A flush could not post everything.
     behind: bool,
+    /// The id after that of the last signalled request.
+    signalled_until: u64,
+    /// Of the requests since.
+    unsignalled_weight: usize,
+    /// The peer's queue pair allows remote access, which an empty write needs.
+    pub(crate) admitted: bool,
+    pub(crate) iwarp: Option<Iwarp>,
 }
 
 impl Outbox {
@@ -142,6 +100,10 @@ impl Outbox {
             peer_buffer: 0,
             held: 0,
             behind: false,
+            signalled_until: 0,
+            unsignalled_weight: 0,
+            admitted: false,
+            iwarp: None,
         }
     }
 
@@ -155,14 +117,20 @@ impl Outbox {
         self.behind
     }
 
-    /// Whether the device waits for the peer, and so would notice its silence.
+    /// Whether a completion is due, which will tell of the peer's silence too.
     pub(crate) fn is_busy(&self) -> bool {
-        self.posted > 0
+        self.signalled_until > self.first_id
+    }
+
+    #[inline]
+    fn has_unsignalled(&self) -> bool {
+        self.unsignalled_weight > 0
     }
 
     /// Stream bytes that the peer's device is not known to have.
     pub(crate) fn in_transit(&self) -> usize {
-        self.queue.iter().map(Work::stream_len).sum()
+        let unconfirmed = self.iwarp.as_ref().map_or(0, |iwarp| iwarp.unconfirmed);
+        self.queue.iter().map(Work::stream_len).sum::<usize>() + unconfirmed
     }
 
     fn push(&mut self, work: Work) {
@@ -175,6 +143,46 @@ impl Outbox {
         self.push(Work::new(verb, ptr::null_mut(), 0, None));
     }
 
+    /// An empty request that the peer's device answers by itself. A send would use up the buffers of a peer that sleeps.
+    fn echo(&self, supplies: &Supplies) -> Work {
+        match self.iwarp {
+            // Some drivers want one range, and a key other than zero, even for no bytes.
+            Some(_) => Work::new(
+                Verb::Read { address: 0, key: 1 },
+                supplies.slab.buffer(0),
+                0,
+                Some(supplies.slab.key),
+            ),
+            None if self.admitted => Work::new(Verb::Write { address: 0, key: 0 }, ptr::null_mut(), 0, None),
+            None => Work::new(Verb::Send, ptr::null_mut(), 0, None),
+        }
+    }
+
+    /// Gives the device something to send, and to report on.
+    pub(crate) fn probe(&mut self, pair: &QueuePair, supplies: &mut Supplies) -> io::Result<()> {
+        self.push(self.echo(supplies));
+        self.post_all(pair, supplies, true)
+    }
+
+    /// Flushes, and sees to it that a completion will follow all that is outstanding.
+    fn hasten(&mut self, pair: &QueuePair, supplies: &mut Supplies) -> io::Result<()> {
+        if self.has_unsignalled() && self.posted == self.queue.len() {
+            return self.probe(pair, supplies);
+        }
+        self.post_all(pair, supplies, true)
+    }
+
+    /// Sees to it that [`in_transit`](Self::in_transit) comes to leave out all that has been posted.
+    pub(crate) fn confirm(&mut self, pair: &QueuePair, supplies: &mut Supplies) -> io::Result<()> {
+        let last_is_read =
+            self.queue.back().is_some_and(|work| matches!(work.request.verb, Verb::Read { .. }));
+        let unproved = self.iwarp.is_some() && !last_is_read && self.in_transit() > 0;
+        if self.posted == self.queue.len() && (self.has_unsignalled() || unproved) {
+            self.probe(pair, supplies)?;
+        }
+        Ok(())
+    }
+
     fn take_buffer(&mut self, supplies: &mut Supplies) -> Option<u32> {
         let buffer = (self.buffers * 2 < supplies.free.len()).then(|| supplies.free.pop())??;
         self.buffers += 1;
@@ -183,32 +191,44 @@ impl Outbox {
 
     /// Copies `head` and the start of `body`, and returns how much of `body` that was.
     ///
-    /// If it is not everything, a signalled request is outstanding, whose completion makes room.
+    /// If it is not everything, a completion is due that makes room.
+    ///
+    /// # Safety
+    ///
+    /// `body` is readable.
     #[inline]
-    pub(crate) fn send(
+    pub(crate) unsafe fn send(
         &mut self,
         pair: &QueuePair,
         supplies: &mut Supplies,
         head: &[u8],
-        body: &[u8],
+        body: *const [u8],
     ) -> io::Result<Option<usize>> {
-        if self.room < head.len().max(1) && !self.open(pair, supplies)? {
+        if head.is_empty() && body.is_empty() {
+            return Ok(Some(0));
+        } else if self.room < head.len().max(1) && !self.open(pair, supplies)? {
             return Ok(None);
         }
-        assert_eq!(self.append(head), head.len(), "a head is longer than MAX_HEAD");
-        let mut taken = self.append(body);
-        while taken < body.len() && self.open(pair, supplies)? {
-            taken += self.append(&body[taken..]);
+        // SAFETY: each range is the head, or the rest of the body.
+        unsafe {
+            assert_eq!(self.append(head.as_ptr(), head.len()), head.len(), "a head is longer than MAX_HEAD");
+            let mut taken = self.append(body.cast(), body.len());
+            while taken < body.len() && self.open(pair, supplies)? {
+                taken += self.append(body.cast::<u8>().add(taken), body.len() - taken);
+            }
+            Ok(Some(taken))
         }
-        Ok(Some(taken))
     }
 
+    /// # Safety
+    ///
+    /// `from` is readable for `len` bytes.
     #[inline]
-    fn append(&mut self, bytes: &[u8]) -> usize {
-        let len = bytes.len().min(self.room);
+    unsafe fn append(&mut self, from: *const u8, len: usize) -> usize {
+        let len = len.min(self.room);
         if let Some(Work { request, .. }) = self.queue.back_mut().filter(|_| len > 0) {
             // SAFETY: while there is room, the last request is an unposted send with that much left in its buffer.
-            unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), request.ptr.add(request.len as usize), len) };
+            unsafe { ptr::copy_nonoverlapping(from, request.ptr.add(request.len as usize), len) };
             request.len += len as u32;
             self.room -= len;
             self.held += len;
@@ -221,11 +241,12 @@ impl Outbox {
         if self.queue.len() - self.posted >= BURST || self.spare_in_use {
             self.flush(pair, supplies)?;
         }
-        if self.queue.len() < supplies.depth {
+        if self.queue.len() < supplies.config.send_depth && self.iwarp.as_ref().is_none_or(Iwarp::may_send) {
             if let Some(buffer) = self.take_buffer(supplies) {
                 let work = Work::new(Verb::Send, supplies.slab.buffer(buffer), 0, Some(supplies.slab.key));
                 self.push(Work { buffer: Some(buffer), ..work });
                 self.room = supplies.slab.buffer_size.min(self.peer_buffer);
+                self.iwarp.iter_mut().for_each(Iwarp::sent);
                 return Ok(true);
             }
             // With buffers of its own coming back, a link does better to wait for them.
@@ -234,10 +255,11 @@ impl Outbox {
                 self.push(work);
                 self.room = self.spare.len().min(self.peer_buffer);
                 self.spare_in_use = true;
+                self.iwarp.iter_mut().for_each(Iwarp::sent);
                 return Ok(true);
             }
         }
-        self.flush(pair, supplies).map(|()| false)
+        self.hasten(pair, supplies).map(|()| false)
     }
 
     /// Queues a one-sided operation.
@@ -251,18 +273,18 @@ impl Outbox {
         supplies: &mut Supplies,
         operation: &OneSided<'_>,
     ) -> io::Result<Posted> {
-        let OneSided { action, local, address, token, .. } = *operation;
-        // No device gives a wider key, and no region has this one.
-        let remote_key = u32::try_from(operation.key).unwrap_or(u32::MAX);
+        let OneSided { action, local, token, optional, .. } = *operation;
+        let (address, remote_key) = locate(operation.address, operation.key);
         let verb = |offset: usize| Verb::one_sided(action, address.wrapping_add(offset as u64), remote_key);
         let Some(first) = verb(0) else { return Ok(Posted::Emulate) };
-        if self.queue.len() >= supplies.depth {
-            return self.flush(pair, supplies).map(|()| Posted::Full);
+        if self.queue.len() >= supplies.config.send_depth {
+            return self.hasten(pair, supplies).map(|()| Posted::Full);
         }
         let (writes, atomic) = (action == Action::Write, !matches!(action, Action::Read | Action::Write));
         let mut end = End { token, copy_to: None, _region: None };
-        let small = local.len <= supplies.slab.buffer_size.min(supplies.max_transfer);
-        let usable = local.registration.filter(|each| each.issuer() == supplies.issuer);
+        let small = local.len <= supplies.slab.buffer_size.min(supplies.config.max_transfer);
+        let rights = if writes { Access::empty() } else { supplies.cache.domain.sink_rights };
+        let usable = local.registration.filter(|each| each.issuer() == supplies.issuer && rights.is_empty());
 
         let key = if writes && local.len <= self.spare.len() {
             None
@@ -278,38 +300,62 @@ impl Outbox {
             }
             supplies.counts.bounced_operations += 1;
             let work = Work::new(first, bounce, local.len, Some(supplies.slab.key));
-            self.push(Work { buffer: Some(buffer), end: Some(end), ..work });
+            self.push(Work { buffer: Some(buffer), ..work });
+            self.end_with(end, writes, supplies);
             return Ok(Posted::Started);
         } else if small && self.buffers > 0 {
-            return self.flush(pair, supplies).map(|()| Posted::Full);
+            return self.hasten(pair, supplies).map(|()| Posted::Full);
+        // SAFETY: the region is used until the operation ends, and the caller's range lasts that long.
+        } else if !small && let Some(region) = unsafe { supplies.cache.get(local.ptr, local.len, rights) } {
+            Some(end._region.insert(region).local_key())
+        } else if optional {
+            return Ok(Posted::Emulate);
         } else {
             // SAFETY: the region ends with the operation, and the caller's range lasts that long.
-            match unsafe { Region::new(&supplies.domain, local.ptr, local.len, !writes, Access::empty()) } {
+            match yielding(|| unsafe {
+                Region::new(&supplies.cache.domain, local.ptr, local.len, !writes, rights)
+            }) {
                 Ok(region) => {
                     supplies.counts.transient_registrations += 1;
-                    Some(end._region.insert(region).local_key())
+                    Some(end._region.insert(Arc::new(region)).local_key())
                 }
-                Err(_) if atomic => return self.flush(pair, supplies).map(|()| Posted::Full),
+                Err(_) if atomic => return self.hasten(pair, supplies).map(|()| Posted::Full),
                 Err(_) => return Ok(Posted::Emulate),
             }
         };
-        let mut end = Some(end);
-        for (offset, len) in pieces(local.len, supplies.max_transfer) {
+        for (offset, len) in pieces(local.len, supplies.config.max_transfer) {
             let mut work = Work::new(verb(offset).unwrap_or(first), local.ptr.wrapping_add(offset), len, key);
             // A long operation should not wait for the end of its chain to be reported.
             work.request.signalled = !small;
-            work.end = end.take_if(|_| offset + len == local.len);
             self.push(work);
         }
+        self.end_with(end, writes, supplies);
         Ok(Posted::Started)
     }
 
-    /// Posts what waits, as far as the queue pair and the budget allow. Each chain ends with a signal.
+    /// Makes the last request the end of an operation. On iWARP, only a read shows that a write has landed.
+    fn end_with(&mut self, end: End, writes: bool, supplies: &Supplies) {
+        if writes && self.iwarp.is_some() {
+            self.push(self.echo(supplies));
+        }
+        if let Some(last) = self.queue.back_mut() {
+            last.end = Some(end);
+        }
+    }
+
+    /// Posts what waits, as far as the queue pair and the budget allow.
     #[inline]
     pub(crate) fn flush(&mut self, pair: &QueuePair, supplies: &mut Supplies) -> io::Result<()> {
+        self.post_all(pair, supplies, false)
+    }
+
+    #[inline]
+    fn post_all(&mut self, pair: &QueuePair, supplies: &mut Supplies, signal: bool) -> io::Result<()> {
         while self.posted < self.queue.len() {
             let first = self.posted;
-            let limit = self.queue.len().min(supplies.depth).min(first + BATCH);
+            let limit = self.queue.len().min(supplies.config.send_depth).min(first + BATCH);
+            // The entry for this one has been kept.
+            self.posted += usize::from(self.has_unsignalled());
             while self.posted < limit && (self.posted == 0 || self.posted * 4 <= supplies.budget) {
                 supplies.budget -= usize::from(self.posted > 0);
                 self.posted += 1;
@@ -317,28 +363,45 @@ impl Outbox {
             if self.posted == first {
                 break;
             }
-            self.post(first, pair, supplies)?;
+            self.post(first, pair, supplies, signal)?;
         }
         self.behind = self.posted < self.queue.len();
         Ok(())
     }
 
-    /// Rings the doorbell for the requests from `first` to `posted`.
+    /// Rings the doorbell for the requests from `first` to `posted`. The last is signalled if `signal`, or if that is due.
     #[inline]
-    fn post(&mut self, first: usize, pair: &QueuePair, supplies: &mut Supplies) -> io::Result<()> {
+    fn post(
+        &mut self,
+        first: usize,
+        pair: &QueuePair,
+        supplies: &mut Supplies,
+        mut signal: bool,
+    ) -> io::Result<()> {
         if self.posted == self.queue.len() {
             self.room = 0;
         }
-        self.queue[self.posted - 1].request.signalled = true;
-        for work in self.queue.range_mut(first..self.posted).filter(|work| work.request.verb == Verb::Send) {
+        for work in self.queue.range_mut(first..self.posted) {
+            let sends = work.request.verb == Verb::Send;
             self.held -= work.stream_len();
             self.spare_in_use &= work.request.ptr.cast_const() != self.spare.as_ptr();
-            if work.stream_len() <= self.spare.len() {
+            if sends && work.stream_len() <= self.spare.len() {
                 // Posting copies the bytes, and nothing takes a buffer before that.
                 work.request.key = None;
                 self.buffers -= usize::from(work.buffer.is_some());
                 supplies.free.extend(work.buffer.take());
             }
+            self.unsignalled_weight += if work.buffer.is_some() { 4 } else { 1 };
+            signal |= !sends;
+        }
+        let roomy = self.posted * 2 < supplies.config.send_depth && supplies.are_plentiful(self.buffers > 0);
+        let all = self.posted == self.queue.len();
+        if signal || !(self.admitted && roomy && all) || self.unsignalled_weight >= SIGNAL_WEIGHT {
+            self.queue[self.posted - 1].request.signalled = true;
+            self.signalled_until = self.first_id + self.posted as u64;
+            self.unsignalled_weight = 0;
+        } else {
+            supplies.budget -= 1;
         }
         let counts = &mut supplies.counts;
         counts.doorbells += 1;
@@ -370,6 +433,10 @@ impl Outbox {
     fn pop(&mut self, supplies: &mut Supplies) -> Option<Work> {
         let work = self.queue.pop_front()?;
         self.first_id += 1;
+        if let Some(Iwarp { unconfirmed, .. }) = &mut self.iwarp {
+            let reads = matches!(work.request.verb, Verb::Read { .. });
+            *unconfirmed = if reads { 0 } else { *unconfirmed + work.stream_len() };
+        }
         supplies.budget += usize::from(self.posted > 1);
         self.posted = self.posted.saturating_sub(1);
         self.buffers -= usize::from(work.buffer.is_some());
@@ -379,13 +446,14 @@ impl Outbox {
 
     /// The token of the one-sided operation that the oldest request is part of.
     pub(crate) fn oldest_token(&self) -> Option<u32> {
-        let oldest =
-            self.queue.front().filter(|work| work.request.len > 0 && work.request.verb != Verb::Send);
+        let moves_bytes = |work: &Work| work.request.len > 0 && work.request.verb != Verb::Send;
+        let oldest = self.queue.front().filter(|work| moves_bytes(work) || work.end.is_some());
         oldest.and_then(|_| self.queue.iter().find_map(|work| Some(work.end.as_ref()?.token)))
     }
 
     /// Gives everything back, once the queue pair is destroyed.
     pub(crate) fn dissolve(mut self, supplies: &mut Supplies) {
+        supplies.budget += usize::from(self.has_unsignalled());
         while self.pop(supplies).is_some() {}
     }
 }

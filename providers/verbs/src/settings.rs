@@ -5,6 +5,8 @@ use std::time::Duration;
 use ferrofab_core::Result;
 use ferrofab_core::settings::{Setting, Settings, Value};
 use ferrofab_engine::Timeouts;
+use rustix::process::{Resource, getrlimit};
+use rustix::thread::{CapabilitySet, capabilities};
 
 use crate::ledger;
 use crate::sys::device::{Limits, Port};
@@ -20,10 +22,15 @@ macro_rules! declare {
 declare! {
     DEVICE = "verbs_device", "", "The RDMA device to use, such as mlx5_0. By default, any with an active port.";
     PORT = "verbs_port", "", "The device's port to use, from 1. By default, any that is active.";
-    CONNECT = "verbs_connect", "rdma_cm", "How links are set up: rdma_cm, or tcp for an RDMA port with no IP address. All peers must agree.";
+    CONNECT = "verbs_connect", "rdma_cm", "How links are set up: rdma_cm, or tcp, which a port with no IP address always uses. All peers must agree.";
     GID_INDEX = "verbs_gid_index", "", "The entry of the port's GID table to use. By default, a routable one.";
     BUFFER_SIZE = "verbs_buffer_size", "8KiB", "The size of each registered send and receive buffer, rounded up to 64 bytes.";
-    RECEIVE_BUFFERS = "verbs_receive_buffers", "256", "The buffers in a domain's shared receive queue.";
+    RECEIVE_BUFFERS = "verbs_receive_buffers", "256", "The buffers in a domain's shared receive queue, for its first link. It grows by a little more for each further one.";
+    RECEIVE_MEMORY = "verbs_receive_memory", "72MiB", "How far the shared receive queue grows, within a quarter of the limit on locked memory.";
+    CACHE_SIZE = "verbs_cache_size", "1GiB", "The program's memory that a domain keeps registered, within half of the limit on locked memory. 0 means none.";
+    RELAXED_ORDERING = "verbs_relaxed_ordering", "yes", "Whether the device may reorder its accesses to memory that no peer writes.";
+    PARTITION = "verbs_partition", "", "The partition key of links that are set up over TCP, such as 0x8001. By default, the first with full membership.";
+    SERVICE_LEVEL = "verbs_service_level", "0", "The service level of links that are set up over TCP, from 0 to 15.";
     SEND_BUFFERS = "verbs_send_buffers", "128", "The send buffers of a domain. One link takes a third at most.";
     SEND_DEPTH = "verbs_send_depth", "128", "The work requests that one queue pair has outstanding.";
     SEND_BUDGET = "verbs_send_budget", "1536", "The work requests that a domain's links have outstanding together, beyond one each.";
@@ -67,6 +74,12 @@ pub(crate) struct Config {
     pub(crate) gid_index: Option<u8>,
     pub(crate) buffer_size: usize,
     pub(crate) receive_buffers: usize,
+    /// How far the shared receive queue grows.
+    pub(crate) most_receive_buffers: usize,
+    pub(crate) cache_size: usize,
+    pub(crate) relaxed_ordering: bool,
+    pub(crate) partition: Option<u16>,
+    pub(crate) service_level: u8,
     pub(crate) send_buffers: usize,
     pub(crate) send_depth: usize,
     pub(crate) send_budget: usize,
@@ -87,13 +100,23 @@ impl Config {
         // idle link is probed only after a quarter of it. Beyond 4 s, one lost packet would cost too much.
         let fitting = (timeouts.peer / 3 / (u32::from(retry_count) + 1)).min(Duration::from_millis(4300));
         let ack_timeout = settings.get::<Option<Duration>>(&ACK_TIMEOUT)?.unwrap_or(fitting);
+        let buffer_size = count(&BUFFER_SIZE, MIN_BUFFER, 1 << 20)?.next_multiple_of(BUFFER_UNIT);
+        let receive_buffers = count(&RECEIVE_BUFFERS, 2, 1 << ledger::INDEX_BITS)?;
+        let lockable = lockable_bytes();
+        let receive_memory = settings.get::<usize>(&RECEIVE_MEMORY)?.min(lockable / 4);
         Ok(Self {
             device: settings.get(&DEVICE)?,
             port: settings.get(&PORT)?,
             setup: settings.get(&CONNECT)?,
             gid_index: settings.get(&GID_INDEX)?,
-            buffer_size: count(&BUFFER_SIZE, MIN_BUFFER, 1 << 20)?.next_multiple_of(BUFFER_UNIT),
-            receive_buffers: count(&RECEIVE_BUFFERS, 2, 1 << ledger::INDEX_BITS)?,
+            buffer_size,
+            receive_buffers,
+            most_receive_buffers: (receive_memory / buffer_size)
+                .clamp(receive_buffers, 1 << ledger::INDEX_BITS),
+            cache_size: settings.get::<usize>(&CACHE_SIZE)?.min(lockable / 2),
+            relaxed_ordering: settings.get(&RELAXED_ORDERING)?,
+            partition: settings.get(&PARTITION)?,
+            service_level: settings.get_within(&SERVICE_LEVEL, 0, 15)?,
             send_buffers: count(&SEND_BUFFERS, 1, 1 << 20)?,
             send_depth: count(&SEND_DEPTH, 2, 1 << 16)?,
             send_budget: count(&SEND_BUDGET, 1, 1 << 20)?,
@@ -109,14 +132,23 @@ impl Config {
         })
     }
 
-    /// Lowers what the device or the port cannot give. Half the completion queue is left for links.
+    /// Lowers what the device or the port cannot give. A quarter of the completion queue is left for links.
     pub(crate) fn fit(mut self, limits: &Limits, port: &Port) -> Self {
         self.receive_buffers = self.receive_buffers.min(limits.receive_depth).min(limits.completions / 4);
+        self.most_receive_buffers =
+            self.most_receive_buffers.min(limits.receive_depth).min(limits.completions / 2);
         self.send_budget = self.send_budget.min(limits.completions / 4);
         self.send_depth = self.send_depth.min(limits.send_depth);
         self.max_transfer = self.max_transfer.min(port.max_message).max(1);
         self
     }
+}
+
+/// The limit on locked memory, unless this process may ignore it.
+fn lockable_bytes() -> usize {
+    let exempt = capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
+    let limit = getrlimit(Resource::Memlock).current.filter(|_| !exempt);
+    limit.and_then(|limit| limit.try_into().ok()).unwrap_or(usize::MAX)
 }
 
 /// The code of the longest timeout within `time`. Code `n` is 4.096 us times 2 to the `n`, and 0 is "never".

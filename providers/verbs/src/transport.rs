@@ -11,9 +11,9 @@ use ferrofab_engine::{LinkId, ListenerId, OneSided, Path, Posted, Sink, Transpor
 use ferrofab_os::internal::{Naps, after_unlock};
 use ferrofab_os::{Interest, Poller, Ready, clock};
 
+use crate::cache::{Cache, yielding};
 use crate::connect::{self, Connector, Pending, Report};
 use crate::links::Links;
-use crate::outbox::Counts;
 use crate::sys::Process;
 use crate::sys::device::{Context, DeviceEvent};
 use crate::sys::memory::{ProtectionDomain, Region};
@@ -29,12 +29,12 @@ const POLLS_PER_CHECK: u32 = 4096;
 /// Issuers count up from here, far from those of any provider that counts from 1.
 static NEXT_ISSUER: AtomicU64 = AtomicU64::new(u64::from_be_bytes(*b"v\0\0\0\0\0\0\0"));
 
-/// Reliable connected queue pairs on one port, fed from one shared receive queue. [`Device::open`] makes one.
+/// Reliable connected queue pairs on one port. [`Device::open`] makes one.
 pub struct VerbsTransport {
     /// Made for the first link. It is dropped before the connector, so a peer hears of the end after it.
     links: Option<Links>,
     /// Made for the first link or registration.
-    domain: Option<Arc<ProtectionDomain>>,
+    cache: Option<Arc<Cache>>,
     connector: Box<dyn Connector>,
     device: Arc<Device>,
     issuer: u64,
@@ -59,7 +59,7 @@ impl VerbsTransport {
         let poller = Poller::new().map_err(failed)?;
         Ok(Self {
             links: None,
-            domain: None,
+            cache: None,
             connector: connect::connector(&device, &poller).map_err(failed)?,
             issuer: NEXT_ISSUER.fetch_add(1, Ordering::Relaxed),
             process: Process::current(),
@@ -76,6 +76,17 @@ impl VerbsTransport {
         })
     }
 
+    /// Has the next poll look at the descriptors.
+    pub fn hurry(&mut self) {
+        self.polls_left = 0;
+    }
+
+    /// Whether it has links, or is making one.
+    #[inline]
+    pub fn is_in_use(&self) -> bool {
+        self.links.as_ref().is_some_and(|links| !links.is_empty())
+    }
+
     fn usable(&self) -> Result<(), Fault> {
         match (self.process.is_current(), self.device_gone) {
             (false, _) => Err(faults::FORKED),
@@ -84,18 +95,22 @@ impl VerbsTransport {
         }
     }
 
-    fn domain(&mut self) -> io::Result<Arc<ProtectionDomain>> {
-        if let Some(domain) = &self.domain {
-            return Ok(Arc::clone(domain));
+    /// The protection domain, with its cache.
+    fn cache(&mut self) -> io::Result<Arc<Cache>> {
+        if let Some(cache) = &self.cache {
+            return Ok(Arc::clone(cache));
         }
-        let domain = ProtectionDomain::new(Context::open(self.device.name())?)?;
+        let Device { port, config, .. } = &*self.device;
+        let open =
+            || ProtectionDomain::new(Context::open(self.device.name())?, *port, config.relaxed_ordering);
+        let domain = yielding(open)?;
         self.poller.add(domain.context().events(), DEVICE_EVENTS, Interest::Read)?;
-        Ok(Arc::clone(self.domain.insert(domain)))
+        Ok(Arc::clone(self.cache.insert(Cache::new(domain, config.cache_size))))
     }
 
     fn new_links(&mut self) -> io::Result<Links> {
-        let domain = self.domain()?;
-        let mut links = Links::new(&self.device, &domain, self.issuer)?;
+        let cache = self.cache()?;
+        let mut links = yielding(|| Links::new(&self.device, &cache, self.issuer))?;
         self.poller.add(links.queues().notifications(), COMPLETIONS, Interest::Read)?;
         // Whoever is asleep already must hear of the new queue's completions.
         links.arm();
@@ -106,7 +121,7 @@ impl VerbsTransport {
     fn open_link(
         &mut self,
         link: LinkId,
-        start: impl FnOnce(&mut dyn Connector, &Links) -> Result<(), Fault>,
+        start: impl FnOnce(&mut dyn Connector, &mut Links) -> Result<(), Fault>,
     ) -> Result<(), Fault> {
         self.usable()?;
         let links = match self.links.take() {
@@ -170,9 +185,10 @@ impl VerbsTransport {
         if completions && let Some(links) = &mut self.links {
             links.notified();
         }
-        if device_events {
+        if device_events || self.links.as_ref().is_some_and(Links::is_device_gone) {
             self.read_device_events();
         }
+        self.cache.iter().for_each(|cache| cache.sweep());
         let now = clock::now();
         let mut report = Report { sink, links: self.links.as_mut(), device_gone: false };
         if connections {
@@ -188,7 +204,7 @@ impl VerbsTransport {
             && let Some(links) = &mut self.links
         {
             links.keep_alive();
-            links.recover_overdue(now);
+            self.cache.iter().for_each(|cache| cache.forget_refusals());
         }
         self.schedule(now);
         self.armed = false;
@@ -196,24 +212,26 @@ impl VerbsTransport {
     }
 
     fn read_device_events(&mut self) {
-        while let Some(event) = self.domain.as_ref().and_then(|domain| domain.context().next_event()) {
-            match (event, &mut self.links) {
-                (DeviceEvent::Fatal, _) => return self.lose_device(),
-                (DeviceEvent::PortDown(port), Some(links)) if port == self.device.port => links.lose_port(),
-                (DeviceEvent::Refused(pair), Some(links)) => links.fail_pair(pair, faults::REFUSED_REQUEST),
-                (DeviceEvent::Stopped(pair), Some(links)) => links.fail_pair(pair, faults::STOPPED),
-                _ => {}
+        let gone = match (&mut self.links, &self.cache) {
+            (Some(links), _) => {
+                links.read_events(None);
+                links.is_device_gone()
             }
+            (None, cache) => std::iter::from_fn(|| cache.as_ref()?.domain.context().next_event())
+                .any(|event| matches!(event, DeviceEvent::Fatal)),
+        };
+        if gone && !self.device_gone {
+            self.lose_device();
         }
     }
 
     fn lose_device(&mut self) {
         self.device_gone = true;
         // The descriptors of a removed device are readable for ever.
-        if let Some(domain) = self.domain.take() {
+        if let Some(cache) = self.cache.take() {
             let device = self.device.name().to_owned();
             after_unlock(move || tracing::warn!(device, "{}", faults::DEVICE_GONE));
-            self.poller.remove(domain.context().events());
+            self.poller.remove(cache.domain.context().events());
         }
         if let Some(links) = &mut self.links {
             self.poller.remove(links.queues().notifications());
@@ -224,7 +242,7 @@ impl VerbsTransport {
 
 // SAFETY: an operation is reported only after its completion or once its queue pair is destroyed, and `close`
 // returns whether that worked. The device checks peers against the rights of each region, and the transport's
-// own buffers have none. The poller lives as long as the transport.
+// own buffers have none but what iWARP demands. The poller lives as long as the transport.
 unsafe impl Transport for VerbsTransport {
     type Pending = Pending;
 
@@ -264,6 +282,10 @@ unsafe impl Transport for VerbsTransport {
         }
     }
 
+    fn is_rejecting(&self, link: LinkId) -> bool {
+        self.connector.is_rejecting(link)
+    }
+
     fn close(&mut self, link: LinkId) -> bool {
         if !self.process.is_current() {
             // The device knows only the parent's copy of the memory.
@@ -280,13 +302,21 @@ unsafe impl Transport for VerbsTransport {
         let mut path = Path::new(NAME);
         path.local = self.links.as_ref().and_then(|links| links.local(link)).map(Address::from);
         path.chunk = 64 << 10;
+        path.eager_limit = Some(crate::device::EAGER_LIMIT);
         path.one_sided = true;
         path
     }
 
     #[inline]
     fn send(&mut self, link: LinkId, head: &[u8], body: &[u8]) -> Option<usize> {
-        let taken = self.links()?.send(link, head, body);
+        // SAFETY: a slice is readable.
+        unsafe { self.send_shared(link, head, body) }
+    }
+
+    #[inline]
+    unsafe fn send_shared(&mut self, link: LinkId, head: &[u8], body: *const [u8]) -> Option<usize> {
+        // SAFETY: the caller's promise.
+        let taken = unsafe { self.links()?.send(link, head, body) };
         self.announce();
         taken
     }
@@ -305,7 +335,9 @@ unsafe impl Transport for VerbsTransport {
     }
 
     fn in_transit(&mut self, link: LinkId) -> usize {
-        self.links().map_or(0, |links| links.in_transit(link))
+        let bytes = self.links().map_or(0, |links| links.in_transit(link));
+        self.announce();
+        bytes
     }
 
     #[inline]
@@ -368,9 +400,11 @@ unsafe impl Transport for VerbsTransport {
             // SAFETY: the issuer is ours, and an empty range needs no key.
             return Ok(unsafe { Registration::new(self.issuer, 0, 0, || true) });
         }
-        // SAFETY: the caller keeps the range until the registration, which owns the region, is released.
-        let region =
-            self.domain().and_then(|domain| unsafe { Region::new(&domain, ptr, len, writable, remote) });
+        let register = |cache: Arc<Cache>| {
+            // SAFETY: the caller keeps the range until the registration, which owns the region, is released.
+            yielding(|| unsafe { Region::new(&cache.domain, ptr, len, writable, remote) })
+        };
+        let region = self.cache().and_then(register);
         let region = region.map_err(|error| {
             let what = format!("registering {len} bytes with {}", self.device.name());
             if faults::lacks_locked_memory(&error) {
@@ -380,9 +414,23 @@ unsafe impl Transport for VerbsTransport {
                 Error::os(what, error)
             }
         })?;
-        let (local, remote) = (region.local_key().into(), region.remote_key().into());
+        let local = region.local_key().into();
+        let remote = if remote.is_empty() { Registration::NO_KEY } else { region.remote_key() };
         // SAFETY: the issuer is ours, and the keys hold for as long as the closure owns the region.
         Ok(unsafe { Registration::new(self.issuer, local, remote, move || region.release()) })
+    }
+
+    unsafe fn expose(&mut self, ptr: *mut u8, len: usize) -> Option<Registration> {
+        // SAFETY: the caller keeps the range until the registration is released, and a peer's late read finds pinned pages.
+        let region =
+            unsafe { self.cache.as_ref().filter(|_| self.usable().is_ok())?.get(ptr, len, Access::READ) }?;
+        let (local, remote) = (region.local_key().into(), region.remote_key());
+        let release = move || {
+            drop(region);
+            true
+        };
+        // SAFETY: the issuer is ours, and the keys hold for as long as the closure shares the region.
+        Some(unsafe { Registration::new(self.issuer, local, remote, release) })
     }
 
     unsafe fn post(&mut self, link: LinkId, operation: &OneSided<'_>) -> Posted {
@@ -393,7 +441,8 @@ unsafe impl Transport for VerbsTransport {
     }
 
     fn statistics(&self, statistics: &mut Statistics) {
-        self.links.as_ref().map_or(&Counts::default(), Links::counts).report(statistics);
+        Links::report(self.links.as_ref(), statistics);
+        Cache::report(self.cache.as_deref().filter(|_| self.process.is_current()), statistics);
     }
 }
 

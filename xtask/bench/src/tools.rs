@@ -225,12 +225,10 @@ fn with(flag: &str, prefix: &Path) -> String {
 }
 
 fn build_fabtest(provider: Provider) -> Result<PathBuf> {
-    let mut features = "";
     if provider == Provider::Verbs {
         apt::install(apt::VERBS)?;
-        features = "--features verbs";
     }
-    Built::by(&format!("--release --package fabtest {features}"))?.binary("fabtest")
+    Built::by("--release --package fabtest")?.binary("fabtest")
 }
 
 #[cfg(test)]

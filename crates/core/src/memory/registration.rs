@@ -17,6 +17,9 @@ pub struct Registration {
 }
 
 impl Registration {
+    /// For providers: the remote key of a registration that gives peers no right.
+    pub const NO_KEY: u64 = u64::MAX;
+
     /// For providers. `issuer` is not zero, and tells apart every protection domain of the process.
     /// `release` deregisters, and returns whether the device has let go. It must not call into a domain.
     ///

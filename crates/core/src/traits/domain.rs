@@ -50,6 +50,17 @@ pub trait Domain: Any + Send + Sync {
     /// other range.
     unsafe fn register(&self, ptr: *mut u8, len: usize) -> Result<Registration>;
 
+    /// For the libfabric plug-in: as [`register`](Self::register), but peers can read only what is sent to them.
+    ///
+    /// # Safety
+    ///
+    /// The same.
+    #[doc(hidden)]
+    unsafe fn register_locally(&self, ptr: *mut u8, len: usize) -> Result<Registration> {
+        // SAFETY: the caller's promise.
+        unsafe { self.register(ptr, len) }
+    }
+
     /// Opens the [`len`](Memory::len) bytes of `memory`, which is not a list, to the peers of every
     /// endpoint in the domain.
     fn window(&self, memory: Memory, config: &WindowConfig) -> Result<Arc<dyn Window>, Refused>;

@@ -18,6 +18,13 @@ use crate::names::{ChannelKey, EndpointKey, LinkKey, LinkKind, Origin, RemoteKey
 use crate::slab::Weak;
 use crate::wire::{Header, Refusal};
 
+/// A connection request that a program has accepted.
+pub(crate) struct Accepted<T: Transport> {
+    /// `None` if the peer or the listener has gone.
+    pub(crate) pending: Option<T::Pending>,
+    pub(crate) greeting: Vec<u8>,
+}
+
 impl Common {
     /// Finds or makes an active endpoint's record of the peer at `address`.
     pub(crate) fn remote_at(&mut self, endpoint: &Endpoint, address: &Address) -> RemoteKey {
@@ -108,7 +115,7 @@ impl Channels {
         &mut self,
         transport: &mut T,
         (endpoint, address, data): (EndpointKey, &Address, &[u8]),
-        accepted: Option<Option<T::Pending>>,
+        accepted: Option<Accepted<T>>,
         endpoints: &mut Endpoints,
         common: &mut Common,
     ) {
@@ -118,7 +125,8 @@ impl Channels {
         endpoints[endpoint].pair(remote, channel);
         let link = &mut self.links[self.table[channel].link];
         link.set_private_data(data);
-        if let Some(pending) = accepted {
+        if let Some(Accepted { pending, greeting }) = accepted {
+            link.set_greeting(&greeting);
             link.accept(transport, pending, &mut common.agenda);
             let deadline = common.config.accept_timeout.map(|timeout| transport.now() + timeout);
             link.set_deadline(deadline, &mut common.agenda);
@@ -147,6 +155,10 @@ impl Channels {
         if let Some(key) = self.at_stage(Some(link), Stage::Requested) {
             self.links[key].refuse(Refusal::Rejected, data, &mut common.agenda);
         }
+    }
+
+    pub(crate) fn is_refusing(&self, link: Weak<LinkKind>) -> bool {
+        self.at_stage(Some(link), Stage::Refusing).is_some()
     }
 
     pub(super) fn on_heard(

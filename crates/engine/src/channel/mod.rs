@@ -32,6 +32,7 @@ use ferrofab_core::{Address, Peer, Statistics};
 use self::credit::{Allowance, Grant};
 use self::idle::Activity;
 use self::input::Target;
+pub(crate) use self::linking::Accepted;
 use self::operation::{Op, Totals};
 use self::output::{Rest, Stream};
 use self::rendezvous::Landing;

@@ -2,7 +2,7 @@
 //!
 //! Where the device can, the receiver reads the payload itself. Otherwise it asks for `Data` frames.
 
-use ferrofab_core::{Access, ErrorKind, Fault};
+use ferrofab_core::{ErrorKind, Fault, Registration};
 
 use super::input::Target;
 use super::operation::{Op, Phase, Report};
@@ -133,13 +133,14 @@ impl Turn<'_> {
     fn expose(&mut self, transport: &mut impl Transport, id: Id<Op>) -> Option<(u64, u64)> {
         let op = &mut self.common.work.ops[id];
         let segment = op.memory.source(0);
-        let own = segment.registration.filter(|own| own.issuer() == transport.issuer());
+        let own = segment
+            .registration
+            .filter(|own| own.issuer() == transport.issuer() && own.remote_key() != Registration::NO_KEY);
         let key = match own.or(op.registration.as_deref()) {
             Some(registration) => registration.remote_key(),
             None => {
                 // SAFETY: the operation releases the registration before it lets go of the memory.
-                let registration =
-                    unsafe { transport.register(segment.ptr, segment.len, false, Access::READ) }.ok()?;
+                let registration = unsafe { transport.expose(segment.ptr, segment.len) }?;
                 op.registration.insert(Box::new(registration)).remote_key()
             }
         };
@@ -223,8 +224,8 @@ impl Turn<'_> {
         };
         let mut local = receive.memory.destination(0);
         local.len = landing.wanted;
-        let read =
-            OneSided { action: Action::Read, local, address, key, token: DeviceToken::Landing(id).into() };
+        let token = DeviceToken::Landing(id).into();
+        let read = OneSided { action: Action::Read, local, address, key, token, optional: true };
         // SAFETY: the landing keeps the memory until the read has finished or the link is closed.
         match unsafe { transport.post(self.link.id(), &read) } {
             Posted::Full => return Step::Blocked,

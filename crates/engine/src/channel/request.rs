@@ -238,7 +238,7 @@ impl Turn<'_> {
         };
         local.len = local.len.min(op.len - op.cursor);
         let address = address.wrapping_add(op.cursor as u64);
-        let part = OneSided { action, local, address, key, token: DeviceToken::Op(id).into() };
+        let part = OneSided::new(action, local, address, key, DeviceToken::Op(id).into());
         // SAFETY: the operation keeps the range until `in_device` is zero or the link is closed.
         match unsafe { transport.post(self.link.id(), &part) } {
             Posted::Full => return Step::Blocked,

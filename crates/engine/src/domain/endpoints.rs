@@ -6,6 +6,7 @@ use ferrofab_core::{Address, Error, ErrorKind, Fault, Peer, Result};
 
 use super::Domain;
 use crate::amount::Amount;
+use crate::channel::Accepted;
 use crate::endpoint::{Endpoint, Role};
 use crate::faults::CLOSED;
 use crate::link::{Identity, Listens};
@@ -100,7 +101,7 @@ impl Domain {
         key: EndpointKey,
         peer: &Address,
         data: &[u8],
-        accepted: Option<Option<T::Pending>>,
+        accepted: Option<Accepted<T>>,
     ) -> Result<()> {
         self.check_connectable(key, data)?;
         self.channels.pair(transport, (key, peer, data), accepted, &mut self.endpoints, &mut self.common);
@@ -126,6 +127,10 @@ impl Domain {
         self.channels.reject(link, if fits.is_ok() { data } else { &[] }, &mut self.common);
         self.serve(transport);
         fits
+    }
+
+    pub(crate) fn is_refusing(&self, link: Weak<LinkKind>) -> bool {
+        self.channels.is_refusing(link)
     }
 
     pub(crate) fn shutdown(&mut self, transport: &mut impl Transport, key: EndpointKey) -> Result<()> {

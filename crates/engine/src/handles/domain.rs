@@ -60,6 +60,11 @@ impl<T: Transport> Domain for DomainHandle<T> {
         self.0.enter(|_, transport| unsafe { transport.register(ptr, len, true, Access::READ) })
     }
 
+    unsafe fn register_locally(&self, ptr: *mut u8, len: usize) -> Result<Registration> {
+        // SAFETY: the caller's promise.
+        self.0.enter(|_, transport| unsafe { transport.register(ptr, len, true, Access::empty()) })
+    }
+
     fn window(&self, memory: Memory, config: &WindowConfig) -> Result<Arc<dyn Window>, Refused> {
         let Ok(counter) =
             config.counter.as_ref().map(|counter| CounterHandle::id_in(&self.0, counter)).transpose()
@@ -72,8 +77,12 @@ impl<T: Transport> Domain for DomainHandle<T> {
         let window = windows::Window::new(memory, config, counter)?;
         let (id, descriptor) = self.0.enter(|domain, transport| {
             let Common { windows, secrets, config: settings, .. } = &mut domain.common;
-            let window =
-                window.name(config, windows, secrets)?.expose(transport, &settings.profile, config)?;
+            let window = window.name(config, windows, secrets)?.expose(
+                transport,
+                &settings.profile,
+                config,
+                windows,
+            )?;
             Ok::<_, Refused>(windows.open(window))
         })?;
         Ok(Arc::new(WindowHandle {

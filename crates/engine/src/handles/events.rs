@@ -15,6 +15,7 @@ use super::own;
 use super::shared::Shared;
 use super::waiting::{Source, Sources, Waiters, Wake};
 use crate::Transport;
+use crate::channel::Accepted;
 use crate::endpoint::{Notice, Notify, Role};
 use crate::limits::{MAX_WAITING_DEPARTURES, MAX_WAITING_EVENTS};
 use crate::names::{EndpointKey, LinkKind};
@@ -78,7 +79,8 @@ impl EventHandle {
                     return false;
                 }
                 Notice::Request { link, peer, data } => {
-                    let pending = Pending { listener: listener.clone(), link: Some(link) };
+                    let pending =
+                        Pending { listener: listener.clone(), link: Some(link), greeting: data.clone() };
                     Event::ConnectionRequest(ConnectionRequest::new(id, peer, data, pending))
                 }
             });
@@ -137,6 +139,7 @@ impl Drop for EventHandle {
 pub(super) struct Pending<T: Transport> {
     listener: Weak<Shared<T>>,
     link: Option<slab::Weak<LinkKind>>,
+    greeting: Vec<u8>,
 }
 
 impl<T: Transport> Pending<T> {
@@ -145,16 +148,23 @@ impl<T: Transport> Pending<T> {
         self.listener.upgrade().is_none_or(|listener| Arc::ptr_eq(&listener.network, network))
     }
 
-    /// `None` if the peer or the listener has gone.
-    pub(super) fn take(&mut self) -> Option<T::Pending> {
-        let link = self.link.take()?;
-        self.listener.upgrade()?.enter(|domain, transport| domain.take_request(transport, link))
+    pub(super) fn take(&mut self) -> Accepted<T> {
+        let pending = self.link.take().zip(self.listener.upgrade()).and_then(|(link, listener)| {
+            listener.enter(|domain, transport| domain.take_request(transport, link))
+        });
+        Accepted { pending, greeting: std::mem::take(&mut self.greeting) }
     }
 
     fn refuse(&mut self, data: &[u8]) -> Result<()> {
         match (self.link.take(), self.listener.upgrade().filter(|listener| !listener.is_inherited())) {
             (Some(link), Some(listener)) => {
-                listener.enter(|domain, transport| domain.reject(transport, link, data))
+                let outcome = listener.enter(|domain, transport| domain.reject(transport, link, data));
+                // Long data may need several exchanges, and the program may never poll again. The link has a deadline.
+                while listener.enter(|domain, _| domain.is_refusing(link)) {
+                    std::thread::sleep(Duration::from_micros(100));
+                    listener.progress();
+                }
+                outcome
             }
             _ => Ok(()),
         }

@@ -57,6 +57,7 @@ pub fn offer<T: Transport>(
     limits.transmit_depth = config.transmit_depth;
     limits.receive_depth = config.receive_depth;
     limits.bad_access_breaks_link = config.profile.bad_access_breaks_link;
+    limits.device_windows = config.profile.capabilities.contains(Capabilities::ONE_SIDED);
     limits.thresholds = config.profile.thresholds;
     limits.thresholds.extend([config.reserve.bytes].into_iter().chain(config.chunk_size));
     limits.thresholds.sort_unstable();

@@ -95,15 +95,21 @@ impl Link {
     pub(super) fn send_refusal(&mut self, transport: &mut impl Transport, agenda: &mut Agenda) {
         let parting = std::mem::take(&mut self.output.prelude);
         let accepted = matches!(self.handshake().reached, Stage::Challenged | Stage::Parked);
-        if !accepted {
+        if parting.is_empty() {
+            // It has gone already.
+        } else if !accepted {
             transport.reject(self.id(), &parting);
-        } else if !parting.is_empty() {
+        } else {
             // A new link has room for this. If it does not arrive, the dialler still sees the end.
             transport.send(self.id(), &[], &parting);
             transport.flush(self.id());
         }
         // Where closing would lose the refusal, the dialler would take the end for a reason to dial again.
-        if accepted && !transport.path(self.id()).lingers && transport.in_transit(self.id()) > 0 {
+        let under_way = match accepted {
+            true => !transport.path(self.id()).lingers && transport.in_transit(self.id()) > 0,
+            false => transport.is_rejecting(self.id()),
+        };
+        if under_way {
             let now = transport.now();
             if now < *self.closing_since.get_or_insert(now) + GOODBYE_TIME {
                 return self.set_deadline(Some(now + CLOSING_TICK), agenda);
@@ -139,8 +145,9 @@ impl Link {
         let in_transit = transport.in_transit(self.id()) as u64;
         let waited = now.saturating_sub(self.closing_since.unwrap_or(now));
         let kept = may_part && self.output.written.saturating_sub(in_transit) >= self.output.promised;
-        let parted =
-            (self.path.lingers && answered) || (self.output.said_goodbye && in_transit == 0) || waited >= GOODBYE_TIME;
+        let parted = (self.path.lingers && answered)
+            || (self.output.said_goodbye && in_transit == 0)
+            || waited >= GOODBYE_TIME;
         if waited >= timeout || (kept && parted) {
             self.end(CLOSED, agenda);
             return Some(kept);

@@ -17,15 +17,15 @@ use ferrofab_core::{Address, ErrorKind, Fault};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::{Agenda, Link, Stage};
-use crate::faults::{shortage, violation};
+use crate::faults::{CLOSED, shortage, violation};
 use crate::limits::MAX_PAYLOAD;
 use crate::names::EndpointKey;
 use crate::secrets::Secrets;
 use crate::settings::Config;
 use crate::wire::{
-    self, HEADER, Header, Introduction, Kind, MAGIC, Preamble, Refusal, VERSION, feature, flag,
+    self, HEADER, Header, Introduction, Kind, MAGIC, NONCE_MARK, Preamble, Refusal, VERSION, feature, flag,
 };
-use crate::{GREETING_OVERHEAD, Transport};
+use crate::{ENQUIRY, GREETING_OVERHEAD, Transport};
 
 /// The longest payload before a link is established.
 const MAX_HANDSHAKE: usize = 512;
@@ -76,6 +76,8 @@ pub(super) struct Handshake {
     pub(super) heard: Vec<u8>,
     /// Private data to send.
     data: Vec<u8>,
+    /// The private data of the greeting, whichever side sent it.
+    greeting: Vec<u8>,
     /// Private data that came with a refusal.
     pub(super) refusal_data: Vec<u8>,
     /// When the first dial started.
@@ -97,6 +99,8 @@ pub(super) struct Handshake {
 enum Side {
     Dialler,
     Listener,
+    /// A dialler whose proof covers its greeting.
+    Greeter,
 }
 
 impl Handshake {
@@ -109,6 +113,7 @@ impl Handshake {
             incarnation: 0,
             heard: Vec::new(),
             data: Vec::new(),
+            greeting: Vec::new(),
             refusal_data: Vec::new(),
             since: None,
             dialled_at: Duration::ZERO,
@@ -128,6 +133,9 @@ impl Handshake {
     fn proof(&self, side: Side, incarnation: u64, rest: &[u8]) -> blake3::Hash {
         let mut hasher = blake3::Hasher::new_keyed(&self.identity.key);
         hasher.update(&[side as u8]).update(&self.listener_nonce).update(&self.dialler_nonce);
+        if let Side::Greeter = side {
+            hasher.update(blake3::hash(&self.greeting).as_bytes());
+        }
         hasher.update(&incarnation.to_le_bytes()).update(rest).finalize()
     }
 
@@ -141,7 +149,7 @@ impl Handshake {
     /// Returns what follows the introduction, if the proof holds. Hashes compare in constant time.
     fn verify<'a>(&mut self, side: Side, payload: &'a [u8]) -> Option<&'a [u8]> {
         let (theirs, rest) = Introduction::read_from_prefix(payload).ok()?;
-        if let Side::Dialler = side {
+        if let Side::Dialler | Side::Greeter = side {
             self.dialler_nonce = theirs.nonce;
         }
         self.incarnation = theirs.incarnation;
@@ -172,6 +180,11 @@ impl Link {
     /// The private data of its greeting or its welcome.
     pub(crate) fn set_private_data(&mut self, data: &[u8]) {
         self.handshake().data = data.to_vec();
+    }
+
+    /// The private data of the request that it accepts.
+    pub(crate) fn set_greeting(&mut self, data: &[u8]) {
+        self.handshake().greeting = data.to_vec();
     }
 
     /// The peer's, from its hello or its welcome until the link is established.
@@ -262,7 +275,11 @@ impl Link {
         );
         let accepted = pending.ok_or(gone).and_then(|pending| transport.accept(self.id(), pending));
         self.attached = accepted.is_ok();
-        let nonce = self.handshake().secrets.draw();
+        let mut nonce: [u8; 16] = self.handshake().secrets.draw();
+        // Only a MSG endpoint's greeting has data.
+        if self.handshake().identity.listens == Listens::Not {
+            nonce[..NONCE_MARK.len()].copy_from_slice(&NONCE_MARK);
+        }
         self.handshake().listener_nonce = nonce;
         self.say(Header::bare(Kind::Challenge), &nonce, Stage::Challenged, agenda);
         if let Err(fault) = accepted {
@@ -310,7 +327,11 @@ impl Link {
             } else if preamble.version != VERSION || preamble.connected != expected {
                 let refusal =
                     if preamble.version == VERSION { Refusal::EndpointType } else { Refusal::Version };
+                let asks = heard.starts_with(&ENQUIRY);
                 self.refuse(refusal, &[], agenda);
+                if asks {
+                    self.fault = Some(Box::new(CLOSED));
+                }
                 return Ok(None);
             }
             payload = preamble.len.into();
@@ -327,6 +348,7 @@ impl Link {
         if matches!(header.kind(), Some(Kind::Hello | Kind::Welcome)) {
             self.features = header.a as u8 & self.handshake().features();
         }
+        let dialler = if header.has(flag::COVERS_GREETING) { Side::Greeter } else { Side::Dialler };
         let handshake = self.handshake();
         match (stage, header.kind()) {
             (Stage::Stranger, _) if handshake.identity.listens == Listens::Msg => {
@@ -347,12 +369,15 @@ impl Link {
                     payload.try_into().map_err(|_| violation(&"a malformed challenge"))?;
                 handshake.dialler_nonce = handshake.secrets.draw();
                 let address = handshake.identity.address.as_ref().map(Address::to_bytes).unwrap_or_default();
-                let flags = if handshake.identity.everywhere { flag::EVERYWHERE } else { 0 };
-                let hello = handshake.introduce(Side::Dialler, &address);
+                let covers = handshake.listener_nonce.starts_with(&NONCE_MARK);
+                let flags = (u8::from(handshake.identity.everywhere) * flag::EVERYWHERE)
+                    | (u8::from(covers) * flag::COVERS_GREETING);
+                handshake.greeting = handshake.data.clone();
+                let hello = handshake.introduce(if covers { Side::Greeter } else { Side::Dialler }, &address);
                 let header = Header::new(Kind::Hello, flags, 0, handshake.features().into(), 0);
                 self.say(header, &hello, Stage::Introduced, agenda);
             }
-            (Stage::Challenged, Some(Kind::Hello)) => match handshake.verify(Side::Dialler, payload) {
+            (Stage::Challenged, Some(Kind::Hello)) => match handshake.verify(dialler, payload) {
                 Some(address) => {
                     self.stage = Stage::Parked;
                     if self.stranger {

@@ -30,6 +30,8 @@ pub(crate) struct Window {
     memory: Memory,
     moved: Option<Moved>,
     descriptor: WindowDescriptor,
+    /// The offset by which peers name its first byte.
+    origin: usize,
     counter: Option<Id<Counter>>,
 }
 
@@ -44,7 +46,8 @@ impl Window {
             return Err(Refused::new(fault, memory));
         }
         let descriptor = WindowDescriptor::new(0, memory.len() as u64, config.access);
-        Ok(Self { registration: Registration::default(), memory, moved: None, descriptor, counter })
+        let origin = if config.by_address { memory.as_ptr().addr() } else { 0 };
+        Ok(Self { registration: Registration::default(), memory, moved: None, descriptor, origin, counter })
     }
 
     /// Gives it the key in `config`, or else one that nobody can guess.
@@ -54,7 +57,8 @@ impl Window {
         windows: &Windows,
         secrets: &mut Secrets,
     ) -> Result<Self, Refused> {
-        let mut draws = std::iter::repeat_with(|| u64::from_le_bytes(secrets.draw()));
+        let mark = if config.by_address { WindowDescriptor::NOT_THE_DEVICES } else { 0 };
+        let mut draws = std::iter::repeat_with(|| u64::from_le_bytes(secrets.draw()) | mark);
         let is_free = |key: &u64| !windows.by_key.contains_key(key);
         match config.key.or_else(|| draws.find(is_free)).filter(is_free) {
             Some(key) => self.descriptor.key = key,
@@ -74,10 +78,11 @@ impl Window {
         transport: &mut impl Transport,
         profile: &Profile,
         config: &WindowConfig,
+        windows: &Windows,
     ) -> Result<Self, Refused> {
         if config.engine_served || config.key.is_some() || self.counter.is_some() || self.memory.is_empty() {
             return Ok(self);
-        } else if !self.memory.is_disposable() {
+        } else if !self.memory.is_disposable() && !config.by_address {
             // SAFETY: it is one range, and neither raw nor shared. The two fields go together.
             self.moved = unsafe { Moved::new(transport, &mut self.memory, &self.descriptor) };
         }
@@ -92,6 +97,13 @@ impl Window {
         match unsafe {
             transport.register(memory.as_ptr(), memory.len(), memory.is_writable(), config.access)
         } {
+            // The transport does without its device.
+            Ok(registration) if registration.issuer() != transport.issuer() => return Ok(self),
+            Ok(registration)
+                if config.by_address && windows.by_key.contains_key(&registration.remote_key()) =>
+            {
+                return Ok(self);
+            }
             Ok(registration) => self.registration = registration,
             Err(error) => {
                 let reason =
@@ -102,19 +114,25 @@ impl Window {
             }
         }
         let address = self.memory.as_ptr().expose_provenance() as u64;
+        if config.by_address {
+            self.descriptor.key = self.registration.remote_key();
+        }
         self.descriptor.set_device_access(Some((address, self.registration.remote_key())));
         Ok(self)
     }
 
-    /// Where the byte at `offset` is.
+    /// Where the byte is that peers name by `offset`.
     pub(crate) fn at(&self, offset: usize) -> *mut u8 {
-        self.memory.as_ptr().wrapping_add(offset)
+        self.memory.as_ptr().wrapping_add(offset.wrapping_sub(self.origin))
     }
 
     /// Its bytes, unless they are shared or the caller's own.
     pub(crate) fn owned_bytes(&self) -> Option<NonNull<[u8]>> {
         let owned = self.moved.is_some() || (self.memory.is_writable() && !self.memory.is_raw());
-        Some(NonNull::slice_from_raw_parts(NonNull::new(self.at(0)).filter(|_| owned)?, self.memory.len()))
+        Some(NonNull::slice_from_raw_parts(
+            NonNull::new(self.memory.as_ptr()).filter(|_| owned)?,
+            self.memory.len(),
+        ))
     }
 
     pub(crate) fn counter(&self) -> Option<Id<Counter>> {
@@ -169,7 +187,8 @@ impl Windows {
         len: u64,
     ) -> Result<Weak<Window>, Verdict> {
         let id = *self.by_key.get(&key).ok_or(Verdict::BadKey)?;
-        match self.table[id].descriptor.permits(right, offset, len) {
+        let Window { descriptor, origin, .. } = &self.table[id];
+        match descriptor.permits(right, offset.checked_sub(*origin as u64).ok_or(Verdict::OutOfRange)?, len) {
             Ok(()) => Ok(self.table.downgrade(id)),
             Err(fault) if fault.kind() == ErrorKind::OutOfRange => Err(Verdict::OutOfRange),
             Err(_) => Err(Verdict::AccessDenied),

@@ -4,11 +4,14 @@ use ferrofab_core::Fault;
 use zerocopy::little_endian::{U16, U32};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
-use super::hello::{FOREIGN, Hello};
+use super::hello::{self, FOREIGN, Hello};
 use crate::Device;
 use crate::sys::queue_pair::Route;
 
 const MAGIC: [u8; 7] = *b"ffverbs";
+
+/// The most payload in one card.
+pub(super) const PAYLOAD: usize = 152;
 
 /// Queue pairs and packets have numbers of 24 bits.
 const NUMBER_MASK: u32 = (1 << 24) - 1;
@@ -20,6 +23,8 @@ pub(super) enum Kind {
     Acceptance,
     Rejection,
     Ready,
+    /// The start of the payload of the next card, which is too long for one. The first release knows none.
+    More,
 }
 
 /// One side's port and queue pair.
@@ -34,7 +39,7 @@ pub(super) struct Card {
     lid: U16,
     mtu: u8,
     pub(super) reads: u8,
-    hello: [u8; 156],
+    hello: [u8; hello::HEADER + PAYLOAD],
 }
 
 impl Card {
@@ -64,7 +69,7 @@ impl Card {
 
     /// Checks a peer's card.
     pub(super) fn read(&self) -> Result<(Kind, Hello<'_>), Fault> {
-        let kinds = [Kind::Request, Kind::Acceptance, Kind::Rejection, Kind::Ready];
+        let kinds = [Kind::Request, Kind::Acceptance, Kind::Rejection, Kind::Ready, Kind::More];
         let sane = self.magic == MAGIC
             && (1..=5).contains(&self.mtu)
             && self.queue_pair.get().max(self.first_packet.get()) <= NUMBER_MASK;
@@ -79,6 +84,8 @@ impl Card {
             port: device.port,
             gid_index: device.gid_index,
             traffic_class: device.config.type_of_service.unwrap_or(0),
+            service_level: device.config.service_level,
+            partition_index: device.partition_index,
             mtu: self.mtu.min(peer.mtu),
             first_packet: self.first_packet.get(),
             peer_first_packet: peer.first_packet.get(),

@@ -1,7 +1,8 @@
 //! Setting links up through `rdma_cm`.
 //!
 //! The peer's program answers a request, so silence may mean a dead host or a program that is busy. A *probe*
-//! tells them apart: it is a request to port 0, where nobody can listen, and a live kernel rejects it.
+//! tells them apart: it is a request to port 0, where nobody can listen, and a live kernel rejects it. On iWARP
+//! there are no probes, and the device keeps the deadlines.
 
 use std::io;
 use std::net::SocketAddr;
@@ -11,20 +12,21 @@ use ferrofab_core::{Error, ErrorKind, Fault, Result};
 use ferrofab_engine::{LinkId, ListenerId};
 use ferrofab_os::internal::after_unlock;
 use ferrofab_os::{Interest, Poller};
+use ferrofab_verbs_sys::rdma_cm_event_type::*;
 use hashbrown::{HashMap, HashSet};
-use rdma_mummy_sys::rdma_cm_event_type::*;
+use zerocopy::IntoBytes;
 
 use super::hello::{self, Hello};
+use super::parts::{MORE, Part, Unfinished};
 use super::{ABANDONED, Connector, MISPLACED, NO_ANSWER, Pending, Report, is_overdue, with_port};
 use crate::links::Links;
+use crate::settings::{BUFFER_UNIT, MIN_BUFFER};
 use crate::sys::cm::{Channel, Event, Id, Key, Terms};
 use crate::{Device, faults};
 
 /// The private data that a request and a rejection carry.
 const REQUEST_DATA: usize = 56;
 const REJECTION_DATA: usize = 148;
-
-pub(crate) const MAX_GREETING: usize = REQUEST_DATA - hello::HEADER;
 
 /// The kernel's own limit.
 const BACKLOG: u16 = 1024;
@@ -44,6 +46,35 @@ const PROBE_QUEUE_PAIR: u32 = 1;
 
 const NOBODY_LISTENS: Fault = Fault::new(ErrorKind::Unreachable, &"nobody listens on that RDMA port number");
 
+const TOO_OLD: Fault = Fault::new(
+    ErrorKind::TooLarge,
+    &"the listener runs the first release, which takes 44 bytes of private data on verbs",
+);
+const CUT_SHORT: Fault = Fault::new(
+    ErrorKind::Rejected,
+    &"the listener refused the connection, and went before all its private data had come",
+);
+
+/// What a dialler has to say in its current request.
+#[derive(Clone)]
+enum Message {
+    Hello(Vec<u8>),
+    /// This part of that greeting.
+    Greeting(Part, Vec<u8>),
+    /// It asks for this part of the listener's parting.
+    Parting(Part),
+}
+
+impl Message {
+    fn encode(&self) -> Vec<u8> {
+        match self {
+            Self::Hello(bytes) => bytes.clone(),
+            Self::Greeting(part, whole) => part.encode(whole, REQUEST_DATA),
+            Self::Parting(part) => part.as_bytes().to_vec(),
+        }
+    }
+}
+
 /// A connection request that has not been answered.
 pub(super) struct Request {
     id: Id,
@@ -53,7 +84,7 @@ pub(super) struct Request {
 
 enum Phase {
     Incoming { peer_buffer: usize, reads: u8 },
-    Dialling { hello: Vec<u8> },
+    Dialling { message: Message, from: SocketAddr, to: SocketAddr },
     Accepting { peer_buffer: usize },
     Established,
 }
@@ -90,6 +121,7 @@ pub(super) struct Cm {
     watches: HashMap<LinkId, Watch>,
     /// Listeners that have been warned about, so that a stranger cannot fill the log.
     warned: HashSet<ListenerId>,
+    unfinished: Unfinished,
     channel: Arc<Channel>,
     device: Arc<Device>,
 }
@@ -104,6 +136,7 @@ impl Cm {
             connections: HashMap::new(),
             watches: HashMap::new(),
             warned: HashSet::new(),
+            unfinished: Unfinished::default(),
             channel,
             device: Arc::clone(device),
         })
@@ -129,7 +162,8 @@ impl Cm {
     }
 
     fn terms<'a>(&self, queue_pair: u32, reads: u8, data: &'a [u8]) -> Terms<'a> {
-        Terms { queue_pair, reads, retry_count: self.device.config.retries.count, data }
+        let retry_count = self.device.config.retries.count;
+        Terms { queue_pair, reads, retry_count, shares_receives: self.device.shares_receives(), data }
     }
 
     fn insert(&mut self, link: LinkId, id: Id, phase: Phase) {
@@ -172,7 +206,24 @@ impl Cm {
 
     fn on_request(&mut self, listener: ListenerId, event: Event, report: &mut Report<'_>) {
         let Some((from, id)) = event.request.and_then(|id| Some((id.peer_address()?, id))) else { return };
-        let Ok(Hello { buffer_size, payload }) = Hello::decode(&event.data) else {
+        let whole;
+        let hello = match Part::decode(&event.data, REQUEST_DATA) {
+            None => Hello::decode(&event.data).ok(),
+            Some((part, _)) if !part.is_of_greeting() => {
+                let next = self.unfinished.continue_parting(&part, REJECTION_DATA);
+                return id.reject(&next.unwrap_or_default()).unwrap_or(());
+            }
+            Some((part, payload)) => {
+                whole = match self.unfinished.add(&part, payload) {
+                    Some(Some(whole)) => whole,
+                    Some(None) => return id.reject(&[MORE]).unwrap_or(()),
+                    None => return,
+                };
+                let buffer_size = usize::from(part.buffer_units.get()) * BUFFER_UNIT;
+                (buffer_size >= MIN_BUFFER).then_some(Hello { buffer_size, payload: &whole })
+            }
+        };
+        let Some(Hello { buffer_size, payload }) = hello else {
             if self.warned.insert(listener) {
                 after_unlock(move || tracing::warn!(%from, cause = %hello::FOREIGN, "refused a connection"));
             }
@@ -188,8 +239,9 @@ impl Cm {
     fn on_link_event(&mut self, link: LinkId, event: &Event, report: &mut Report<'_>) -> Result<(), Fault> {
         let Some(Connection { id, phase }) = self.connections.get(&link) else { return Ok(()) };
         let (config, reads) = (&self.device.config, self.device.limits.reads);
-        let pair = report.links.as_ref().and_then(|links| links.pair(link));
-        let peer_buffer = match (event.kind, phase, pair) {
+        let iwarp = self.device.limits.iwarp;
+        let dialled = matches!(phase, Phase::Dialling { .. });
+        let peer_buffer = match (event.kind, phase, report.links.as_deref_mut()) {
             (RDMA_CM_EVENT_ADDR_RESOLVED, ..) if !self.is_on_this_port(id) => {
                 let reason = &"the route to the peer leaves from another RDMA port than the domain's";
                 return Err(Fault::new(ErrorKind::Unreachable, reason));
@@ -197,24 +249,44 @@ impl Cm {
             (RDMA_CM_EVENT_ADDR_RESOLVED, ..) => {
                 return id.resolve_route(config.timeouts.connect).map_err(no_route);
             }
-            (RDMA_CM_EVENT_ROUTE_RESOLVED, Phase::Dialling { hello }, Some(pair)) => {
-                return id.connect(&self.terms(pair.number, reads, hello)).map_err(no_route);
+            (RDMA_CM_EVENT_ROUTE_RESOLVED, Phase::Dialling { message, .. }, Some(links)) => {
+                if iwarp {
+                    links
+                        .connect(link, (true, reads), |stage| id.transition(stage))
+                        .map_err(faults::allocation)?;
+                }
+                let number = links.pair(link).ok_or(ABANDONED)?.number;
+                return id.connect(&self.terms(number, reads, &message.encode())).map_err(no_route);
             }
             (RDMA_CM_EVENT_ADDR_ERROR | RDMA_CM_EVENT_ROUTE_ERROR, ..) => {
                 return Err(no_route(io::Error::from_raw_os_error(event.status.saturating_abs())));
             }
-            (RDMA_CM_EVENT_CONNECT_RESPONSE, Phase::Dialling { .. }, Some(pair)) => {
+            (RDMA_CM_EVENT_CONNECT_RESPONSE, Phase::Dialling { .. }, Some(links)) => {
                 let peer_buffer = Hello::decode(&event.data)?.buffer_size;
-                pair.connect(config.retries, reads.min(event.reads), |stage| id.transition(stage))
+                links
+                    .connect(link, (true, reads.min(event.reads)), |stage| id.transition(stage))
                     .and_then(|()| id.establish())
                     .map_err(abandoned)?;
                 peer_buffer
             }
             (RDMA_CM_EVENT_ESTABLISHED, Phase::Accepting { peer_buffer }, _) => *peer_buffer,
-            (RDMA_CM_EVENT_REJECTED, Phase::Dialling { .. }, _) => {
-                return Err(rejection(link, event, report));
+            (RDMA_CM_EVENT_ESTABLISHED, Phase::Dialling { .. }, _) if iwarp => {
+                Hello::decode(&event.data)?.buffer_size
             }
-            (RDMA_CM_EVENT_UNREACHABLE, Phase::Dialling { .. }, _) => {
+            (RDMA_CM_EVENT_REJECTED, &Phase::Dialling { ref message, from, to }, _) => {
+                let message = on_rejection(link, message, event, report)?;
+                self.remove(link);
+                // An iWARP queue pair serves one attempt.
+                let links = report.links.as_deref_mut().ok_or(ABANDONED)?;
+                links.close(link);
+                let asked = links.open(link).and_then(|()| self.request(link, from, to, message));
+                if let Err(fault) = asked {
+                    links.close(link);
+                    report.sink.closed(link, fault);
+                }
+                return Ok(());
+            }
+            (RDMA_CM_EVENT_UNREACHABLE, Phase::Dialling { .. }, _) if !iwarp => {
                 self.watches.entry(link).and_modify(|watch| watch.expired = true);
                 return Ok(());
             }
@@ -225,10 +297,23 @@ impl Cm {
             _ => return Ok(()),
         };
         if let Some(links) = &mut report.links {
-            links.establish(link, id.local_address(), peer_buffer);
+            links.establish(link, dialled, id.local_address(), peer_buffer);
         }
         self.connections.entry(link).and_modify(|connection| connection.phase = Phase::Established);
         self.unwatch(link);
+        Ok(())
+    }
+
+    fn request(
+        &mut self,
+        link: LinkId,
+        from: SocketAddr,
+        to: SocketAddr,
+        message: Message,
+    ) -> Result<(), Fault> {
+        let id = self.resolving(from, to).map_err(no_route)?;
+        self.insert(link, id, Phase::Dialling { message, from, to });
+        self.watch(link, from, to);
         Ok(())
     }
 
@@ -267,19 +352,38 @@ fn abandoned(error: io::Error) -> Fault {
         .with_kind(ErrorKind::PeerLost)
 }
 
-/// Passes on the parting of a rejection, and says what it means.
-fn rejection(link: LinkId, event: &Event, report: &mut Report<'_>) -> Fault {
-    if event.status == NO_LISTENER {
-        return NOBODY_LISTENS;
-    }
-    // A full backlog, a dropped request and a listener that ends all reject with no data.
-    if event.status == BY_THE_PROGRAM && event.data.iter().any(|byte| *byte != 0) {
-        match Hello::decode(&event.data) {
-            Ok(hello) => report.sink.received(link, hello.payload),
-            Err(fault) => return fault,
+/// Passes on the parting in the rejection of `message`. Returns what to say next, or else why the dial ends.
+fn on_rejection(
+    link: LinkId,
+    message: &Message,
+    event: &Event,
+    report: &mut Report<'_>,
+) -> Result<Message, Fault> {
+    // iWARP gives an error number, which does not tell whether anybody listens.
+    let said =
+        (event.status == BY_THE_PROGRAM || event.status < 0) && event.data.iter().any(|byte| *byte != 0);
+    match (message, Part::decode(&event.data, REJECTION_DATA)) {
+        (Message::Parting(_), _) if !said => Err(CUT_SHORT),
+        _ if !said && (event.status == NO_LISTENER || event.status < 0) => Err(NOBODY_LISTENS),
+        // A full backlog, a dropped request and a listener that ends all reject with no data.
+        _ if !said => Err(ABANDONED),
+        (Message::Greeting(part, whole), _) if event.data[0] == MORE => {
+            Ok(Message::Greeting(part.next(REQUEST_DATA).ok_or(hello::FOREIGN)?, whole.clone()))
+        }
+        (_, Some((part, payload))) if !part.is_of_greeting() && !payload.is_empty() => {
+            report.sink.received(link, payload);
+            part.next(REJECTION_DATA).map(Message::Parting).ok_or(ABANDONED)
+        }
+        _ => {
+            let parting = Hello::decode(&event.data)?.payload;
+            report.sink.received(link, parting);
+            Err(if parting.is_empty() && matches!(message, Message::Greeting(..)) {
+                TOO_OLD
+            } else {
+                ABANDONED
+            })
         }
     }
-    ABANDONED
 }
 
 impl Connector for Cm {
@@ -314,11 +418,16 @@ impl Connector for Cm {
             let reason = &"RDMA cannot use a loopback address; dial the address of the RDMA interface";
             return Err(Fault::new(ErrorKind::Unreachable, reason));
         }
-        let hello = self.hello(greeting, REQUEST_DATA)?;
-        let id = self.resolving(from, to).map_err(no_route)?;
-        self.insert(link, id, Phase::Dialling { hello });
-        self.watch(link, from, to);
-        Ok(())
+        let message = match self.hello(greeting, REQUEST_DATA) {
+            Ok(hello) => Message::Hello(hello),
+            Err(fault) if greeting.len() > hello::MAX_PAYLOAD => return Err(fault),
+            Err(_) => {
+                let ticket = ferrofab_os::random().map_err(|error| Fault::os(&"drawing a ticket", &error))?;
+                let units = (self.device.config.buffer_size / BUFFER_UNIT) as u16;
+                Message::Greeting(Part::of_greeting(ticket, greeting.len(), units), greeting.to_vec())
+            }
+        };
+        self.request(link, from, to, message)
     }
 
     fn detach(&mut self, link: LinkId) -> Option<Pending> {
@@ -328,7 +437,7 @@ impl Connector for Cm {
         Some(Pending(super::Request::Cm(Request { id, peer_buffer, reads })))
     }
 
-    fn accept(&mut self, link: LinkId, pending: Pending, links: &Links) -> Result<(), Fault> {
+    fn accept(&mut self, link: LinkId, pending: Pending, links: &mut Links) -> Result<(), Fault> {
         let super::Request::Cm(Request { mut id, peer_buffer, reads }) = pending.0 else {
             return Err(MISPLACED);
         };
@@ -336,11 +445,11 @@ impl Connector for Cm {
             return Err(MISPLACED);
         }
         let (from, to) = id.local_address().zip(id.peer_address()).ok_or(ABANDONED)?;
-        let (pair, hello) = (links.pair(link).ok_or(ABANDONED)?, self.hello(&[], REQUEST_DATA)?);
+        let (number, hello) = (links.pair(link).ok_or(ABANDONED)?.number, self.hello(&[], REQUEST_DATA)?);
         let reads = reads.min(self.device.limits.reads);
         id.migrate(&self.channel)
-            .and_then(|()| pair.connect(self.device.config.retries, reads, |stage| id.transition(stage)))
-            .and_then(|()| id.accept(&self.terms(pair.number, reads, &hello)))
+            .and_then(|()| links.connect(link, (false, reads), |stage| id.transition(stage)))
+            .and_then(|()| id.accept(&self.terms(number, reads, &hello)))
             .map_err(abandoned)?;
         self.insert(link, id, Phase::Accepting { peer_buffer });
         self.watch(link, from, to);
@@ -348,13 +457,21 @@ impl Connector for Cm {
     }
 
     fn reject(&mut self, link: LinkId, parting: &[u8]) {
-        if let (Some(connection), Ok(data)) = (self.remove(link), self.hello(parting, REJECTION_DATA)) {
-            // It fails if the dialler has gone.
-            let _ = connection.id.reject(&data);
-        }
+        let Some(connection) = self.remove(link) else { return };
+        let data = self.hello(parting, REJECTION_DATA).ok().or_else(|| {
+            let ticket = ferrofab_os::random().ok()?;
+            Some(self.unfinished.start_parting(link, ticket, parting, REJECTION_DATA))
+        });
+        // It fails if the dialler has gone.
+        let _ = connection.id.reject(&data.unwrap_or_default());
+    }
+
+    fn is_rejecting(&self, link: LinkId) -> bool {
+        self.unfinished.has_parting(link)
     }
 
     fn close(&mut self, link: LinkId) {
+        self.unfinished.close(link);
         self.remove(link);
     }
 
@@ -391,6 +508,9 @@ impl Connector for Cm {
     }
 
     fn tick(&mut self, report: &mut Report<'_>) {
+        if self.device.limits.iwarp {
+            return;
+        }
         for link in self.watches.keys().copied().collect::<Vec<_>>() {
             let Some(watch) = self.watches.get_mut(&link) else { continue };
             watch.silence += 1;

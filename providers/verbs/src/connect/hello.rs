@@ -19,6 +19,9 @@ pub(super) const FOREIGN: Fault = Fault::new(
     &"the peer is not ferrofab's verbs provider, or is another version of it",
 );
 
+/// The longest payload, in however many messages: the most private data, and what the engine adds to a rejection.
+pub(super) const MAX_PAYLOAD: usize = 256 + ferrofab_engine::PARTING_OVERHEAD;
+
 pub(super) const TOO_LONG: Fault = Fault::new(ErrorKind::TooLarge, &"the private data is too long for verbs");
 
 #[derive(Debug, PartialEq, Eq)]

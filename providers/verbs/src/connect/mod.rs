@@ -3,6 +3,7 @@
 mod card;
 mod cm;
 mod hello;
+mod parts;
 mod tcp;
 
 use std::io;
@@ -13,8 +14,6 @@ use std::time::Duration;
 use ferrofab_core::{Address, Error, ErrorKind, Fault, Result};
 use ferrofab_engine::{LinkId, ListenerId, Sink};
 use ferrofab_os::Poller;
-
-pub(crate) use cm::MAX_GREETING;
 
 use crate::Device;
 use crate::links::Links;
@@ -69,9 +68,14 @@ pub(crate) trait Connector: Send {
 
     fn detach(&mut self, link: LinkId) -> Option<Pending>;
 
-    fn accept(&mut self, link: LinkId, pending: Pending, links: &Links) -> Result<(), Fault>;
+    fn accept(&mut self, link: LinkId, pending: Pending, links: &mut Links) -> Result<(), Fault>;
 
     fn reject(&mut self, link: LinkId, parting: &[u8]);
+
+    /// Whether the dialler has yet to ask for the rest of a parting.
+    fn is_rejecting(&self, _link: LinkId) -> bool {
+        false
+    }
 
     /// Forgets a link, which the peer then learns.
     fn close(&mut self, link: LinkId);

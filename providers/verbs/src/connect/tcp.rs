@@ -15,11 +15,10 @@ use hashbrown::HashMap;
 use socket2::{Domain, Socket, TcpKeepalive, Type};
 use zerocopy::{FromZeros, IntoBytes};
 
-use super::card::{Card, Kind};
-use super::hello::FOREIGN;
-use super::{ABANDONED, Connector, MAX_GREETING, MISPLACED, NO_ANSWER, Pending, Report, is_overdue};
+use super::card::{self, Card, Kind};
+use super::hello::{FOREIGN, MAX_PAYLOAD};
+use super::{ABANDONED, Connector, MISPLACED, NO_ANSWER, Pending, Report, is_overdue};
 use crate::links::Links;
-use crate::sys::queue_pair::QueuePair;
 use crate::{Device, faults};
 
 /// A request that has not been answered.
@@ -46,6 +45,8 @@ struct Connection {
     /// The peer's last card, or the first `filled` bytes of its next.
     card: Card,
     filled: usize,
+    /// What came of its payload in an earlier card.
+    start: Vec<u8>,
 }
 
 pub(super) struct Tcp {
@@ -67,9 +68,23 @@ impl Phase {
 }
 
 impl Connection {
+    fn new(socket: CloseOnFork<Socket>, phase: Phase) -> Self {
+        Self { socket, phase, card: Card::new_zeroed(), filled: 0, start: Vec::new() }
+    }
+
     fn write(&self, card: &Card) -> Result<(), Fault> {
         let sent = self.socket.send_with_flags(card.as_bytes(), libc::MSG_NOSIGNAL).map_err(broken)?;
         if sent == size_of::<Card>() { Ok(()) } else { Err(ABANDONED) }
+    }
+
+    /// Writes a card with a payload of any length, and returns it.
+    fn say(&self, device: &Device, kind: Kind, queue_pair: u32, mut payload: &[u8]) -> Result<Card, Fault> {
+        while payload.len() > card::PAYLOAD {
+            self.write(&Card::new(device, Kind::More, 0, &payload[..card::PAYLOAD])?)?;
+            payload = &payload[card::PAYLOAD..];
+        }
+        let card = Card::new(device, kind, queue_pair, payload)?;
+        self.write(&card).map(|()| card)
     }
 
     /// Reads on, and returns whether the card is whole.
@@ -101,11 +116,20 @@ fn new_socket(address: SocketAddr) -> io::Result<Socket> {
     Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)
 }
 
-/// Connects `pair`, which `own` describes, to the queue pair of `peer`.
-fn connect_pair(pair: &QueuePair, own: &Card, peer: &Card, device: &Device) -> Result<(), Fault> {
+/// Connects the link's queue pair, which `own` describes, to that of `peer`.
+fn connect_pair(
+    links: &mut Links,
+    (link, dialled): (LinkId, bool),
+    own: &Card,
+    peer: &Card,
+    device: &Device,
+) -> Result<(), Fault> {
     let route = own.route(peer, device);
-    pair.connect(device.config.retries, own.reads.min(peer.reads), |stage| Ok(route.transition(stage))).map_err(|error| {
-        let reason = &"finding an RDMA path to the peer's port (check verbs_device and verbs_gid_index on both sides)";
+    let connected =
+        links.connect(link, (dialled, own.reads.min(peer.reads)), |stage| Ok(route.transition(stage)));
+    connected.map_err(|error| {
+        let reason =
+            &"finding an RDMA path to the peer's port (check verbs_device and verbs_gid_index on both sides)";
         Fault::os(reason, &error).with_kind(ErrorKind::Unreachable)
     })
 }
@@ -177,12 +201,9 @@ impl Tcp {
             let Some(from) = from else { continue };
             let socket = CloseOnFork::new(socket);
             let link = report.sink.incoming(id, from.into());
-            let outcome = self.keep_alive(&socket).and_then(|()| {
-                self.insert(
-                    link,
-                    Connection { socket, phase: Phase::Stranger, card: Card::new_zeroed(), filled: 0 },
-                )
-            });
+            let outcome = self
+                .keep_alive(&socket)
+                .and_then(|()| self.insert(link, Connection::new(socket, Phase::Stranger)));
             if let Err(error) = outcome {
                 report.sink.closed(link, broken(error));
             }
@@ -191,11 +212,11 @@ impl Tcp {
 
     fn on_connection(&mut self, link: LinkId, report: &mut Report<'_>) -> Result<(), Fault> {
         let Some(connection) = self.connections.get_mut(&link) else { return Ok(()) };
-        let pair = report.links.as_ref().and_then(|links| links.pair(link)).ok_or(ABANDONED);
+        let dialled = !matches!(connection.phase, Phase::Accepting);
         if let Phase::Connecting(greeting, _) = &connection.phase {
             connection.socket.take_error().ok().flatten().map_or(Ok(()), Err).map_err(not_connected)?;
-            let card = Card::new(&self.device, Kind::Request, pair?.number, greeting)?;
-            connection.write(&card)?;
+            let pair = report.links.as_ref().and_then(|links| links.pair(link)).ok_or(ABANDONED)?;
+            let card = connection.say(&self.device, Kind::Request, pair.number, greeting)?;
             connection.phase = Phase::Dialling(card);
             self.poller.modify(&connection.socket, link.0.into(), Interest::Read).map_err(broken)?;
             return self.keep_alive(&self.connections[&link].socket).map_err(broken);
@@ -205,25 +226,30 @@ impl Tcp {
         }
         let (kind, hello) = connection.card.read()?;
         match (&connection.phase, kind) {
+            (Phase::Stranger | Phase::Dialling(_), Kind::More) if connection.start.is_empty() => {
+                connection.start = hello.payload.to_vec();
+                return Ok(());
+            }
             (Phase::Stranger, Kind::Request) => {
-                report.sink.received(link, hello.payload);
+                report.sink.received(link, &[&connection.start, hello.payload].concat());
                 connection.phase = Phase::Incoming;
                 return Ok(());
             }
             (Phase::Dialling(_), Kind::Rejection) => {
-                report.sink.received(link, hello.payload);
+                report.sink.received(link, &[&connection.start, hello.payload].concat());
                 return Err(ABANDONED);
             }
             (Phase::Dialling(own), Kind::Acceptance) => {
-                connect_pair(pair?, own, &connection.card, &self.device)?;
-                connection.write(&Card::new(&self.device, Kind::Ready, 0, &[])?)?;
+                let links = report.links.as_deref_mut().ok_or(ABANDONED)?;
+                connect_pair(links, (link, true), own, &connection.card, &self.device)?;
+                connection.say(&self.device, Kind::Ready, 0, &[])?;
             }
             (Phase::Accepting, Kind::Ready) => {}
             _ => return Err(FOREIGN),
         }
         if let Some(links) = &mut report.links {
             let local = connection.socket.local_addr().ok().and_then(|address| address.as_socket());
-            links.establish(link, local, hello.buffer_size);
+            links.establish(link, dialled, local, hello.buffer_size);
         }
         connection.phase = Phase::Established;
         self.unfinished -= 1;
@@ -248,7 +274,7 @@ impl Connector for Tcp {
     }
 
     fn dial(&mut self, link: LinkId, from: SocketAddr, to: SocketAddr, greeting: &[u8]) -> Result<(), Fault> {
-        if greeting.len() > MAX_GREETING {
+        if greeting.len() > MAX_PAYLOAD {
             return Err(super::hello::TOO_LONG);
         }
         let socket = CloseOnFork::new(new_socket(to).map_err(not_connected)?);
@@ -259,33 +285,30 @@ impl Connector for Tcp {
             _ => {}
         }
         let phase = Phase::Connecting(greeting.to_vec(), 0);
-        self.insert(link, Connection { socket, phase, card: Card::new_zeroed(), filled: 0 })
-            .map_err(not_connected)
+        self.insert(link, Connection::new(socket, phase)).map_err(not_connected)
     }
 
     fn detach(&mut self, link: LinkId) -> Option<Pending> {
-        let Connection { socket, phase: Phase::Incoming, card, filled: 0 } = self.remove(link)? else {
+        let Connection { socket, phase: Phase::Incoming, card, filled: 0, .. } = self.remove(link)? else {
             return None;
         };
         Some(Pending(super::Request::Tcp(Request { socket, card })))
     }
 
-    fn accept(&mut self, link: LinkId, pending: Pending, links: &Links) -> Result<(), Fault> {
+    fn accept(&mut self, link: LinkId, pending: Pending, links: &mut Links) -> Result<(), Fault> {
         let super::Request::Tcp(Request { socket, card }) = pending.0 else { return Err(MISPLACED) };
         let pair = links.pair(link).ok_or(ABANDONED)?;
         let own = Card::new(&self.device, Kind::Acceptance, pair.number, &[])?;
-        connect_pair(pair, &own, &card, &self.device)?;
-        let connection = Connection { socket, phase: Phase::Accepting, card, filled: 0 };
+        connect_pair(links, (link, false), &own, &card, &self.device)?;
+        let connection = Connection::new(socket, Phase::Accepting);
         connection.write(&own)?;
         self.insert(link, connection).map_err(broken)
     }
 
     fn reject(&mut self, link: LinkId, parting: &[u8]) {
-        if let (Some(connection), Ok(card)) =
-            (self.connections.get(&link), Card::new(&self.device, Kind::Rejection, 0, parting))
-        {
+        if let Some(connection) = self.connections.get(&link) {
             // It fails if the dialler has gone.
-            let _ = connection.write(&card);
+            let _ = connection.say(&self.device, Kind::Rejection, 0, parting);
         }
     }
 

@@ -9,14 +9,11 @@ use std::time::Duration;
 use std::{io, ptr, slice};
 
 use ferrofab_os::internal::CloseOnFork;
-use rdma_mummy_sys as ffi;
+use ferrofab_verbs_sys::{self as ffi, Library};
 use socket2::SockAddr;
 
 use super::queue_pair::{RNR_FOR_EVER, Stage, Transition};
-use super::{Handle, check, set_nonblocking};
-
-/// `RDMA_OPTION_ID` and `RDMA_OPTION_ID_TOS`, which the bindings lack.
-const TYPE_OF_SERVICE: (c_int, c_int) = (0, 0);
+use super::{Handle, check, library, set_nonblocking};
 
 /// Where the events of some ids arrive. Their ports and connections last until its descriptor closes.
 pub(crate) struct Channel(CloseOnFork<Handle<ffi::rdma_event_channel>>);
@@ -42,14 +39,18 @@ pub(crate) struct Event {
 impl Channel {
     /// The error is `EOPNOTSUPP` if librdmacm is not installed.
     pub(crate) fn new() -> io::Result<Arc<Self>> {
-        unsafe extern "C" fn destroy(channel: *mut ffi::rdma_event_channel) -> c_int {
+        unsafe fn destroy(library: &Library, channel: *mut ffi::rdma_event_channel) -> c_int {
             // SAFETY: the handle passes its own channel.
-            unsafe { ffi::rdma_destroy_event_channel(channel) };
+            unsafe { library.rdma_destroy_event_channel(channel) };
             0
+        }
+        // Of the functions that are used, these came last.
+        if super::load()?.rdma_establish.is_err() || library().rdma_init_qp_attr.is_err() {
+            return Err(io::Error::from_raw_os_error(libc::EOPNOTSUPP));
         }
         // SAFETY: a channel is made from nothing.
         let channel =
-            Self(CloseOnFork::new(unsafe { Handle::new(ffi::rdma_create_event_channel(), destroy)? }));
+            Self(CloseOnFork::new(unsafe { Handle::new(library().rdma_create_event_channel(), destroy)? }));
         set_nonblocking(channel.as_fd())?;
         Ok(Arc::new(channel))
     }
@@ -60,14 +61,14 @@ impl Channel {
         // SAFETY: the event and its private data live until it is acknowledged. All our ids are connected
         // ones, so the union holds `conn`. The id of a request is new, and made on this channel.
         unsafe {
-            check(ffi::rdma_get_cm_event(self.0.ptr(), &mut raw)).ok()?;
+            check(library().rdma_get_cm_event(self.0.ptr(), &mut raw)).ok()?;
             let ffi::rdma_cm_event { id, listen_id, event: kind, status, .. } = *raw;
             let peer = (*raw).param.conn;
             let data = match peer.private_data.cast::<u8>() {
                 data if data.is_null() => Vec::new(),
                 data => slice::from_raw_parts(data, peer.private_data_len.into()).to_vec(),
             };
-            ffi::rdma_ack_cm_event(raw);
+            library().rdma_ack_cm_event(raw);
             let is_request = kind == ffi::rdma_cm_event_type::RDMA_CM_EVENT_CONNECT_REQUEST;
             let request = is_request.then(|| Id::adopt(id, self).ok()).flatten();
             let key = Key(if is_request { listen_id } else { id }.addr());
@@ -95,6 +96,7 @@ pub(crate) struct Terms<'a> {
     pub(crate) queue_pair: u32,
     pub(crate) reads: u8,
     pub(crate) retry_count: u8,
+    pub(crate) shares_receives: bool,
     pub(crate) data: &'a [u8],
 }
 
@@ -108,7 +110,7 @@ impl Terms<'_> {
             flow_control: 0,
             retry_count: self.retry_count,
             rnr_retry_count: RNR_FOR_EVER,
-            srq: 1,
+            srq: self.shares_receives.into(),
             qp_num: self.queue_pair,
         })
     }
@@ -133,18 +135,24 @@ impl Id {
     /// `raw` is a new id on `channel`.
     unsafe fn adopt(raw: *mut ffi::rdma_cm_id, channel: &Arc<Channel>) -> io::Result<Self> {
         // SAFETY: the id keeps its channel.
-        Ok(Self { handle: unsafe { Handle::new(raw, ffi::rdma_destroy_id)? }, channel: Arc::clone(channel) })
+        let handle = unsafe { Handle::new(raw, Library::rdma_destroy_id)? };
+        Ok(Self { handle, channel: Arc::clone(channel) })
     }
 
     pub(crate) fn new(channel: &Arc<Channel>, type_of_service: Option<u8>) -> io::Result<Self> {
         let (mut raw, space) = (ptr::null_mut(), ffi::rdma_port_space::RDMA_PS_TCP);
         // SAFETY: the first call makes an id on the channel, and the option is one byte.
         unsafe {
-            check(ffi::rdma_create_id(channel.0.ptr(), &mut raw, ptr::null_mut(), space))?;
+            check(library().rdma_create_id(channel.0.ptr(), &mut raw, ptr::null_mut(), space))?;
             let id = Self::adopt(raw, channel)?;
             if let Some(mut value) = type_of_service {
-                let (level, option) = TYPE_OF_SERVICE;
-                check(ffi::rdma_set_option(raw, level, option, (&raw mut value).cast(), 1))?;
+                check(library().rdma_set_option(
+                    raw,
+                    ffi::RDMA_OPTION_ID,
+                    ffi::RDMA_OPTION_ID_TOS,
+                    (&raw mut value).cast(),
+                    1,
+                ))?;
             }
             Ok(id)
         }
@@ -157,7 +165,7 @@ impl Id {
     pub(crate) fn bind(&self, address: SocketAddr) -> io::Result<()> {
         let address = SockAddr::from(address);
         // SAFETY: the id is alive, and the address is only read.
-        check(unsafe { ffi::rdma_bind_addr(self.handle.ptr(), address.as_ptr().cast_mut().cast()) })
+        check(unsafe { library().rdma_bind_addr(self.handle.ptr(), address.as_ptr().cast_mut().cast()) })
     }
 
     /// The device that its address belongs to, if there is one.
@@ -173,17 +181,17 @@ impl Id {
 
     pub(crate) fn local_address(&self) -> Option<SocketAddr> {
         // SAFETY: the id is alive, and the union is as large as any socket address.
-        unsafe { socket_address((&raw const (*self.handle.ptr()).route.addr.src_addr_union).cast()) }
+        unsafe { socket_address((&raw const (*self.handle.ptr()).route.addr.__bindgen_anon_1).cast()) }
     }
 
     pub(crate) fn peer_address(&self) -> Option<SocketAddr> {
         // SAFETY: as above.
-        unsafe { socket_address((&raw const (*self.handle.ptr()).route.addr.dst_addr_union).cast()) }
+        unsafe { socket_address((&raw const (*self.handle.ptr()).route.addr.__bindgen_anon_2).cast()) }
     }
 
     pub(crate) fn listen(&self, backlog: u16) -> io::Result<()> {
         // SAFETY: the id is alive.
-        check(unsafe { ffi::rdma_listen(self.handle.ptr(), backlog.into()) })
+        check(unsafe { library().rdma_listen(self.handle.ptr(), backlog.into()) })
     }
 
     pub(crate) fn resolve_address(
@@ -195,49 +203,49 @@ impl Id {
         let addresses = [from, to].map(SockAddr::from);
         let [from, to] = addresses.each_ref().map(|each| each.as_ptr().cast_mut().cast());
         // SAFETY: the id is alive, and the addresses are only read.
-        check(unsafe { ffi::rdma_resolve_addr(self.handle.ptr(), from, to, milliseconds(within)) })
+        check(unsafe { library().rdma_resolve_addr(self.handle.ptr(), from, to, milliseconds(within)) })
     }
 
     pub(crate) fn resolve_route(&self, within: Duration) -> io::Result<()> {
         // SAFETY: the id is alive.
-        check(unsafe { ffi::rdma_resolve_route(self.handle.ptr(), milliseconds(within)) })
+        check(unsafe { library().rdma_resolve_route(self.handle.ptr(), milliseconds(within)) })
     }
 
     /// What takes a queue pair to `stage` on this connection's path.
     pub(crate) fn transition(&self, stage: Stage) -> io::Result<Transition> {
         let (Transition(mut attributes, _), mut mask) = (Transition::to(stage as _), 0);
         // SAFETY: the id is alive, and the call fills the other two.
-        check(unsafe { ffi::rdma_init_qp_attr(self.handle.ptr(), &mut attributes, &mut mask) })?;
+        check(unsafe { library().rdma_init_qp_attr(self.handle.ptr(), &mut attributes, &mut mask) })?;
         Ok(Transition(attributes, mask as u32))
     }
 
     pub(crate) fn connect(&self, terms: &Terms<'_>) -> io::Result<()> {
         // SAFETY: the id is alive, and the private data is copied.
-        check(unsafe { ffi::rdma_connect(self.handle.ptr(), &mut terms.raw()?) })
+        check(unsafe { library().rdma_connect(self.handle.ptr(), &mut terms.raw()?) })
     }
 
     pub(crate) fn accept(&self, terms: &Terms<'_>) -> io::Result<()> {
         // SAFETY: the id is alive, and the private data is copied.
-        check(unsafe { ffi::rdma_accept(self.handle.ptr(), &mut terms.raw()?) })
+        check(unsafe { library().rdma_accept(self.handle.ptr(), &mut terms.raw()?) })
     }
 
     /// Tells the side that accepted that the dialler's queue pair is ready.
     pub(crate) fn establish(&self) -> io::Result<()> {
         // SAFETY: the id is alive.
-        check(unsafe { ffi::rdma_establish(self.handle.ptr()) })
+        check(unsafe { library().rdma_establish(self.handle.ptr()) })
     }
 
     pub(crate) fn reject(&self, data: &[u8]) -> io::Result<()> {
         let len = data.len().try_into().map_err(|_| io::ErrorKind::InvalidInput)?;
         // SAFETY: the id is alive, and the private data is copied.
-        check(unsafe { ffi::rdma_reject(self.handle.ptr(), data.as_ptr().cast(), len) })
+        check(unsafe { library().rdma_reject(self.handle.ptr(), data.as_ptr().cast(), len) })
     }
 
     /// Sends its events, also those that are waiting, to `channel`.
     pub(crate) fn migrate(&mut self, channel: &Arc<Channel>) -> io::Result<()> {
         if !Arc::ptr_eq(&self.channel, channel) {
             // SAFETY: both are alive, and the id keeps its new channel.
-            check(unsafe { ffi::rdma_migrate_id(self.handle.ptr(), channel.0.ptr()) })?;
+            check(unsafe { library().rdma_migrate_id(self.handle.ptr(), channel.0.ptr()) })?;
             self.channel = Arc::clone(channel);
         }
         Ok(())

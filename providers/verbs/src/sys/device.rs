@@ -5,11 +5,12 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
 
-use rdma_mummy_sys as ffi;
+use ferrofab_verbs_sys::ibv_transport_type::{IBV_TRANSPORT_IB, IBV_TRANSPORT_IWARP};
+use ferrofab_verbs_sys::{self as ffi, Library};
 
-use super::{Handle, blank, check, set_nonblocking};
+use super::{Handle, blank, check, lacks_descriptors, library, set_nonblocking};
 
-/// The name of `device`, unless it is an iWARP one, whose queue pairs connect in another way.
+/// The name of `device`, if it has reliable connected queue pairs.
 ///
 /// # Safety
 ///
@@ -17,30 +18,27 @@ use super::{Handle, blank, check, set_nonblocking};
 pub(super) unsafe fn name_of(device: *mut ffi::ibv_device) -> Option<String> {
     // SAFETY: the caller vouches for the device, and its name ends with a zero.
     unsafe {
-        ((*device).transport_type == ffi::ibv_transport_type::IBV_TRANSPORT_IB)
+        matches!((*device).transport_type, IBV_TRANSPORT_IB | IBV_TRANSPORT_IWARP)
             .then(|| CStr::from_ptr((*device).name.as_ptr()).to_string_lossy().into_owned())
     }
 }
 
-/// libibverbs says `ENOSYS`, "no RDMA here", whatever keeps it from opening sysfs: also a lack of descriptors.
-fn true_cause(reported: io::Error) -> io::Error {
-    let no_descriptor = |error: &io::Error| matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE));
-    std::fs::File::open("/").err().filter(no_descriptor).unwrap_or(reported)
-}
-
-/// Shows `visit` the host's InfiniBand and RoCE devices, which are valid during the call.
+/// Shows `visit` the host's devices, which are valid during the call.
 fn with_devices<R>(visit: impl FnOnce(Vec<(String, *mut ffi::ibv_device)>) -> R) -> io::Result<R> {
+    super::load()?;
     super::prepare_for_forks();
     let mut count = 0;
     // SAFETY: the list has `count` devices, which live until it is freed.
     unsafe {
-        let list = ffi::ibv_get_device_list(&mut count);
+        let list = library().ibv_get_device_list(&mut count);
         if list.is_null() {
-            return Err(true_cause(io::Error::last_os_error()));
+            // It says "no RDMA here" whatever keeps it from opening sysfs.
+            let reported = io::Error::last_os_error();
+            return Err(lacks_descriptors().unwrap_or(reported));
         }
         let devices = (0..count as usize).map(|at| *list.add(at));
         let result = visit(devices.filter_map(|device| Some((name_of(device)?, device))).collect());
-        ffi::ibv_free_device_list(list);
+        library().ibv_free_device_list(list);
         Ok(result)
     }
 }
@@ -56,11 +54,18 @@ pub(crate) struct Limits {
     pub(crate) ports: u8,
     pub(crate) completions: usize,
     pub(crate) send_depth: usize,
+    /// Of a shared receive queue. Zero if links cannot have one.
     pub(crate) receive_depth: usize,
     /// The reads and atomics that a queue pair can have outstanding, in either direction.
     pub(crate) reads: u8,
     pub(crate) atomics: bool,
+    pub(crate) iwarp: bool,
+    pub(crate) vendor: u32,
 }
+
+/// The vendor numbers of Soft-RoCE and of soft iWARP.
+pub(crate) const SOFT_ROCE: u32 = 0xff_ffff;
+pub(crate) const SOFT_IWARP: u32 = 0x62_6d74;
 
 /// A port, as it is now.
 #[derive(Clone, Copy, Debug)]
@@ -68,6 +73,7 @@ pub(crate) struct Port {
     pub(crate) state: ffi::ibv_port_state::Type,
     pub(crate) max_message: usize,
     pub(crate) gids: u32,
+    pub(crate) partitions: u16,
     /// Zero on Ethernet.
     pub(crate) lid: u16,
     /// The code of the active MTU: 1 for 256 bytes, up to 5 for 4096.
@@ -85,11 +91,12 @@ impl Port {
 pub(crate) enum DeviceEvent {
     /// The device, the completion queue or the shared receive queue is of no more use.
     Fatal,
-    PortDown(u8),
     /// The queue pair with this number refused the peer's request, and has stopped.
     Refused(u32),
     /// The queue pair with this number has stopped for another reason.
     Stopped(u32),
+    /// The queue pair with this number has stopped, and takes no further buffer from the shared receive queue.
+    Drained(u32),
     Other,
 }
 
@@ -102,7 +109,7 @@ impl Context {
             let found = devices.into_iter().find(|(each, _)| each == name);
             let (_, device) = found.ok_or(io::Error::from_raw_os_error(libc::ENODEV))?;
             // SAFETY: the device is valid here, and an open context keeps it so.
-            unsafe { Handle::new(ffi::ibv_open_device(device), ffi::ibv_close_device) }
+            unsafe { Handle::new(library().ibv_open_device(device), Library::ibv_close_device) }
         })??);
         set_nonblocking(context.events())?;
         Ok(context)
@@ -116,25 +123,30 @@ impl Context {
         // SAFETY: the structure is plain data, which the call fills.
         let attributes = unsafe {
             let mut attributes: ffi::ibv_device_attr = blank();
-            check(ffi::ibv_query_device(self.ptr(), &mut attributes))?;
+            check(library().ibv_query_device(self.ptr(), &mut attributes))?;
             attributes
         };
         let count = |value| usize::try_from(value).unwrap_or(0);
+        // SAFETY: the context keeps its device.
+        let iwarp = unsafe { (*(*self.ptr()).device).transport_type } == IBV_TRANSPORT_IWARP;
         Ok(Limits {
             ports: attributes.phys_port_cnt,
             completions: count(attributes.max_cqe),
             send_depth: count(attributes.max_qp_wr),
-            receive_depth: count(attributes.max_srq_wr),
+            // On iWARP a message that finds no buffer ends its link, so each link counts its own.
+            receive_depth: if iwarp || attributes.max_srq <= 0 { 0 } else { count(attributes.max_srq_wr) },
             reads: attributes.max_qp_rd_atom.min(attributes.max_qp_init_rd_atom).clamp(0, 16) as u8,
-            atomics: attributes.atomic_cap != ffi::ibv_atomic_cap::IBV_ATOMIC_NONE,
+            atomics: !iwarp && attributes.atomic_cap != ffi::ibv_atomic_cap::IBV_ATOMIC_NONE,
+            iwarp,
+            vendor: attributes.vendor_id,
         })
     }
 
     pub(crate) fn port(&self, number: u8) -> io::Result<Port> {
-        // SAFETY: the structure is plain data, which the call fills.
+        // SAFETY: the structure is plain data, and the call fills its start.
         let attributes = unsafe {
             let mut attributes: ffi::ibv_port_attr = blank();
-            check(ffi::ibv_query_port(self.ptr(), number, &mut attributes))?;
+            check(library().ibv_query_port(self.ptr(), number, (&raw mut attributes).cast()))?;
             attributes
         };
         Ok(Port {
@@ -143,6 +155,7 @@ impl Context {
             lid: attributes.lid,
             mtu: attributes.active_mtu as u8,
             gids: attributes.gid_tbl_len.try_into().unwrap_or(0),
+            partitions: attributes.pkey_tbl_len,
         })
     }
 
@@ -151,7 +164,7 @@ impl Context {
         let mut gid = ffi::ibv_gid { raw: [0; 16] };
         // SAFETY: the call fills the union, all of whose forms are plain bytes.
         let raw = unsafe {
-            check(ffi::ibv_query_gid(self.ptr(), port, index.into(), &mut gid)).ok()?;
+            check(library().ibv_query_gid(self.ptr(), port, index.into(), &mut gid)).ok()?;
             gid.raw
         };
         (raw != [0; 16]).then_some(raw)
@@ -162,9 +175,19 @@ impl Context {
         // SAFETY: the structure is plain data, which the call fills.
         unsafe {
             let mut entry: ffi::ibv_gid_entry = blank();
-            ffi::ibv_query_gid_ex(self.ptr(), port.into(), index.into(), &mut entry, 0) == 0
-                && entry.gid_type == ffi::IBV_GID_TYPE_ROCE_V2
+            let size = size_of_val(&entry);
+            let query = library()._ibv_query_gid_ex.as_ref();
+            query.is_ok_and(|query| query(self.ptr(), port.into(), index.into(), &mut entry, 0, size) == 0)
+                && entry.gid_type == ffi::ibv_gid_type::IBV_GID_TYPE_ROCE_V2
         }
+    }
+
+    /// An entry of a port's table of partition keys.
+    pub(crate) fn partition_key(&self, port: u8, index: u16) -> Option<u16> {
+        let mut key = 0;
+        // SAFETY: the context is alive, and the call fills the key.
+        check(unsafe { library().ibv_query_pkey(self.ptr(), port, index.into(), &mut key) }).ok()?;
+        Some(u16::from_be(key))
     }
 
     /// Readable while there is an event.
@@ -177,26 +200,21 @@ impl Context {
         use ffi::ibv_event_type::*;
         let mut event = MaybeUninit::<ffi::ibv_async_event>::zeroed();
         let event = event.as_mut_ptr();
-        // SAFETY: the type is read as a number, since a newer kernel has types that the enum lacks. It says
-        // which member of the union is set, and a queue pair outlives its unacknowledged events.
+        // SAFETY: the type says which member of the union is set, and a queue pair outlives its unacknowledged events.
         unsafe {
-            if let Err(error) = check(ffi::ibv_get_async_event(self.ptr(), event)) {
+            if let Err(error) = check(library().ibv_get_async_event(self.ptr(), event)) {
                 return (error.raw_os_error() == Some(libc::EIO)).then_some(DeviceEvent::Fatal);
             }
-            let kind = (&raw const (*event).event_type).cast::<u32>().read();
-            let is = |any: &[ffi::ibv_event_type]| any.iter().any(|each| *each as u32 == kind);
-            let found = if is(&[IBV_EVENT_DEVICE_FATAL, IBV_EVENT_CQ_ERR, IBV_EVENT_SRQ_ERR]) {
-                DeviceEvent::Fatal
-            } else if is(&[IBV_EVENT_PORT_ERR]) {
-                DeviceEvent::PortDown((*event).element.port_num as u8)
-            } else if is(&[IBV_EVENT_QP_ACCESS_ERR, IBV_EVENT_QP_REQ_ERR]) {
-                DeviceEvent::Refused((*(*event).element.qp).qp_num)
-            } else if is(&[IBV_EVENT_QP_FATAL, IBV_EVENT_QP_LAST_WQE_REACHED]) {
-                DeviceEvent::Stopped((*(*event).element.qp).qp_num)
-            } else {
-                DeviceEvent::Other
+            let pair = || (*(*event).element.qp).qp_num;
+            let found = match (*event).event_type {
+                IBV_EVENT_DEVICE_FATAL | IBV_EVENT_CQ_ERR | IBV_EVENT_SRQ_ERR => DeviceEvent::Fatal,
+                IBV_EVENT_QP_ACCESS_ERR | IBV_EVENT_QP_REQ_ERR => DeviceEvent::Refused(pair()),
+                IBV_EVENT_QP_FATAL => DeviceEvent::Stopped(pair()),
+                IBV_EVENT_QP_LAST_WQE_REACHED => DeviceEvent::Drained(pair()),
+                // The device's retries ride out a port that is down for a moment.
+                _ => DeviceEvent::Other,
             };
-            ffi::ibv_ack_async_event(event);
+            library().ibv_ack_async_event(event);
             Some(found)
         }
     }

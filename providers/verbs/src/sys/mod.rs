@@ -14,7 +14,41 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use ferrofab_os::internal::after_unlock;
-use rdma_mummy_sys as ffi;
+use ferrofab_verbs_sys::{self as ffi, Library};
+
+/// The functions of librdmacm and of libibverbs, which it depends on, or else of libibverbs alone. They are never unloaded.
+/// The error is `EOPNOTSUPP`.
+fn load() -> io::Result<&'static Library> {
+    static LOADED: OnceLock<Option<Library>> = OnceLock::new();
+    // SAFETY: the files are rdma-core's, which is trusted as a linked library is.
+    let open = |name| unsafe { Library::new(name) };
+    if let Some(loaded) = LOADED.get() {
+        return loaded.as_ref().ok_or(io::Error::from_raw_os_error(libc::EOPNOTSUPP));
+    }
+    let found = open("librdmacm.so.1").or_else(|_| open("libibverbs.so.1")).ok();
+    // What failed for lack of descriptors may work later.
+    found.is_none().then(lacks_descriptors).flatten().map_or(Ok(()), Err)?;
+    LOADED.get_or_init(|| found);
+    load()
+}
+
+/// For the calls on an object, or that follow [`load`].
+fn library() -> &'static Library {
+    load().expect("the library has been loaded")
+}
+
+fn lacks_descriptors() -> Option<io::Error> {
+    let no_descriptor = |error: &io::Error| matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE));
+    std::fs::File::open("/").err().filter(no_descriptor)
+}
+
+/// A call of the data path, which is in the table of the object's context.
+macro_rules! operation {
+    ($name:ident($object:expr $(, $argument:expr)*)) => {
+        (*(*$object).context).ops.$name.map_or(-libc::EOPNOTSUPP, |call| call($object $(, $argument)*))
+    };
+}
+use operation;
 
 /// How many forks lie between the first process and this one.
 static FORKS: AtomicU32 = AtomicU32::new(0);
@@ -37,7 +71,7 @@ impl Process {
 /// Makes `fork` harmless to the parent. It must come before the first registration.
 ///
 /// Returns whether that is done by keeping registered pages out of the child.
-fn prepare_for_forks() -> bool {
+pub(crate) fn prepare_for_forks() -> bool {
     extern "C" fn in_child() {
         FORKS.fetch_add(1, Ordering::Relaxed);
     }
@@ -47,8 +81,9 @@ fn prepare_for_forks() -> bool {
     *WITHHOLDS.get_or_init(|| unsafe {
         libc::pthread_atfork(None, None, Some(in_child));
         // Before Linux 5.12, a fork left the device with the child's copy of a registered page.
-        ffi::ibv_is_fork_initialized() != ffi::IBV_FORK_UNNEEDED
-            && check(ffi::ibv_fork_init())
+        let status = library().ibv_is_fork_initialized.as_ref().map(|call| call());
+        !matches!(status, Ok(ffi::ibv_fork_status::IBV_FORK_UNNEEDED))
+            && check(library().ibv_fork_init())
                 .map_err(|error| after_unlock(move || tracing::warn!(%error, "{UNSAFE_FORK}")))
                 .is_ok()
     })
@@ -77,7 +112,7 @@ unsafe fn blank<T>() -> T {
     unsafe { std::mem::zeroed() }
 }
 
-type Destroy<T> = unsafe extern "C" fn(*mut T) -> c_int;
+type Destroy<T> = unsafe fn(&Library, *mut T) -> c_int;
 
 /// An object of one of the libraries, and the call that destroys it.
 struct Handle<T> {
@@ -117,7 +152,7 @@ impl<T> Handle<T> {
     fn destroy(&mut self) -> bool {
         let Some(destroy) = self.destroy.take().filter(|_| self.process.is_current()) else { return true };
         // SAFETY: the object is alive, and both callers end the handle.
-        match check(unsafe { destroy(self.ptr()) }) {
+        match check(unsafe { destroy(library(), self.ptr()) }) {
             Ok(()) => true,
             // The kernel answers so once it has taken a removed device's objects away itself.
             Err(error) if error.raw_os_error() == Some(libc::EIO) => true,

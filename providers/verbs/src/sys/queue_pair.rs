@@ -7,11 +7,11 @@ use std::{io, ptr};
 
 use ferrofab_core::Access;
 use ferrofab_engine::Action;
-use rdma_mummy_sys::{self as ffi, ibv_qp_attr_mask as Mask, ibv_qp_state as State};
+use ferrofab_verbs_sys::{self as ffi, Library, ibv_qp_attr_mask as Mask, ibv_qp_state as State};
 
 use super::memory::remote_flags;
-use super::queues::{BATCH, Queues};
-use super::{Handle, blank, check};
+use super::queues::{BATCH, Queues, Receive};
+use super::{Handle, blank, check, library, operation};
 
 /// What a work request does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -81,7 +81,7 @@ pub(crate) struct Transition(pub(super) ffi::ibv_qp_attr, pub(super) u32);
 impl Transition {
     pub(super) fn to(state: State::Type) -> Self {
         // SAFETY: the structure is plain data.
-        Self(ffi::ibv_qp_attr { qp_state: state, ..unsafe { blank() } }, Mask::IBV_QP_STATE.0)
+        Self(ffi::ibv_qp_attr { qp_state: state, ..unsafe { blank() } }, Mask::IBV_QP_STATE)
     }
 }
 
@@ -91,6 +91,8 @@ pub(crate) struct Route {
     pub(crate) port: u8,
     pub(crate) gid_index: u8,
     pub(crate) traffic_class: u8,
+    pub(crate) service_level: u8,
+    pub(crate) partition_index: u16,
     pub(crate) mtu: u8,
     pub(crate) first_packet: u32,
     pub(crate) peer_first_packet: u32,
@@ -104,12 +106,14 @@ impl Route {
     pub(crate) fn transition(&self, stage: Stage) -> Transition {
         let Transition(mut attributes, state) = Transition::to(stage as _);
         attributes.port_num = self.port;
+        attributes.pkey_index = self.partition_index;
         attributes.path_mtu = self.mtu.into();
         attributes.sq_psn = self.first_packet;
         attributes.rq_psn = self.peer_first_packet;
         attributes.dest_qp_num = self.peer_queue_pair;
         let path = &mut attributes.ah_attr;
         path.port_num = self.port;
+        path.sl = self.service_level;
         path.dlid = self.peer_lid;
         path.is_global = self.peer_gid.is_some().into();
         path.grh.dgid.raw = self.peer_gid.unwrap_or_default();
@@ -127,7 +131,7 @@ impl Route {
                 retries | Mask::IBV_QP_SQ_PSN | Mask::IBV_QP_MAX_QP_RD_ATOMIC
             }
         };
-        Transition(attributes, state | mask.0)
+        Transition(attributes, state | mask)
     }
 }
 
@@ -144,9 +148,11 @@ pub(crate) const RNR_FOR_EVER: u8 = 7;
 
 pub(crate) struct QueuePair {
     handle: Handle<ffi::ibv_qp>,
-    _queues: Arc<Queues>,
+    queues: Arc<Queues>,
     /// It has left the reset state, and has not been stopped.
     running: Cell<bool>,
+    /// It has ever been able to take a receive buffer.
+    has_listened: Cell<bool>,
     pub(crate) number: u32,
     /// The most bytes that a request can carry in itself.
     pub(crate) inline: usize,
@@ -154,18 +160,23 @@ pub(crate) struct QueuePair {
 
 impl QueuePair {
     /// Makes one with room for `inline` bytes in a request, or with as much as the device allows.
-    pub(crate) fn new(queues: &Arc<Queues>, depth: usize, mut inline: usize) -> io::Result<Self> {
+    /// It has its own queue of `receives` if there is no shared one.
+    pub(crate) fn new(
+        queues: &Arc<Queues>,
+        (depth, receives): (usize, usize),
+        mut inline: usize,
+    ) -> io::Result<Self> {
         loop {
             let mut attributes = ffi::ibv_qp_init_attr {
                 qp_context: ptr::null_mut(),
                 send_cq: queues.completions.ptr(),
                 recv_cq: queues.completions.ptr(),
-                srq: queues.receives.ptr(),
+                srq: queues.receives.as_ref().map_or(ptr::null_mut(), Handle::ptr),
                 cap: ffi::ibv_qp_cap {
                     max_send_wr: depth as u32,
-                    max_recv_wr: 0,
+                    max_recv_wr: receives as u32,
                     max_send_sge: 1,
-                    max_recv_sge: 0,
+                    max_recv_sge: (receives > 0).into(),
                     max_inline_data: inline as u32,
                 },
                 qp_type: ffi::ibv_qp_type::IBV_QPT_RC,
@@ -173,7 +184,10 @@ impl QueuePair {
             };
             // SAFETY: the queue pair keeps the queues, and they keep the domain.
             let made = unsafe {
-                Handle::new(ffi::ibv_create_qp(queues.domain.ptr(), &mut attributes), ffi::ibv_destroy_qp)
+                Handle::new(
+                    library().ibv_create_qp(queues.domain.ptr(), &mut attributes),
+                    Library::ibv_destroy_qp,
+                )
             };
             match made {
                 Ok(handle) => {
@@ -181,14 +195,15 @@ impl QueuePair {
                     let number = unsafe { (*handle.ptr()).qp_num };
                     return Ok(Self {
                         handle,
-                        _queues: Arc::clone(queues),
+                        queues: Arc::clone(queues),
                         running: Cell::new(false),
+                        has_listened: Cell::new(false),
                         number,
                         inline,
                     });
                 }
-                // No query tells the limit.
-                Err(error) if inline > 0 && error.raw_os_error() == Some(libc::EINVAL) => inline /= 2,
+                // No query tells the limit, and some drivers refuse without setting `errno`.
+                Err(_) if inline > 0 => inline /= 2,
                 Err(error) => return Err(error),
             }
         }
@@ -196,7 +211,7 @@ impl QueuePair {
 
     fn modify(&self, Transition(mut attributes, mask): Transition) -> io::Result<()> {
         // SAFETY: the queue pair is alive.
-        check(unsafe { ffi::ibv_modify_qp(self.handle.ptr(), &mut attributes, mask as _) })
+        check(unsafe { library().ibv_modify_qp(self.handle.ptr(), &mut attributes, mask as _) })
     }
 
     /// Takes it through every stage, along the path that `path` describes, and with no remote access.
@@ -217,7 +232,30 @@ impl QueuePair {
             attributes.retry_cnt = retries.count;
             attributes.min_rnr_timer = retries.rnr_delay;
             attributes.rnr_retry = RNR_FOR_EVER;
-            self.modify(transition).inspect(|()| self.running.set(true))
+            self.modify(transition).inspect(|()| self.running.set(true))?;
+            self.has_listened.set(stage != Stage::Initialised);
+            Ok(())
+        })
+    }
+
+    /// On iWARP the kernel takes it through the other stages, as its connection is made.
+    pub(crate) fn initialise(&self, transition: Transition) -> io::Result<()> {
+        self.modify(transition).inspect(|()| self.running.set(true))
+    }
+
+    pub(crate) fn has_listened(&self) -> bool {
+        self.has_listened.get()
+    }
+
+    /// As [`Queues::post_receives`], for its own queue.
+    ///
+    /// # Safety
+    ///
+    /// The same.
+    pub(crate) unsafe fn post_receives(&self, buffers: impl Iterator<Item = Receive>) -> usize {
+        // SAFETY: the queue pair is alive, and the caller lends the buffers.
+        self.queues.chain(buffers, |first, refused| unsafe {
+            operation!(post_recv(self.handle.ptr(), first, refused))
         })
     }
 
@@ -225,7 +263,7 @@ impl QueuePair {
     pub(crate) fn allow(&self, access: Access) -> io::Result<()> {
         let mut transition = Transition::to(State::IBV_QPS_RTS);
         transition.0.qp_access_flags = remote_flags(access);
-        transition.1 |= Mask::IBV_QP_ACCESS_FLAGS.0;
+        transition.1 |= Mask::IBV_QP_ACCESS_FLAGS;
         self.modify(transition)
     }
 
@@ -257,7 +295,10 @@ impl QueuePair {
         let mut head = ptr::null_mut::<ffi::ibv_send_wr>();
         let mut tail = &raw mut head;
         for ((entry, request), id) in chain.iter_mut().zip(requests).zip(first_id..) {
-            let addr = request.ptr.expose_provenance() as u64;
+            let addr = match request.key {
+                Some(_) => self.queues.domain.address_of(request.ptr),
+                None => request.ptr.expose_provenance() as u64,
+            };
             let range = ffi::ibv_sge { addr, length: request.len, lkey: request.key.unwrap_or(0) };
             let (work, range) = entry.write((describe(id, &request), range));
             work.sg_list = range;
@@ -269,7 +310,7 @@ impl QueuePair {
             }
         }
         // SAFETY: the chain outlives the call, and the caller vouches for the ranges.
-        check(unsafe { ffi::ibv_post_send(self.handle.ptr(), head, &mut ptr::null_mut()) })
+        check(unsafe { operation!(post_send(self.handle.ptr(), head, &mut ptr::null_mut())) })
     }
 }
 
@@ -277,35 +318,37 @@ impl QueuePair {
 fn describe(id: u64, request: &Request) -> ffi::ibv_send_wr {
     use ffi::ibv_send_flags as Flags;
     use ffi::ibv_wr_opcode::*;
+    use ffi::{
+        ibv_send_wr__bindgen_ty_2__bindgen_ty_1 as Range, ibv_send_wr__bindgen_ty_2__bindgen_ty_2 as Word,
+    };
     // SAFETY: the structure is plain data.
     let mut work: ffi::ibv_send_wr = unsafe { blank() };
     work.wr_id = id;
-    // Some devices read a length of zero as 2 GiB, so an empty request has no range at all.
-    work.num_sge = (request.len > 0).into();
+    // Some devices read a length of zero as 2 GiB, so an empty request has no range unless it is given a key.
+    work.num_sge = (request.len > 0 || request.key.is_some()).into();
     if request.signalled {
-        work.send_flags |= Flags::IBV_SEND_SIGNALED.0;
+        work.send_flags |= Flags::IBV_SEND_SIGNALED;
     }
     if request.key.is_none() && request.len > 0 {
-        work.send_flags |= Flags::IBV_SEND_INLINE.0;
+        work.send_flags |= Flags::IBV_SEND_INLINE;
     }
     work.opcode = match request.verb {
         Verb::Send => IBV_WR_SEND,
         Verb::MarkedSend => IBV_WR_SEND_WITH_IMM,
         Verb::Read { address, key } => {
-            work.wr.rdma = ffi::rdma_t { remote_addr: address, rkey: key };
+            work.wr.rdma = Range { remote_addr: address, rkey: key };
             IBV_WR_RDMA_READ
         }
         Verb::Write { address, key } => {
-            work.wr.rdma = ffi::rdma_t { remote_addr: address, rkey: key };
+            work.wr.rdma = Range { remote_addr: address, rkey: key };
             IBV_WR_RDMA_WRITE
         }
         Verb::FetchAdd { address, key, add } => {
-            work.wr.atomic = ffi::atomic_t { remote_addr: address, compare_add: add, swap: 0, rkey: key };
+            work.wr.atomic = Word { remote_addr: address, compare_add: add, swap: 0, rkey: key };
             IBV_WR_ATOMIC_FETCH_AND_ADD
         }
         Verb::CompareSwap { address, key, expected, new } => {
-            work.wr.atomic =
-                ffi::atomic_t { remote_addr: address, compare_add: expected, swap: new, rkey: key };
+            work.wr.atomic = Word { remote_addr: address, compare_add: expected, swap: new, rkey: key };
             IBV_WR_ATOMIC_CMP_AND_SWP
         }
     };

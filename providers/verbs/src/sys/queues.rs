@@ -1,13 +1,14 @@
 //! The queues that all of a transport's queue pairs share.
 
+use std::ffi::c_int;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::{io, ptr};
 
-use rdma_mummy_sys as ffi;
+use ferrofab_verbs_sys::{self as ffi, Library};
 
-use super::memory::{ProtectionDomain, Slab};
-use super::{Handle, blank, check, set_nonblocking};
+use super::memory::ProtectionDomain;
+use super::{Handle, blank, check, library, operation, set_nonblocking};
 use crate::ledger::Ticket;
 
 /// The most work requests in one call to the library.
@@ -41,9 +42,18 @@ impl Completion {
     }
 }
 
-/// A completion queue with its channel, and a shared receive queue.
+/// A registered buffer to receive into.
+#[derive(Clone, Copy)]
+pub(crate) struct Receive {
+    pub(crate) ticket: Ticket,
+    pub(crate) ptr: *mut u8,
+    pub(crate) len: usize,
+    pub(crate) key: u32,
+}
+
+/// A completion queue with its channel, and perhaps a shared receive queue.
 pub(crate) struct Queues {
-    pub(super) receives: Handle<ffi::ibv_srq>,
+    pub(super) receives: Option<Handle<ffi::ibv_srq>>,
     pub(super) completions: Handle<ffi::ibv_cq>,
     channel: Handle<ffi::ibv_comp_channel>,
     pub(crate) domain: Arc<ProtectionDomain>,
@@ -56,11 +66,15 @@ impl Queues {
         let mut attributes = ffi::ibv_srq_init_attr { srq_context: ptr::null_mut(), attr };
         // SAFETY: each object is dropped before what it is made from, both here and as a field.
         let queues = unsafe {
-            let channel = Handle::new(ffi::ibv_create_comp_channel(context), ffi::ibv_destroy_comp_channel)?;
-            let completions = ffi::ibv_create_cq(context, entries as _, ptr::null_mut(), channel.ptr(), 0);
-            let completions = Handle::new(completions, ffi::ibv_destroy_cq)?;
-            let receives =
-                Handle::new(ffi::ibv_create_srq(domain.ptr(), &mut attributes), ffi::ibv_destroy_srq)?;
+            let channel =
+                Handle::new(library().ibv_create_comp_channel(context), Library::ibv_destroy_comp_channel)?;
+            let completions =
+                library().ibv_create_cq(context, entries as _, ptr::null_mut(), channel.ptr(), 0);
+            let completions = Handle::new(completions, Library::ibv_destroy_cq)?;
+            let shared = || {
+                Handle::new(library().ibv_create_srq(domain.ptr(), &mut attributes), Library::ibv_destroy_srq)
+            };
+            let receives = (receives > 0).then(shared).transpose()?;
             Self { receives, completions, channel, domain: Arc::clone(domain) }
         };
         set_nonblocking(queues.notifications())?;
@@ -69,7 +83,7 @@ impl Queues {
 
     pub(crate) fn resize(&self, entries: usize) -> io::Result<()> {
         // SAFETY: the queue is alive.
-        check(unsafe { ffi::ibv_resize_cq(self.completions.ptr(), entries as _) })
+        check(unsafe { library().ibv_resize_cq(self.completions.ptr(), entries as _) })
     }
 
     /// Takes up to [`BATCH`] completions, and returns how many.
@@ -78,7 +92,7 @@ impl Queues {
         let mut entries = [const { std::mem::MaybeUninit::<ffi::ibv_wc>::uninit() }; BATCH];
         // SAFETY: there is room for that many.
         let count =
-            unsafe { ffi::ibv_poll_cq(self.completions.ptr(), BATCH as _, entries.as_mut_ptr().cast()) };
+            unsafe { operation!(poll_cq(self.completions.ptr(), BATCH as _, entries.as_mut_ptr().cast())) };
         // A queue that has failed also raises a device event.
         let count = usize::try_from(count).unwrap_or(0);
         for entry in &entries[..count] {
@@ -92,7 +106,7 @@ impl Queues {
                 // bytes of some earlier message.
                 if completion.succeeded() && (*entry).opcode == ffi::ibv_wc_opcode::IBV_WC_RECV {
                     completion.len = (*entry).byte_len;
-                    completion.marked = (*entry).wc_flags & ffi::ibv_wc_flags::IBV_WC_WITH_IMM.0 != 0;
+                    completion.marked = (*entry).wc_flags & ffi::ibv_wc_flags::IBV_WC_WITH_IMM != 0;
                 }
                 each(completion);
             }
@@ -108,43 +122,62 @@ impl Queues {
 
     pub(crate) fn notify(&self) -> io::Result<()> {
         // SAFETY: the queue is alive.
-        check(unsafe { ffi::ibv_req_notify_cq(self.completions.ptr(), 0) })
+        check(unsafe { operation!(req_notify_cq(self.completions.ptr(), 0)) })
     }
 
     pub(crate) fn clear(&self) {
         let (mut queue, mut context) = (ptr::null_mut(), ptr::null_mut());
         // SAFETY: the channel is alive, and so is its one queue.
         unsafe {
-            if ffi::ibv_get_cq_event(self.channel.ptr(), &mut queue, &mut context) == 0 {
-                ffi::ibv_ack_cq_events(queue, 1);
+            if library().ibv_get_cq_event(self.channel.ptr(), &mut queue, &mut context) == 0 {
+                library().ibv_ack_cq_events(queue, 1);
             }
         }
     }
 
-    /// Offers up to [`BATCH`] buffers for receives, and returns how many the device took.
+    /// Offers up to [`BATCH`] buffers to the shared receive queue, and returns how many the device took.
     ///
     /// # Safety
     ///
-    /// There is no reference to a buffer that was taken until its completion.
-    pub(crate) unsafe fn post_receives(&self, slab: &Slab, tickets: &[Ticket]) -> usize {
+    /// Each is registered, and there is no reference to one that was taken until its completion.
+    pub(crate) unsafe fn post_receives(&self, buffers: impl Iterator<Item = Receive>) -> usize {
+        let Some(queue) = &self.receives else { return 0 };
+        // SAFETY: the queue is alive, and the caller lends the buffers.
+        self.chain(buffers, |first, refused| unsafe {
+            operation!(post_srq_recv(queue.ptr(), first, refused))
+        })
+    }
+
+    /// Gives `post` a chain of up to [`BATCH`] receives, and returns how many it took.
+    pub(super) fn chain(
+        &self,
+        buffers: impl Iterator<Item = Receive>,
+        post: impl FnOnce(*mut ffi::ibv_recv_wr, *mut *mut ffi::ibv_recv_wr) -> c_int,
+    ) -> usize {
         // SAFETY: the structures are plain data.
         let mut chain: [(ffi::ibv_recv_wr, ffi::ibv_sge); BATCH] = unsafe { blank() };
-        let count = tickets.len().min(BATCH);
         let first = chain.as_mut_ptr();
-        // SAFETY: every index is inside the chain, which outlives the call. The caller lends the buffers.
+        let mut count = 0;
+        // SAFETY: every index is inside the chain, which outlives the call.
         unsafe {
-            for (at, ticket) in tickets[..count].iter().enumerate() {
-                let entry = first.add(at);
-                let addr = slab.buffer(ticket.buffer()).expose_provenance() as u64;
-                (*entry).1 = ffi::ibv_sge { addr, length: slab.buffer_size as u32, lkey: slab.key };
-                let next = if at + 1 < count { &raw mut (*entry.add(1)).0 } else { ptr::null_mut() };
-                let (wr_id, sg_list) = (RECEIVE | ticket.0, &raw mut (*entry).1);
-                (*entry).0 = ffi::ibv_recv_wr { wr_id, next, sg_list, num_sge: 1 };
+            for Receive { ticket, ptr, len, key } in buffers.take(BATCH) {
+                let entry = first.add(count);
+                (*entry).1 =
+                    ffi::ibv_sge { addr: self.domain.address_of(ptr), length: len as u32, lkey: key };
+                let sg_list = &raw mut (*entry).1;
+                (*entry).0 = ffi::ibv_recv_wr {
+                    wr_id: RECEIVE | ticket.0,
+                    next: ptr::null_mut(),
+                    sg_list,
+                    num_sge: 1,
+                };
+                if count > 0 {
+                    (*entry.sub(1)).0.next = &raw mut (*entry).0;
+                }
+                count += 1;
             }
             let mut refused = ptr::null_mut();
-            if count == 0
-                || ffi::ibv_post_srq_recv(self.receives.ptr(), &raw mut (*first).0, &mut refused) == 0
-            {
+            if count == 0 || post(&raw mut (*first).0, &mut refused) == 0 {
                 return count;
             }
             // If the library names none, any of them may have been taken.

@@ -16,19 +16,20 @@ fn private_data() -> usize {
 
 fn the_longest_greeting_and_parting_arrive_with_their_own_zeros_and_no_more(hints: Hints) {
     let (mut a, mut b) = (Node::new(&hints), Node::new(&hints));
+    assert_eq!(private_data(), 256);
     for (greeting, parting) in
-        [(private_data() + GREETING_OVERHEAD, private_data() + PARTING_OVERHEAD), (3, 2)]
+        [(256 + GREETING_OVERHEAD, 256 + PARTING_OVERHEAD), (3, 2), (52, 145), (53, 144), (153, 152)]
     {
         let [greeting, parting] = [greeting, parting].map(|len| [pattern(len - 1), vec![0]].concat());
         let stranger = knock(&mut a, LINK, &mut b, &greeting);
         assert_eq!(b.bytes(stranger), greeting);
         b.transport.reject(stranger, &parting);
         b.close(stranger);
-        end(&mut a, LINK);
+        until([&mut a, &mut b], |[a, _]| a.ended(LINK).is_some());
         assert_eq!(a.bytes(LINK), parting);
         a.close(LINK);
     }
-    let too_long = pattern(private_data() + GREETING_OVERHEAD + 1);
+    let too_long = pattern(1000);
     assert_eq!(
         a.transport.connect(LINK, None, &b.address(), &too_long).unwrap_err().kind(),
         ErrorKind::TooLarge

@@ -11,15 +11,15 @@ use ferrofab_verbs::Verbs;
 
 use crate::node::{DEADLINE, both_ways, hints, pattern};
 
-struct Side {
-    endpoint: Arc<dyn Endpoint>,
-    queue: Arc<dyn CompletionQueue>,
+pub struct Side {
+    pub endpoint: Arc<dyn Endpoint>,
+    pub queue: Arc<dyn CompletionQueue>,
     peers: Arc<dyn AddressVector>,
-    domain: Arc<dyn Domain>,
+    pub domain: Arc<dyn Domain>,
 }
 
 impl Side {
-    fn new(hints: &Hints) -> Self {
+    pub fn new(hints: &Hints) -> Self {
         let domain = hints.ask(&Verbs).unwrap()[0].open().unwrap().domain().unwrap();
         let (peers, queue) = (domain.address_vector().unwrap(), domain.completion_queue().unwrap());
         Self {
@@ -30,12 +30,12 @@ impl Side {
         }
     }
 
-    fn meet(&self, other: &Self) -> Peer {
+    pub fn meet(&self, other: &Self) -> Peer {
         self.peers.insert(&other.endpoint.address().unwrap()).unwrap()
     }
 
     /// Its next completion, while `awake` progress too.
-    fn next(&self, awake: &[&Self]) -> Completion {
+    pub fn next(&self, awake: &[&Self]) -> Completion {
         let deadline = Instant::now() + DEADLINE;
         loop {
             awake.iter().for_each(|side| side.domain.progress());
@@ -46,7 +46,7 @@ impl Side {
         }
     }
 
-    fn count(&self, name: &str) -> u64 {
+    pub fn count(&self, name: &str) -> u64 {
         self.domain.statistics().get(name).unwrap()
     }
 }
@@ -82,7 +82,54 @@ fn each_send_rings_a_doorbell_at_once_unless_more_follow() {
 fn a_large_message_is_read_by_the_receivers_device() {
     let (a, b) = (Side::new(&hints()), Side::new(&hints()));
     window(&a, &b, 1, 1 << 20);
-    assert!(b.count("receive_completions") < 16 && b.count("transient_registrations") == 1);
+    assert!(b.count("receive_completions") < 16 && b.count("cache_registrations") == 1);
+}
+
+#[test]
+fn lone_sends_are_signalled_rarely() {
+    let (a, b) = (Side::new(&hints()), Side::new(&hints()));
+    for (len, most) in [(8, 5), (4000, 17)] {
+        window(&a, &b, 2, len);
+        let before = a.count("signalled_completions");
+        (0..128).for_each(|_| window(&a, &b, 1, len));
+        let signalled = a.count("signalled_completions") - before;
+        assert!((1..=most).contains(&signalled), "{signalled} of 128 of {len} bytes");
+    }
+}
+
+/// How often the device has told a sender that it is not ready.
+fn not_ready(side: &Side) -> u64 {
+    let file =
+        format!("/sys/class/infiniband/{}/ports/1/hw_counters/send_rnr_err", side.domain.info().device);
+    std::fs::read_to_string(file).map_or(0, |text| text.trim().parse().unwrap())
+}
+
+/// Each sender uses all its credit before the receiver polls again. Returns how often that was not ready.
+fn incast(hints: &Hints, senders: usize) -> u64 {
+    let (receiver, clients) = (Side::new(hints), Side::new(&hints.clone().set("verbs_receive_memory", 0)));
+    let config = EndpointConfig::rdm(&clients.peers, &clients.queue);
+    let endpoints = Vec::from_iter((0..senders).map(|_| clients.domain.endpoint(&config).unwrap()));
+    let to = SendOptions::to(clients.meet(&receiver));
+    let mut before = 0;
+    for count in [1, 300] {
+        before = not_ready(&receiver);
+        for endpoint in &endpoints {
+            for _ in 0..count {
+                receiver.endpoint.recv(Vec::with_capacity(8).into(), &RecvOptions::new()).unwrap();
+                endpoint.send(pattern(8).into(), &to).unwrap();
+                clients.domain.progress();
+            }
+        }
+        (0..senders * count).for_each(|_| receiver.next(&[&clients]).status.unwrap());
+    }
+    not_ready(&receiver) - before
+}
+
+#[test]
+fn the_receive_queue_grows_so_that_32_senders_never_find_it_empty() {
+    assert_eq!(incast(&hints(), 32), 0);
+    let is_counted = std::env::var_os("FERROFAB_TEST_GUEST").is_some();
+    assert!(incast(&hints().set("verbs_receive_memory", 0), 2) > 0 || !is_counted);
 }
 
 fn rma_and_atomics_complete_while_the_target_sleeps(hints: Hints) {

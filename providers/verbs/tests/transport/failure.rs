@@ -12,9 +12,14 @@ const CHILD: &str = "VERBS_TEST_CHILD";
 
 /// Runs the calling test again in a process of its own, where [`in_child`] gives `message`.
 pub fn spawn_again(message: &str) -> Child {
+    again(message).spawn().unwrap()
+}
+
+pub fn again(message: &str) -> Command {
     let test = std::thread::current().name().unwrap().to_owned();
     let mut command = Command::new(std::env::current_exe().unwrap());
-    command.args(["--exact", &test, "--nocapture"]).env(CHILD, message).stdout(Stdio::null()).spawn().unwrap()
+    command.args(["--exact", &test, "--nocapture"]).env(CHILD, message).stdout(Stdio::null());
+    command
 }
 
 pub fn in_child() -> Option<String> {

@@ -18,22 +18,37 @@ fn shell(script: &str) {
     assert!(status.unwrap().success(), "{script}");
 }
 
+/// Makes an interface by `script`, runs the calling test in a child, and deletes it again. Only the child gets `true`.
+///
+/// librdmacm keeps a device open until its process ends, and Soft-RoCE cannot go away before that.
+fn has_interface(name: &str, script: &str) -> bool {
+    if std::env::var("FERROFAB_TEST_GUEST").as_deref() != Ok("1") {
+        eprintln!("not run: this test changes the network, so it needs `cargo xtask vm`");
+    } else if in_child().is_none() {
+        shell(script);
+        let status = spawn_again(name).wait().unwrap();
+        shell(&format!("ip link delete {name}"));
+        assert!(status.success());
+    }
+    in_child().is_some()
+}
+
+/// The kernel brings a port up and fills its GID table in the background.
+fn await_port(hints: &Hints, up: bool) {
+    let is_due = |_| {
+        std::thread::sleep(Duration::from_millis(20));
+        Verbs::devices(hints).is_ok() == up
+    };
+    assert!((0..500).any(is_due));
+}
+
 /// A veth pair with a Soft-RoCE device on each end. End `e` of cable `n` is `ff{n}{e}`, with device `rxe{n}{e}`.
 struct Cable(u8);
 
 impl Cable {
-    /// Lays the cable, runs the calling test on it in a child, and takes it up again. Only the child gets it.
-    ///
-    /// librdmacm keeps a device open until its process ends, and Soft-RoCE cannot go away before that.
+    /// As [`has_interface`].
     fn lay(n: u8) -> Option<Self> {
-        if in_child().is_some() {
-            return Some(Self(n));
-        }
-        if std::env::var("FERROFAB_TEST_GUEST").as_deref() != Ok("1") {
-            eprintln!("not run: this test changes the network, so it needs `cargo xtask vm`");
-            return None;
-        }
-        shell(&format!(
+        let script = format!(
             "ip link add ff{n}1 type veth peer name ff{n}2
              for e in 1 2; do
                  echo 1 > /proc/sys/net/ipv4/conf/ff{n}$e/accept_local
@@ -41,11 +56,8 @@ impl Cable {
                  ip link set ff{n}$e up
              done
              for e in 1 2; do rdma link add rxe{n}$e type rxe netdev ff{n}$e; done"
-        ));
-        let status = spawn_again("cable").wait().unwrap();
-        shell(&format!("ip link delete ff{n}1"));
-        assert!(status.success());
-        None
+        );
+        has_interface(&format!("ff{n}1"), &script).then_some(Self(n))
     }
 
     fn hints(&self, end: u8) -> Hints {
@@ -57,10 +69,7 @@ impl Cable {
 
     fn nodes(&self) -> [Node; 2] {
         [1, 2].map(|end| {
-            // The kernel brings the port up and fills its GID table in the background.
-            for _ in (0..200).take_while(|_| Verbs::devices(&self.hints(end)).is_err()) {
-                std::thread::sleep(Duration::from_millis(50));
-            }
+            await_port(&self.hints(end), true);
             Node::new(&self.hints(end))
         })
     }
@@ -137,4 +146,76 @@ fn a_removed_device_fails_its_links_and_everything_still_closes() {
     };
     assert!((0..20).any(|_| idle(&mut a)));
     assert!(std::mem::take(&mut window.registration).release());
+}
+
+#[test]
+fn a_port_that_flaps_fails_nothing() {
+    let script = "ip link add flap type dummy; ip address add 198.18.4.1/24 dev flap; ip link set flap up
+                  rdma link add rxe4 type rxe netdev flap";
+    if has_interface("flap", script) {
+        let hints = hints().source("198.18.4.1");
+        await_port(&hints, true);
+        let (mut a, mut b) = pair(&hints);
+        shell("ip link set flap carrier off");
+        await_port(&hints, false);
+        endure([&mut a, &mut b], Duration::from_millis(300));
+        shell("ip link set flap carrier on");
+        await_port(&hints, true);
+        cross(&mut a, &mut b, LINK, &pattern(50_000));
+    }
+}
+
+#[test]
+fn a_faster_port_comes_before_that_of_the_first_interface() {
+    // A veth says that it has 10 Gbit/s, and the guest's own interface does not say.
+    let Some(cable) = Cable::lay(5) else { return };
+    await_port(&cable.hints(1), true);
+    let first_interface = ferrofab_os::interfaces::matching(&Hints::new()).unwrap().remove(0);
+    let best = Verbs::devices(&Hints::new()).unwrap().remove(0);
+    assert_eq!((&*first_interface.name, &best.name()[..4]), ("rdma0", "rxe5"));
+}
+
+#[test]
+fn a_port_with_no_address_needs_no_setting() {
+    if has_interface(
+        "bare",
+        "ip link add bare type dummy; ip link set bare up; rdma link add rxe6 type rxe netdev bare",
+    ) {
+        let hints = hints().set("verbs_device", "rxe6");
+        await_port(&hints, true);
+        assert_eq!(Verbs::devices(&Hints::new()).unwrap()[0].name(), "rxe0");
+        let (mut a, mut b) = pair(&hints);
+        cross(&mut a, &mut b, LINK, &pattern(50_000));
+    }
+}
+
+#[test]
+fn a_buffer_that_a_stalled_message_holds_is_never_given_to_another_link() {
+    let Some(cable) = Cable::lay(7) else { return };
+    cable.nodes();
+    let [mut a, mut b] = [1, 2].map(|end| {
+        let hints = cable.hints(end).set("peer_timeout", "1h").set("verbs_ack_timeout", "500ms");
+        Node::new(
+            &hints
+                .set("verbs_buffer_size", "64k")
+                .set("verbs_receive_buffers", 4)
+                .set("verbs_receive_memory", 0),
+        )
+    });
+    let mut near = Node::new(&cable.hints(2));
+    join(&mut a, &mut b, LINK);
+    // The start of the message gets through, and the rest takes seconds.
+    shell("tc qdisc add dev ff71 root netem rate 100kbit");
+    let (slow, mut sent) = (pattern(40_000), 0);
+    assert!(a.push(LINK, &slow, &mut sent));
+    endure([&mut a, &mut b], Duration::from_millis(300));
+    for _ in 0..3 {
+        join(&mut near, &mut b, LinkId(1));
+        (0..4).for_each(|_| cross(&mut near, &mut b, LinkId(1), &[0xee; 8000]));
+        near.close(LinkId(1));
+        b.close(LinkId(1));
+    }
+    until([&mut a, &mut b], |[_, b]| !b.bytes(LINK).is_empty());
+    assert!(b.bytes(LINK) == slow);
+    assert_eq!((b.count("recovered_buffers"), b.count("receive_buffers")), (0, 5));
 }

@@ -63,7 +63,7 @@ pub fn run(
 
 #[test]
 fn reads_and_writes_of_any_length_work_with_any_registration() {
-    let (mut a, mut b) = pair(&hints().set("verbs_max_transfer", "16k"));
+    let (mut a, mut b) = pair(&hints().set("verbs_max_transfer", "16k").set("verbs_cache_size", "10k"));
     let mut target = Window::new(&mut b, 60_000, Access::READ | Access::WRITE);
     let mut local = Window::new(&mut a, 60_000, Access::empty());
     let own = std::mem::take(&mut local.registration);
@@ -80,7 +80,7 @@ fn reads_and_writes_of_any_length_work_with_any_registration() {
             assert!(local.bytes() == padded(1), "a read of {len}");
         }
     }
-    assert_eq!([a.count("bounced_operations"), a.count("transient_registrations")], [12, 12]);
+    assert_eq!(["bounced_operations", "transient_registrations"].map(|name| a.count(name)), [12, 8]);
 }
 
 #[test]

@@ -55,16 +55,25 @@ fn pinned_kib() -> usize {
     status.split_once("VmPin:").unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
 }
 
-#[test]
-fn an_ordinary_user_fits_two_domains_in_8_mib_and_is_told_when_it_runs_out() {
+/// Whether this process may lock 8 MiB at most. If not, the calling test has been run again in one that may.
+pub fn is_ordinary_user() -> bool {
     if in_child().is_none() {
-        return assert!(spawn_again("user").wait().unwrap().success());
+        assert!(spawn_again("user").wait().unwrap().success());
+        return false;
     }
     // SAFETY: these calls touch no memory but the limit. Root becomes nobody, and others stay as they are.
     unsafe {
         let limit = libc::rlimit { rlim_cur: 8 << 20, rlim_max: 8 << 20 };
         assert_eq!(libc::setrlimit(libc::RLIMIT_MEMLOCK, &limit), 0);
         assert!(libc::geteuid() != 0 || libc::setuid(65534) == 0);
+    }
+    true
+}
+
+#[test]
+fn an_ordinary_user_fits_two_domains_in_8_mib_and_is_told_when_it_runs_out() {
+    if !is_ordinary_user() {
+        return;
     }
     let mut listener = Node::new(&hints());
     listener.address();
@@ -73,9 +82,8 @@ fn an_ordinary_user_fits_two_domains_in_8_mib_and_is_told_when_it_runs_out() {
     let (mut a, mut b) = pair(&hints());
     cross(&mut a, &mut b, LINK, &pattern(100_000));
     let target = Window::new(&mut b, 100_000, Access::READ);
-    let (mut large, pinned) = (vec![0; 8 << 20], pinned_kib());
+    let mut large = vec![0; 8 << 20];
     run(&mut a, Action::Read, &mut large[..100_000], None, target.at(0)).unwrap();
-    assert_eq!(pinned_kib(), pinned);
 
     assert_eq!(post(&mut a, Action::Read, &mut large, None, target.at(0), 0), Posted::Emulate);
     // SAFETY: a registration would be dropped at once.

@@ -12,6 +12,7 @@ pub fn scarce() -> Hints {
     let counts = [
         ("buffer_size", 320),
         ("receive_buffers", 4),
+        ("receive_memory", 0),
         ("send_buffers", 6),
         ("send_depth", 4),
         ("send_budget", 8),
@@ -20,7 +21,7 @@ pub fn scarce() -> Hints {
 }
 
 /// Sends frames with heads and bodies of many lengths, flushing now and then.
-fn frames(a: &mut Node, b: &mut Node, total: usize) {
+pub fn frames(a: &mut Node, b: &mut Node, total: usize) {
     let (bytes, mut sent, mut turn) = (pattern(total), 0, 0_usize);
     until([a, b], |[a, b]| {
         while sent < total {
@@ -65,7 +66,7 @@ fn each_side_sends_what_the_others_buffers_hold() {
 }
 
 #[test]
-fn a_window_of_64_small_sends_takes_2_doorbells_and_2_signalled_completions() {
+fn a_window_of_64_small_sends_takes_2_doorbells_and_1_signalled_completion() {
     let (mut a, mut b) = pair(&hints());
     let counts =
         |node: &Node| ["doorbells", "signalled_completions", "inline_requests"].map(|name| node.count(name));
@@ -76,11 +77,12 @@ fn a_window_of_64_small_sends_takes_2_doorbells_and_2_signalled_completions() {
             a.transport.flush(LINK);
         }
     }
-    assert_eq!((a.transport.held(LINK), a.transport.in_transit(LINK)), (63 * 40, 64 * 40));
+    assert_eq!(a.transport.held(LINK), 63 * 40);
     a.transport.flush(LINK);
-    assert_eq!(a.transport.held(LINK), 0);
+    assert_eq!((a.transport.held(LINK), a.count("doorbells")), (0, before[0] + 2));
+    // Asking what is in transit takes an empty request.
     until([&mut a, &mut b], |[a, b]| a.drained(LINK) && b.bytes(LINK).len() == 64 * 40);
-    assert_eq!(counts(&a), [before[0] + 2, before[1] + 2, before[2] + 1]);
+    assert_eq!(counts(&a), [before[0] + 3, before[1] + 1, before[2] + 1]);
 }
 
 #[test]

@@ -1,27 +1,32 @@
-//! The queue pairs of a transport: their completions, their liveness and their end.
+//! The queue pairs of a transport: their completions and their liveness.
+
+mod ending;
 
 use std::collections::VecDeque;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Duration;
 
-use ferrofab_core::{Access, ErrorKind, Fault};
+use ferrofab_core::{Access, ErrorKind, Fault, Statistics};
 use ferrofab_engine::{LinkId, OneSided, Posted, Sink};
 use ferrofab_os::Table;
 use hashbrown::HashMap;
 
-use crate::inbox::Inbox;
+use crate::cache::{Cache, yielding};
+use crate::inbox::{Inbox, OWN_BUFFERS, OwnInbox};
+use crate::iwarp::Iwarp;
 use crate::ledger::Ticket;
-use crate::outbox::{Counts, Outbox, Supplies};
-use crate::sys::memory::ProtectionDomain;
-use crate::sys::queue_pair::{QueuePair, Verb};
+use crate::outbox::Outbox;
+use crate::supplies::{Counts, Supplies};
+use crate::sys::queue_pair::{QueuePair, Stage, Transition, Verb};
 use crate::sys::queues::{BATCH, Completion, Queues};
 use crate::{Device, faults};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum State {
     Connecting,
+    /// On iWARP, it waits for the first message of its dialler.
+    Listening,
     Established,
     /// The queue pair is stopped, and the next poll reports the fault after what had arrived.
     Failed(Fault),
@@ -29,15 +34,21 @@ enum State {
 
 struct Link {
     pair: QueuePair,
+    /// Declared after the queue pair, so that it outlives it.
+    own_inbox: Option<OwnInbox>,
+    /// Only kept with an inbox of its own.
+    has_received: bool,
     outbox: Outbox,
     state: State,
     local: Option<SocketAddr>,
     /// The peer's device has been heard from since the last tick.
     heard: bool,
-    /// The peer has said that its queue pair allows remote access.
-    admitted_by_peer: bool,
-    /// A message was lost, so no later one may be delivered.
-    gap: bool,
+    /// The peer has been given remote access.
+    admitted: bool,
+    /// The queue pair has stopped, and holds no buffer of the shared queue.
+    drained: bool,
+    /// It holds no buffer of the shared queue that was posted before this.
+    floor: Ticket,
     /// The first request that failed: the token of its one-sided operation, if it is one.
     culprit: Option<Option<u32>>,
 }
@@ -52,29 +63,54 @@ pub(crate) struct Links {
     /// Completions that were taken from the device and not yet handled. None is of a destroyed queue pair.
     backlog: VecDeque<Completion>,
     queues: Arc<Queues>,
-    /// The completion queue has an entry for each receive buffer, the send budget, and this many links.
+    /// The completion queue has an entry for each shared receive buffer, the send budget, and this many links.
     room_for_links: usize,
     notifying: bool,
-    inbox: Inbox,
+    /// `None` if each link has its own.
+    inbox: Option<Inbox>,
+    /// How many links are admitted.
+    admitted: usize,
+    /// The floors of the queue pairs that could not be destroyed.
+    stuck_floors: Vec<Ticket>,
+    /// Whether the device tells when a queue pair has drained, once that is known.
+    drains: Option<bool>,
+    device_gone: bool,
     supplies: Supplies,
     device: Arc<Device>,
 }
 
+/// The completion entries that a domain needs whatever its links, and those for each.
+fn entries(device: &Device) -> (usize, usize) {
+    let config = &device.config;
+    // A link may have a send outstanding, and a buffer that the shared queue has replaced.
+    (
+        config.most_receive_buffers + config.send_budget,
+        if device.shares_receives() { 2 } else { 1 + OWN_BUFFERS },
+    )
+}
+
 impl Links {
-    pub(crate) fn new(device: &Arc<Device>, domain: &Arc<ProtectionDomain>, issuer: u64) -> io::Result<Self> {
+    pub(crate) fn new(device: &Arc<Device>, cache: &Arc<Cache>, issuer: u64) -> io::Result<Self> {
         let config = &device.config;
-        let entries = config.receive_buffers + 2 * config.send_budget;
-        let queues = Arc::new(Queues::new(domain, entries, config.receive_buffers)?);
+        let (fixed, each) = entries(device);
+        let room_for_links =
+            (2 * config.send_budget).min(device.limits.completions - fixed).div_euclid(each).max(1);
+        let queues =
+            Arc::new(Queues::new(&cache.domain, fixed + each * room_for_links, config.most_receive_buffers)?);
         Ok(Self {
             table: Table::default(),
             by_number: HashMap::new(),
             failed: Vec::new(),
             stuck: Vec::new(),
             backlog: VecDeque::with_capacity(2 * BATCH),
-            room_for_links: config.send_budget,
+            room_for_links,
             notifying: false,
-            supplies: Supplies::new(domain, issuer, config)?,
-            inbox: Inbox::new(&queues, config)?,
+            supplies: Supplies::new(cache, issuer, config)?,
+            inbox: device.shares_receives().then(|| Inbox::new(&queues, config)).transpose()?,
+            admitted: 0,
+            stuck_floors: Vec::new(),
+            drains: None,
+            device_gone: false,
             queues,
             device: Arc::clone(device),
         })
@@ -84,8 +120,11 @@ impl Links {
         &self.queues
     }
 
-    pub(crate) fn counts(&self) -> &Counts {
-        &self.supplies.counts
+    pub(crate) fn report(links: Option<&Self>, statistics: &mut Statistics) {
+        links.map_or(&Counts::default(), |links| &links.supplies.counts).report(statistics);
+        let buffers =
+            |links: &Self| links.inbox.as_ref().map_or(OWN_BUFFERS * links.by_number.len(), Inbox::len);
+        statistics.add("receive_buffers", links.map_or(0, buffers) as u64);
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -117,9 +156,9 @@ impl Links {
         }
         let config = &self.device.config;
         if self.by_number.len() >= self.room_for_links {
-            let others = config.receive_buffers + config.send_budget;
-            let room = (self.room_for_links * 2).min(self.device.limits.completions - others);
-            if room <= self.by_number.len() || self.queues.resize(others + room).is_err() {
+            let (fixed, each) = entries(&self.device);
+            let room = (self.room_for_links * 2).min((self.device.limits.completions - fixed) / each);
+            if room <= self.by_number.len() || self.queues.resize(fixed + each * room).is_err() {
                 return Err(faults::TOO_MANY_LINKS);
             }
             self.room_for_links = room;
@@ -128,7 +167,10 @@ impl Links {
                 self.queues.notify().map_err(faults::allocation)?;
             }
         }
-        let pair = QueuePair::new(&self.queues, config.send_depth, config.inline_size)
+        let own_inbox = self.inbox.is_none().then(|| yielding(|| OwnInbox::new(&self.queues, config)));
+        let own_inbox = own_inbox.transpose().map_err(faults::allocation)?;
+        let depths = (config.send_depth, if own_inbox.is_some() { OWN_BUFFERS } else { 0 });
+        let pair = yielding(|| QueuePair::new(&self.queues, depths, config.inline_size))
             .map_err(faults::allocation)?;
         self.by_number.insert(pair.number, id);
         self.table.insert(
@@ -136,25 +178,67 @@ impl Links {
             Link {
                 outbox: Outbox::new(pair.inline),
                 pair,
+                own_inbox,
+                has_received: false,
                 state: State::Connecting,
                 local: None,
                 heard: true,
-                admitted_by_peer: false,
-                gap: false,
+                admitted: false,
+                drained: false,
+                floor: self.inbox.as_ref().map_or(Ticket(0), |inbox| inbox.ledger.newest()),
                 culprit: None,
             },
         );
         Ok(())
     }
 
-    /// Both queue pairs are ready, so the link may send.
-    pub(crate) fn establish(&mut self, id: LinkId, local: Option<SocketAddr>, peer_buffer: usize) {
+    /// Readies a queue pair for the peer's, along the path that `path` describes. `reads` is how many reads and atomics
+    /// each side may have outstanding.
+    pub(crate) fn connect(
+        &mut self,
+        id: LinkId,
+        (dialled, reads): (bool, u8),
+        path: impl Fn(Stage) -> io::Result<Transition>,
+    ) -> io::Result<()> {
+        let link = self.table.get_mut(id.0).ok_or(io::ErrorKind::NotConnected)?;
+        if self.device.limits.iwarp {
+            link.pair.initialise(path(Stage::Initialised)?)?;
+            link.outbox.iwarp = Some(Iwarp::new(dialled));
+            link.outbox.admitted = true;
+        } else {
+            link.pair.connect(self.device.config.retries, reads, path)?;
+        }
+        let posted = link.own_inbox.as_ref().is_none_or(|inbox| inbox.post_all(&link.pair));
+        if posted { Ok(()) } else { Err(io::Error::from_raw_os_error(libc::ENOMEM)) }
+    }
+
+    /// Both queue pairs are ready. The link may send, or on iWARP, if it was not `dialled`, once it has received.
+    pub(crate) fn establish(
+        &mut self,
+        id: LinkId,
+        dialled: bool,
+        local: Option<SocketAddr>,
+        peer_buffer: usize,
+    ) {
         if let Some(link) = self.table.get_mut(id.0).filter(|link| link.state == State::Connecting) {
-            link.state = State::Established;
+            let listens = self.device.limits.iwarp && !dialled && !link.has_received;
+            link.state = if listens { State::Listening } else { State::Established };
             link.local = local;
             link.outbox.peer_buffer = peer_buffer;
+            self.grant(id);
             self.flush(id);
         }
+    }
+
+    /// On iWARP, gives the peer back the buffers that it has used.
+    fn grant(&mut self, id: LinkId) {
+        self.transmit(id, |outbox, pair, supplies| {
+            while outbox.iwarp.as_mut().is_some_and(Iwarp::grants) {
+                outbox.signal(Verb::Send);
+                outbox.flush(pair, supplies)?;
+            }
+            Ok(())
+        });
     }
 
     /// Runs `step` if the link is established, and fails the link if the device refuses.
@@ -171,9 +255,13 @@ impl Links {
             .ok()
     }
 
+    /// # Safety
+    ///
+    /// `body` is readable.
     #[inline]
-    pub(crate) fn send(&mut self, id: LinkId, head: &[u8], body: &[u8]) -> Option<usize> {
-        self.transmit(id, |outbox, pair, supplies| outbox.send(pair, supplies, head, body))?
+    pub(crate) unsafe fn send(&mut self, id: LinkId, head: &[u8], body: *const [u8]) -> Option<usize> {
+        // SAFETY: the caller's promise.
+        self.transmit(id, |outbox, pair, supplies| unsafe { outbox.send(pair, supplies, head, body) })?
     }
 
     #[inline]
@@ -196,13 +284,22 @@ impl Links {
         self.get(id).map_or(0, |link| link.outbox.held())
     }
 
-    pub(crate) fn in_transit(&self, id: LinkId) -> usize {
+    pub(crate) fn in_transit(&mut self, id: LinkId) -> usize {
+        self.transmit(id, Outbox::confirm);
         self.get(id).map_or(0, |link| link.outbox.in_transit())
     }
 
-    /// Gives the peer remote access, and tells its transport so.
+    /// Makes room for the peer's messages, gives it remote access, and tells its transport so.
     pub(crate) fn admit(&mut self, id: LinkId) {
         let Some(link) = self.table.get_mut(id.0) else { return };
+        self.admitted += usize::from(!std::mem::replace(&mut link.admitted, true));
+        if let Some(inbox) = &mut self.inbox {
+            inbox.fit(&self.queues, &self.device.config, self.admitted);
+        }
+        if self.device.limits.iwarp {
+            // Its queue pairs always have remote access.
+            return;
+        }
         let atomics = if self.device.limits.atomics { Access::WORD_ATOMIC } else { Access::empty() };
         if let Err(error) = link.pair.allow(Access::READ | Access::WRITE | atomics) {
             // The queue pair has stopped. A poll reports that after the bytes that came before it.
@@ -219,69 +316,11 @@ impl Links {
             let Some(link) = self.table.get_mut(id.0) else { continue };
             if !std::mem::take(&mut link.heard) && !link.outbox.is_busy() && link.state == State::Established
             {
-                // Sends would use up the buffers of a peer that sleeps, and then hold up RMA. An empty write
-                // needs no buffer and no key, but it does need remote access.
-                let write = Verb::Write { address: 0, key: 0 };
-                link.outbox.signal(if link.admitted_by_peer { write } else { Verb::Send });
                 self.supplies.counts.keepalives += 1;
-                self.flush(id);
+                self.transmit(id, Outbox::probe);
             }
         }
-    }
-
-    /// Posts again the receive buffers that were lost with the queue pairs of peers that are gone.
-    pub(crate) fn recover_overdue(&mut self, now: Duration) {
-        // With default retries, a sender gives a message up within a minute whatever its own deadline.
-        let patience = (2 * self.device.config.timeouts.peer).max(Duration::from_secs(120));
-        let overdue = self.inbox.ledger.overdue(now, patience);
-        self.recover(overdue);
-    }
-
-    fn recover(&mut self, mut lost: Vec<Ticket>) {
-        if !lost.is_empty() {
-            self.collect();
-            lost.retain(|ticket| self.backlog.iter().all(|each| each.ticket() != Some(*ticket)));
-            self.supplies.counts.recovered_buffers += lost.len() as u64;
-            lost.into_iter().for_each(|ticket| self.inbox.recover(ticket));
-        }
-        self.inbox.replenish(&self.queues);
-    }
-
-    #[cold]
-    pub(crate) fn fail(&mut self, id: LinkId, fault: Fault) {
-        if let Some(link) = self.table.get_mut(id.0).filter(|link| !matches!(link.state, State::Failed(_))) {
-            link.state = State::Failed(fault);
-            link.pair.stop();
-            self.failed.push(id);
-        }
-    }
-
-    pub(crate) fn fail_pair(&mut self, number: u32, fault: Fault) {
-        if let Some(&id) = self.by_number.get(&number) {
-            self.fail(id, fault);
-        }
-    }
-
-    pub(crate) fn fail_all(&mut self, fault: Fault) {
-        self.ids().into_iter().for_each(|id| self.fail(id, fault));
-    }
-
-    pub(crate) fn port_is_down(&self) -> bool {
-        self.queues.domain.context().port(self.device.port).is_ok_and(|port| !port.is_active())
-    }
-
-    /// The port has gone down. If it is back already, the device's retries decide.
-    pub(crate) fn lose_port(&mut self) {
-        if self.port_is_down() {
-            self.fail_all(faults::PORT_DOWN);
-        }
-    }
-
-    /// In a forked child: ends every link without a word to the device.
-    #[cold]
-    pub(crate) fn disown(&mut self, sink: &mut impl Sink) {
-        self.table = Table::default();
-        self.by_number.drain().for_each(|(_, id)| sink.closed(id, faults::FORKED));
+        self.mend_inbox();
     }
 
     /// Whether `poll` has work that no descriptor shows.
@@ -321,27 +360,49 @@ impl Links {
         while let Some(completion) = self.backlog.pop_front() {
             self.handle(completion, sink);
         }
-        self.inbox.replenish(&self.queues);
+        if let Some(inbox) = &mut self.inbox {
+            inbox.replenish(&self.queues);
+        }
+    }
+
+    /// Gives a queue pair back a buffer of its own, in which it has received `len` bytes.
+    fn post_again(&mut self, id: LinkId, ticket: Ticket, len: u32) {
+        let Some(link) = self.table.get_mut(id.0) else { return };
+        link.has_received = true;
+        if link.state == State::Listening {
+            link.state = State::Established;
+        }
+        if !link.own_inbox.as_ref().is_some_and(|inbox| inbox.post(&link.pair, ticket)) {
+            self.fail(id, faults::STOPPED);
+        } else if let Some(iwarp) = &mut link.outbox.iwarp {
+            iwarp.received(len);
+            self.grant(id);
+        }
     }
 
     #[inline]
     fn handle(&mut self, completion: Completion, sink: &mut impl Sink) {
         let id = self.by_number.get(&completion.queue_pair).copied();
         let Some((id, link)) = id.and_then(|id| Some((id, self.table.get_mut(id.0)?))) else {
-            return discard(&mut self.inbox, &completion);
+            return self
+                .inbox
+                .iter_mut()
+                .zip(completion.ticket())
+                .for_each(|(inbox, ticket)| _ = inbox.take(ticket));
         };
         link.heard = true;
         if let Some(ticket) = completion.ticket() {
             self.supplies.counts.receive_completions += 1;
-            link.admitted_by_peer |= completion.marked;
-            match self.inbox.take(ticket, completion.len) {
-                // SAFETY: the range is inside the inbox's slab, which is initialised and outlives the call.
-                Some((ptr, len @ 1..)) if !link.gap => unsafe { sink.received_shared(id, ptr, len) },
-                None if completion.succeeded() => {
-                    link.gap = true;
-                    self.fail(id, faults::TOO_SLOW);
-                }
-                _ => {}
+            link.outbox.admitted |= completion.marked;
+            link.floor = ticket;
+            let own = link.own_inbox.as_ref().map(|inbox| inbox.describe(ticket));
+            let buffer = own.or_else(|| self.inbox.as_mut()?.take(ticket)).filter(|_| completion.len > 0);
+            if let Some(buffer) = buffer {
+                // SAFETY: the range is inside a slab, which is initialised and outlives the call.
+                unsafe { sink.received_shared(id, buffer.ptr, buffer.len.min(completion.len as usize)) };
+            }
+            if own.is_some() && completion.succeeded() {
+                self.post_again(id, ticket, completion.len);
             }
         } else if link.culprit.is_none() {
             self.supplies.counts.signalled_completions += 1;
@@ -358,86 +419,5 @@ impl Links {
         if !completion.succeeded() {
             self.fail_with_status(id, &completion);
         }
-    }
-
-    /// A status says more than an event that was read before it, unless it only says "flushed".
-    #[cold]
-    fn fail_with_status(&mut self, id: LinkId, completion: &Completion) {
-        let fault = faults::status(completion.status);
-        self.fail(id, fault);
-        let vague = [faults::STOPPED, faults::DISCONNECTED].map(State::Failed);
-        if let Some(link) = self.table.get_mut(id.0).filter(|link| vague.contains(&link.state))
-            && fault != faults::STOPPED
-        {
-            link.state = State::Failed(fault);
-        }
-    }
-
-    /// Ends the links that have failed, after all that they had received. `ended` hears of each.
-    #[cold]
-    pub(crate) fn report_failures(&mut self, sink: &mut impl Sink, mut ended: impl FnMut(LinkId)) {
-        let port_down = !self.failed.is_empty() && self.port_is_down();
-        while !self.failed.is_empty() {
-            let failed = std::mem::take(&mut self.failed);
-            self.collect();
-            self.handle_backlog(sink);
-            for id in failed {
-                let Some(&Link { state: State::Failed(fault), culprit, .. }) = self.get(id) else { continue };
-                let fault = if port_down && fault != faults::DEVICE_GONE { faults::PORT_DOWN } else { fault };
-                if !self.destroy(id) {
-                    self.stuck.push(id);
-                } else if let Some(Some(token)) = culprit {
-                    // SAFETY: the queue pair is gone.
-                    unsafe { sink.finished(id, token, Err(fault)) };
-                }
-                ended(id);
-                // Only the operation at fault has a bad key or right. To all else, the link has broken.
-                let blamed = matches!(fault.kind(), ErrorKind::BadKey | ErrorKind::AccessDenied);
-                sink.closed(id, if blamed { fault.with_kind(ErrorKind::PeerLost) } else { fault });
-            }
-        }
-    }
-
-    /// Forgets a link, and returns whether the device has let go of all that was posted on it.
-    pub(crate) fn close(&mut self, id: LinkId) -> bool {
-        self.failed.retain(|each| *each != id);
-        let stuck = self.stuck.iter().position(|each| *each == id).map(|at| self.stuck.swap_remove(at));
-        self.destroy(id) && stuck.is_none()
-    }
-
-    fn destroy(&mut self, id: LinkId) -> bool {
-        let Some(Link { pair, outbox, .. }) = self.table.remove(id.0) else {
-            return true;
-        };
-        let number = pair.number;
-        self.by_number.remove(&number);
-        pair.stop();
-        // Some drivers drop a queue pair's completions when it is destroyed, and receive buffers with them.
-        self.collect();
-        let released = pair.release();
-        // After this, none is left for a later link with the same id or number to inherit.
-        self.collect();
-        self.backlog.retain(|completion| {
-            let stale = completion.queue_pair == number;
-            if stale {
-                discard(&mut self.inbox, completion);
-            }
-            !stale
-        });
-        self.recover(if released && self.is_empty() { self.inbox.ledger.overtaken() } else { Vec::new() });
-        if released {
-            outbox.dissolve(&mut self.supplies);
-        } else {
-            self.room_for_links -= 1;
-            std::mem::forget(outbox);
-        }
-        released
-    }
-}
-
-/// Drops a completion that concerns no link.
-fn discard(inbox: &mut Inbox, completion: &Completion) {
-    if let Some(ticket) = completion.ticket() {
-        inbox.take(ticket, 0);
     }
 }
