@@ -112,7 +112,9 @@ pub struct WindowDescriptor {
 struct Stored {
     version: u8,
     one_sided: u8,
-    reserved: [u8; 2],
+    /// In place of `one_sided`, for a key of over 32 bits. The first release cannot use one, and asks the owner's engine.
+    wide: u8,
+    reserved: u8,
     access: U32,
     key: U64,
     len: U64,
@@ -179,11 +181,13 @@ impl WindowDescriptor {
     /// A form to send or store, which every later version reads.
     pub fn to_bytes(&self) -> Vec<u8> {
         let (address, device_key) = self.one_sided.unwrap_or_default();
+        let wide = device_key >> 32 != 0;
         let stored = Stored {
             version: FORMAT_VERSION,
             access: self.access.bits().into(),
-            one_sided: self.one_sided.is_some().into(),
-            reserved: [0; 2],
+            one_sided: (self.one_sided.is_some() && !wide).into(),
+            wide: wide.into(),
+            reserved: 0,
             key: self.key.into(),
             len: self.len.into(),
             address: address.into(),
@@ -204,7 +208,8 @@ impl WindowDescriptor {
             key: stored.key.get(),
             len: stored.len.get(),
             access: Access::from_bits(stored.access.get()).ok_or_else(|| invalid("unknown rights".into()))?,
-            one_sided: (stored.one_sided != 0).then(|| (stored.address.get(), stored.device_key.get())),
+            one_sided: (stored.one_sided | stored.wide != 0)
+                .then(|| (stored.address.get(), stored.device_key.get())),
         })
     }
 }
@@ -212,6 +217,14 @@ impl WindowDescriptor {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_wide_key_is_engine_served_for_the_first_release() {
+        let mut descriptor = WindowDescriptor::new(7, 4096, Access::READ);
+        descriptor.one_sided = Some((0x1000, 1 << 32));
+        assert_eq!(descriptor.to_bytes()[..3], [1, 0, 1]);
+        assert_eq!(WindowDescriptor::from_bytes(&descriptor.to_bytes()).unwrap(), descriptor);
+    }
 
     #[test]
     fn version_1_bytes_keep_their_meaning() {

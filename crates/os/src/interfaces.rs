@@ -31,6 +31,17 @@ impl Interface {
         }
     }
 
+    /// Whether `ip` is in its [`network`](Self::network).
+    pub fn is_on_network(&self, ip: std::net::IpAddr) -> bool {
+        use std::net::IpAddr::{V4, V6};
+        let shared = match (self.address.ip(), ip) {
+            (V4(own), V4(other)) => (own.to_bits() ^ other.to_bits()).leading_zeros(),
+            (V6(own), V6(other)) => (own.to_bits() ^ other.to_bits()).leading_zeros(),
+            _ => return false,
+        };
+        self.network.rsplit('/').next().and_then(|bits| bits.parse().ok()).is_some_and(|bits| shared >= bits)
+    }
+
     /// Where to listen: [`address`](Self::address), or every address of its family.
     pub fn listen_address(&self) -> SocketAddr {
         match self.address {

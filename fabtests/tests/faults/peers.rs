@@ -141,11 +141,15 @@ impl Route {
 
     /// Sends `size` bytes for the echo to send back with `tag`, and returns them.
     pub fn ask(&self, size: usize, tag: u64) -> Vec<u8> {
+        self.try_to_ask(size, tag).unwrap()
+    }
+
+    pub fn try_to_ask(&self, size: usize, tag: u64) -> Result<Vec<u8>, ferrofab::Refused> {
         let sender = if is_rdm() { self.endpoint.address().unwrap().to_string() } else { String::new() };
         let mut message = Pattern::new(size as u64).bytes(size);
         message[..=sender.len()].copy_from_slice(format!("{sender}\n").as_bytes());
-        self.endpoint.send(message.clone().into(), &SendOptions::to(self.peer).tag(ECHO).data(tag)).unwrap();
-        message
+        self.endpoint.send(message.clone().into(), &SendOptions::to(self.peer).tag(ECHO).data(tag))?;
+        Ok(message)
     }
 
     /// Waits for the two completions of a question and its reply.

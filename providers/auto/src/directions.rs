@@ -14,6 +14,8 @@ use ferrofab_os::clock;
 
 /// Directions are this, which ends with their version, a byte that is 1 if links are set up over TCP, and an address.
 const MAGIC: &[u8] = b"FFRD\x01";
+/// The answer of a listener that verbs does not lead to.
+pub(crate) const NONE: &[u8] = &[0];
 const LONGEST: usize = 128;
 
 /// A host that took this long to fail by verbs is not tried again for a while.
@@ -54,6 +56,8 @@ pub(crate) struct Detour {
     pub(crate) from: Option<Address>,
     pub(crate) to: Address,
     pub(crate) greeting: Vec<u8>,
+    /// Whether the peer might listen on verbs alone.
+    pub(crate) may_go_blind: bool,
     step: Step,
     since: Duration,
     /// How the step ended.
@@ -67,6 +71,7 @@ impl Detour {
             from: from.cloned(),
             to: to.clone(),
             greeting: greeting.to_vec(),
+            may_go_blind: true,
             step,
             since: clock::now(),
             fault: None,
@@ -91,11 +96,15 @@ impl Detour {
         let fault = self.fault.take()?;
         let slow = clock::now() >= self.since + SLOW;
         self.since = clock::now();
-        if slow && !matches!(self.step, Step::Enquiry(_)) {
-            shunned.add(&self.to);
+        match self.step {
+            Step::Directed(..) if slow => shunned.directed.add(&self.to),
+            Step::Blind(_) if slow => shunned.blind.add(&self.to),
+            _ => {}
         }
+        let is_shunned = self.to.socket().is_some_and(|to| shunned.blind.has(to.ip()));
+        let goes_blind = self.may_go_blind && !slow && !is_shortage(fault) && !is_shunned;
         Some(match &mut self.step {
-            Step::Enquiry(answer) if answer.is_empty() && is_shortage(fault) => Next::Fail(fault),
+            Step::Enquiry(answer) if answer.is_empty() && !goes_blind => Next::Fail(fault),
             Step::Enquiry(answer) if answer.is_empty() => {
                 self.step = Step::Blind(fault);
                 Next::Verbs(self.to.clone())
@@ -123,11 +132,18 @@ impl Detour {
     }
 }
 
-/// The hosts that verbs did not reach lately, newest first, each with the time to try again.
+/// The hosts that verbs did not reach lately, by each kind of dial.
 #[derive(Default)]
-pub(crate) struct Shunned(VecDeque<(IpAddr, Duration)>);
+pub(crate) struct Shunned {
+    pub(crate) directed: Hosts,
+    blind: Hosts,
+}
 
-impl Shunned {
+/// Newest first, each with the time to try again.
+#[derive(Default)]
+pub(crate) struct Hosts(VecDeque<(IpAddr, Duration)>);
+
+impl Hosts {
     fn add(&mut self, peer: &Address) {
         self.0.truncate(MOST_SHUNNED - 1);
         peer.socket()
@@ -163,6 +179,19 @@ mod tests {
             detour.next(false, &mut Shunned::default()).unwrap()
         };
         ends.iter().map(next).collect()
+    }
+
+    #[test]
+    fn a_slow_blind_dial_is_not_repeated_and_does_not_stop_enquiries() {
+        let mut shunned = Shunned::default();
+        let mut fail = |step, since| {
+            let mut detour =
+                Detour { step, since, fault: Some(NOBODY), ..Detour::new(None, &address(1), &[]) };
+            detour.next(false, &mut shunned).unwrap()
+        };
+        fail(Step::Blind(NOBODY), Duration::ZERO);
+        assert_eq!(fail(Step::Enquiry(Vec::new()), clock::now() + SHUNNED_FOR), Next::Fail(NOBODY));
+        assert!(!shunned.directed.has([192, 0, 2, 1].into()));
     }
 
     #[test]

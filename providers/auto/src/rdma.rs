@@ -1,6 +1,6 @@
 //! The listeners and the dials of a transport that has an RDMA port.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use ferrofab_core::{Address, ErrorKind, Fault, Result};
 use ferrofab_engine::{ENQUIRY, LinkId, ListenerId, Sink, Transport};
@@ -33,6 +33,11 @@ impl Rdma {
         self.device.is_told_to_connect_over_tcp()
     }
 
+    /// Whether the program's own memory can be registered without its knowledge.
+    pub(crate) fn may_register(&self) -> bool {
+        !self.device.hides_pages_from_forks()
+    }
+
     /// Adds a listener to that of tcp, which was `wanted` at one address and is `bound` at another.
     pub(crate) fn listen(
         &mut self,
@@ -47,12 +52,13 @@ impl Rdma {
         let Some(bound) = bound.socket().filter(|_| wanted.socket().is_some_and(|it| fits(it.ip()))) else {
             return;
         };
-        // At the same port, peers that have verbs alone find it too.
+        // At the same port, peers that have verbs alone find it too. An iWARP adapter would take tcp's connections there.
+        let port = if self.device.is_iwarp() { 0 } else { bound.port() };
         let mut at = |port| {
             address.set_port(port);
             self.verbs.listen(listener, &address.into())
         };
-        match at(bound.port()).or_else(|_| at(0)) {
+        match at(port).or_else(|_| at(0)) {
             Ok(address) => {
                 routes
                     .directions
@@ -69,10 +75,12 @@ impl Rdma {
         tcp: &mut TcpTransport,
         routes: &mut Routes,
     ) -> Result<bool, Fault> {
-        if detour.to.socket().is_none_or(|to| to.ip().is_loopback() || self.shunned.has(to.ip())) {
+        if detour.to.socket().is_none_or(|to| to.ip().is_loopback() || self.shunned.directed.has(to.ip())) {
             return Ok(false);
         }
         let mut detour = Box::new(detour);
+        let is_near = |to: SocketAddr| self.device.interface().is_on_network(to.ip());
+        detour.may_go_blind = cfg!(feature = "verbs") || detour.to.socket().is_some_and(is_near);
         if let Err(fault) = tcp.connect(link, None, &detour.to, &ENQUIRY) {
             detour.end(fault);
         }
@@ -110,7 +118,9 @@ impl Rdma {
     pub(crate) fn attend(&mut self, tcp: &mut TcpTransport, routes: &mut Routes, sink: &mut impl Sink) {
         while let Some(link) = routes.due.pop() {
             if let Some(&Fresh::Enquirer(listener)) = routes.fresh.get(link.0) {
-                tcp.reject(link, routes.directions.get(listener.0).map_or(&[], Vec::as_slice));
+                // A connection that fails later may be the only one that the program accepts.
+                let directions = routes.directions.get(listener.0).filter(|_| self.verbs.can_link());
+                tcp.reject(link, directions.map_or(directions::NONE, Vec::as_slice));
                 sink.closed(link, Fault::new(ErrorKind::PeerClosed, &"the peer only asked the way"));
             } else if let Err(fault) = self.go_on(link, tcp, routes) {
                 sink.closed(link, fault);

@@ -367,8 +367,9 @@ unsafe impl Transport for AutoTransport {
         writable: bool,
         remote: Access,
     ) -> Result<Registration> {
+        let rdma = self.rdma.as_mut().filter(|rdma| rdma.may_register());
         // SAFETY: the caller's promise.
-        let made = self.verbs().map(|verbs| unsafe { verbs.register(ptr, len, writable, remote) });
+        let made = rdma.map(|rdma| unsafe { rdma.verbs.register(ptr, len, writable, remote) });
         Ok(made.and_then(|made| made.map_err(reasons::warn_of_memory).ok()).unwrap_or_default())
     }
 

@@ -60,6 +60,16 @@ impl Device {
         self.config.timeouts.connect /= 3;
     }
 
+    /// Whether its listeners' ports are TCP's own.
+    pub fn is_iwarp(&self) -> bool {
+        self.limits.iwarp
+    }
+
+    /// Whether a forked child lacks registered pages, as before Linux 5.12.
+    pub fn hides_pages_from_forks(&self) -> bool {
+        crate::sys::prepare_for_forks()
+    }
+
     pub(crate) fn shares_receives(&self) -> bool {
         self.limits.receive_depth > 0
     }

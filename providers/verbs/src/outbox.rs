@@ -1,7 +1,7 @@
 //! What one link has to send: bytes packed into buffers, and one-sided operations, in one order.
 //!
 //! A stalled peer keeps whatever its link has taken. So a link gets a shrinking share of the domain's buffers
-//! and completion entries, and can always go on without them: it owns one entry and an inline buffer.
+//! and completion entries, and can always go on without them: it owns one entry and a spare buffer.
 //!
 //! Most sends are not signalled, so a link that falls idle keeps a few buffers and entries. It then also keeps one entry for
 //! the signalled request that will free them, which is an empty one if something has to wait for that.
@@ -16,7 +16,7 @@ use ferrofab_engine::{Action, MAX_HEAD, OneSided, Posted};
 use crate::cache::yielding;
 use crate::iwarp::Iwarp;
 use crate::supplies::Supplies;
-use crate::sys::memory::{Region, locate};
+use crate::sys::memory::{Region, Slab, locate};
 use crate::sys::queue_pair::{QueuePair, Request, Verb};
 use crate::sys::queues::BATCH;
 
@@ -71,6 +71,8 @@ pub(crate) struct Outbox {
     buffers: usize,
     /// For when the domain has no buffer to give. It is only ever sent inline, so it needs no registration.
     spare: Vec<u8>,
+    /// Takes its place where no head fits inline.
+    registered_spare: Option<Slab>,
     spare_in_use: bool,
     /// The longest send that the peer's buffers hold.
     pub(crate) peer_buffer: usize,
@@ -88,8 +90,10 @@ pub(crate) struct Outbox {
 }
 
 impl Outbox {
-    pub(crate) fn new(inline: usize) -> Self {
-        Self {
+    pub(crate) fn new(inline: usize, supplies: &Supplies) -> io::Result<Self> {
+        let register = || Slab::new(&supplies.cache.domain, 1, 4096, Access::empty());
+        Ok(Self {
+            registered_spare: (inline < MAX_HEAD).then(register).transpose()?,
             queue: VecDeque::new(),
             posted: 0,
             first_id: 0,
@@ -104,7 +108,7 @@ impl Outbox {
             unsignalled_weight: 0,
             admitted: false,
             iwarp: None,
-        }
+        })
     }
 
     #[inline]
@@ -250,10 +254,13 @@ impl Outbox {
                 return Ok(true);
             }
             // With buffers of its own coming back, a link does better to wait for them.
-            if self.buffers == 0 && !self.spare_in_use && self.spare.len() >= MAX_HEAD {
-                let work = Work::new(Verb::Send, self.spare.as_mut_ptr(), 0, None);
-                self.push(work);
-                self.room = self.spare.len().min(self.peer_buffer);
+            if self.buffers == 0 && !self.spare_in_use {
+                let (ptr, len, key) = match &self.registered_spare {
+                    Some(slab) => (slab.buffer(0), slab.buffer_size, Some(slab.key)),
+                    None => (self.spare.as_mut_ptr(), self.spare.len(), None),
+                };
+                self.push(Work::new(Verb::Send, ptr, 0, key));
+                self.room = len.min(self.peer_buffer);
                 self.spare_in_use = true;
                 self.iwarp.iter_mut().for_each(Iwarp::sent);
                 return Ok(true);
@@ -433,6 +440,8 @@ impl Outbox {
     fn pop(&mut self, supplies: &mut Supplies) -> Option<Work> {
         let work = self.queue.pop_front()?;
         self.first_id += 1;
+        self.spare_in_use &=
+            self.registered_spare.as_ref().is_none_or(|slab| slab.buffer(0) != work.request.ptr);
         if let Some(Iwarp { unconfirmed, .. }) = &mut self.iwarp {
             let reads = matches!(work.request.verb, Verb::Read { .. });
             *unconfirmed = if reads { 0 } else { *unconfirmed + work.stream_len() };

@@ -86,8 +86,9 @@ fn merits(sys: &Path, device: &Device, own_nodes: &[bool]) -> Merits {
     let gigabits =
         numbers(&sys.join(format!("class/infiniband/{name}/ports/{port}/rate"))).pop().unwrap_or(0.0);
     let subnet = device.gid.first_chunk().copied().filter(|_| device.connects_over_tcp());
-    // Nothing tells which Ethernet ports reach each other, if their own addresses are not used.
-    let alone = device.connects_over_tcp() && device.state.lid == 0;
+    // Without their own addresses, nothing tells which ports reach each other on Ethernet, or under the default prefix.
+    let alone =
+        device.connects_over_tcp() && (device.state.lid == 0 || device.gid.starts_with(&[0xfe, 0x80]));
     Merits {
         doubtful: device.bare && device.state.lid == 0,
         megabits: (gigabits * 1000.0) as u32,

@@ -145,7 +145,7 @@ impl Config {
 }
 
 /// The limit on locked memory, unless this process may ignore it.
-fn lockable_bytes() -> usize {
+pub(crate) fn lockable_bytes() -> usize {
     let exempt = capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
     let limit = getrlimit(Resource::Memlock).current.filter(|_| !exempt);
     limit.and_then(|limit| limit.try_into().ok()).unwrap_or(usize::MAX)

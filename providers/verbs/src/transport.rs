@@ -87,6 +87,11 @@ impl VerbsTransport {
         self.links.as_ref().is_some_and(|links| !links.is_empty())
     }
 
+    /// Whether it has the queues that a link needs, or could make them now.
+    pub fn can_link(&mut self) -> bool {
+        self.usable().is_ok() && (self.links.is_some() || self.new_links().is_ok())
+    }
+
     fn usable(&self) -> Result<(), Fault> {
         match (self.process.is_current(), self.device_gone) {
             (false, _) => Err(faults::FORKED),

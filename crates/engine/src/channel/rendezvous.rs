@@ -103,7 +103,10 @@ impl Turn<'_> {
             op.report != Report::Inject && op.len > self.link.eager_limit() && op.memory.is_contiguous();
         let by_device = self.link.path().one_sided;
         let exposed = match long {
-            true if by_device => self.expose(transport, id),
+            // The first release, which has no features, takes only keys of 32 bits.
+            true if by_device => self
+                .expose(transport, id)
+                .filter(|(_, key)| key >> 32 == 0 || self.link.has_feature(crate::wire::feature::GIVING_UP)),
             true => self.lend(transport, id),
             false => None,
         };

@@ -121,10 +121,11 @@ pub fn killed_under_a_copy() {
                 std::thread::sleep(Duration::from_micros(round as u64 * 370));
                 echo.process.signal(Signal::KILL);
             });
-            loop {
-                route.endpoint.write(vec![1; LARGE].into(), &route.at_window()).unwrap();
-                route.endpoint.recv(Vec::with_capacity(LARGE).into(), &route.from(REPLY)).unwrap();
-                let message = route.ask(LARGE, REPLY);
+            // A connection that is known to have ended refuses posts.
+            while route.endpoint.write(vec![1; LARGE].into(), &route.at_window()).is_ok()
+                && route.endpoint.recv(Vec::with_capacity(LARGE).into(), &route.from(REPLY)).is_ok()
+                && let Ok(message) = route.try_to_ask(LARGE, REPLY)
+            {
                 let ends = [(); 2].map(|()| next(&route.queue));
                 if ends.iter().any(|done| done.status.is_err()) {
                     break;

@@ -18,6 +18,7 @@ use crate::sys::Process;
 /// From `linux/userfaultfd.h`.
 const USER_MODE_ONLY: u32 = 1;
 const API: u64 = 0xaa;
+const WRITE_PROTECTION: u64 = 1;
 const REMAP_REMOVE_AND_UNMAP: u64 = 1 << 2 | 1 << 3 | 1 << 6;
 const MODE_WRITE_PROTECT: u64 = 2;
 const IOCTL_REGISTER: u8 = 0;
@@ -79,7 +80,7 @@ impl Monitor {
         let file = unsafe { userfaultfd(flags | UserfaultfdFlags::from_bits_retain(USER_MODE_ONLY)) }?;
         let log = Mutex::new(Log { changes: [Change::default(); REMEMBERED], count: 0 });
         let monitor = Self { file, log, running: AtomicBool::new(false) };
-        monitor.control(IOCTL_API, [API, REMAP_REMOVE_AND_UNMAP, 0])?;
+        monitor.control(IOCTL_API, [API, WRITE_PROTECTION | REMAP_REMOVE_AND_UNMAP, 0])?;
         let monitor = &*Box::leak(Box::new(monitor));
         ferrofab_os::internal::spawn_deaf("ferrofab-memory", || monitor.run())?;
         // A thread allocates as it starts.

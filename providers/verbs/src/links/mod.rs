@@ -93,8 +93,10 @@ impl Links {
     pub(crate) fn new(device: &Arc<Device>, cache: &Arc<Cache>, issuer: u64) -> io::Result<Self> {
         let config = &device.config;
         let (fixed, each) = entries(device);
-        let room_for_links =
-            (2 * config.send_budget).min(device.limits.completions - fixed).div_euclid(each).max(1);
+        // Most devices with no shared receive queue cannot resize this one either.
+        let lockable_links = || crate::settings::lockable_bytes() / (OWN_BUFFERS * config.buffer_size);
+        let wanted = if device.shares_receives() { config.send_budget } else { lockable_links().min(1024) };
+        let room_for_links = wanted.min((device.limits.completions - fixed) / each).max(1);
         let queues =
             Arc::new(Queues::new(&cache.domain, fixed + each * room_for_links, config.most_receive_buffers)?);
         Ok(Self {
@@ -172,11 +174,12 @@ impl Links {
         let depths = (config.send_depth, if own_inbox.is_some() { OWN_BUFFERS } else { 0 });
         let pair = yielding(|| QueuePair::new(&self.queues, depths, config.inline_size))
             .map_err(faults::allocation)?;
+        let outbox = yielding(|| Outbox::new(pair.inline, &self.supplies)).map_err(faults::allocation)?;
         self.by_number.insert(pair.number, id);
         self.table.insert(
             id.0,
             Link {
-                outbox: Outbox::new(pair.inline),
+                outbox,
                 pair,
                 own_inbox,
                 has_received: false,

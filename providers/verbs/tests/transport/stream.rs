@@ -103,7 +103,12 @@ fn a_spinning_poll_hears_of_bytes_and_of_the_end() {
 
 #[test]
 fn stalled_peers_that_hold_every_buffer_hold_up_nobody_else() {
-    let (mut a, mut sleeper, mut awake) = (Node::new(&scarce()), Node::new(&scarce()), Node::new(&hints()));
+    hold_up_nobody(&scarce());
+    hold_up_nobody(&scarce().set("verbs_inline_size", 0));
+}
+
+fn hold_up_nobody(own: &Hints) {
+    let (mut a, mut sleeper, mut awake) = (Node::new(own), Node::new(&scarce()), Node::new(&hints()));
     let stalled = (1..=8).map(LinkId);
     stalled.clone().for_each(|link| join(&mut a, &mut sleeper, link));
     join(&mut a, &mut awake, LINK);
