@@ -103,10 +103,12 @@ pub fn restarted_while_idle(side: &Side) -> Outcome {
     let mut station = Station::steady(side)?;
     station.meet()?;
     station.exchange()?;
-    let crowd = Station::joined(side)?;
+    // A receive that came after the link had closed would be for whoever answers next.
     if side.is_server() {
         station.endpoint.recv(Vec::new().into(), &RecvOptions::new().tag(IGNORED).peer(station.peer))?;
     }
+    side.barrier()?;
+    let crowd = Station::joined(side)?;
     side.until("the idle link to close", || Ok(station.endpoint.path(station.peer).is_none().then_some(())))?;
     side.barrier()?;
     drop(crowd);

@@ -104,7 +104,8 @@ impl Rdma {
                 },
                 Next::Tcp(reason) => {
                     reason.into_iter().for_each(|fault| reasons::warn_of_no_route(detour.to.clone(), fault));
-                    return tcp.connect(link, detour.from.as_ref(), &detour.to, &detour.greeting);
+                    let dialled = tcp.connect(link, detour.from.as_ref(), &detour.to, &detour.greeting);
+                    return dialled.inspect(|()| routes.ungreeted.push(link));
                 }
                 Next::Fail(fault) => return Err(fault),
             }

@@ -33,6 +33,8 @@ pub(crate) struct Routes {
     pub(crate) fresh: Table<Fresh>,
     /// The fresh links that need a call on a transport, which cannot be made during its poll.
     pub(crate) due: Vec<LinkId>,
+    /// The dials that have come back to tcp, until their greeting has left. The engine takes it for sent.
+    pub(crate) ungreeted: Vec<LinkId>,
     /// By listener: the answer to an enquiry, if it listens on verbs too.
     pub(crate) directions: Table<Vec<u8>>,
 }

@@ -106,6 +106,10 @@ impl AutoTransport {
         if tap.heard {
             self.warmth = WARMTH;
         }
+        self.routes.ungreeted.retain(|link| {
+            self.tcp.flush(*link);
+            self.tcp.held(*link) > 0
+        });
         self.attend(sink);
     }
 
@@ -274,6 +278,7 @@ unsafe impl Transport for AutoTransport {
 
     fn close(&mut self, link: LinkId) -> bool {
         self.fallbacks.remove(link.0);
+        self.routes.ungreeted.retain(|other| *other != link);
         if let Some(Fresh::Attempt(address, Some(fault))) = self.routes.fresh.remove(link.0)
             && !self.shm.has_memory(link)
         {
