@@ -3,17 +3,19 @@
 use std::sync::Arc;
 
 use ferrofab_core::{
-    Capabilities as Can, CompletionLevel, ErrorKind, Operation, RecvOptions, SharedReceiveContext,
-    SharedTransmitContext,
+    Capabilities as Can, CompletionLevel, EndpointType, ErrorKind, Operation, RecvOptions,
+    SharedReceiveContext, SharedTransmitContext,
 };
 
 use crate::{Case, Failure, Link, Outcome, Pattern, Queue, Side};
 
 cases! { __shared_ctx;
     /// Endpoints exchange messages through one shared transmit and one shared receive context.
-    shared_ctx: lowered(Case::new(as_asked));
+    shared_ctx: lowered(Case::new(as_asked).dgram_on_request());
     /// `shared_ctx` with both contexts shared, each alone and neither, on 1, 8 and 64 endpoints.
     shared_ctx_matrix: lowered(Case::new(matrix)).needs(Can::SHARED_TRANSMIT | Can::SHARED_RECEIVE);
+    /// `shared_ctx_matrix` on datagram endpoints, of which there are 1 and 8.
+    shared_ctx_dgram: lowered(Case::new(matrix)).dgram().needs(Can::SHARED_TRANSMIT | Can::SHARED_RECEIVE);
 }
 
 /// No number of endpoints has own depths that add up to the shared one, and [`SIZES`] straddle the eager limit.
@@ -22,11 +24,19 @@ fn lowered(case: Case) -> Case {
 }
 
 const SIZES: [usize; 2] = [1000, 20_001];
+/// These fit the smallest MTU that RDMA ports run at.
+const DATAGRAM_SIZES: [usize; 2] = [1, 900];
+/// So many datagrams wait for one endpoint on any provider, and none is dropped.
+const DATAGRAM_BURST: usize = 8;
 const SHARED_DEPTH: usize = 16;
 /// Small enough to go at once, since a send that waits for its match leaves the budget.
 const SMALL: usize = 24;
 /// The context of a receive that no message should reach.
 const SPARE: u64 = u64::MAX;
+
+fn is_dgram(side: &Side) -> bool {
+    side.endpoint_type == EndpointType::Dgram
+}
 
 fn as_asked(side: &Side) -> Outcome {
     let options = &side.options;
@@ -34,7 +44,7 @@ fn as_asked(side: &Side) -> Outcome {
 }
 
 fn matrix(side: &Side) -> Outcome {
-    for count in [1, 8, 64] {
+    for count in [1, 8, 64].into_iter().filter(|count| *count <= DATAGRAM_BURST || !is_dgram(side)) {
         for (transmit, receive) in [(true, true), (true, false), (false, true), (false, false)] {
             let flag = |shared, flag| if shared { "" } else { flag };
             let flags =
@@ -48,14 +58,16 @@ fn matrix(side: &Side) -> Outcome {
 
 fn scenario(side: &Side, count: usize, share_transmit: bool, share_receive: bool) -> Outcome {
     let mut group = Group::open(side, count, share_transmit, share_receive)?;
-    let sizes = if side.options.sizes.is_empty() { &SIZES[..] } else { &side.options.sizes };
+    let usual = if is_dgram(side) { DATAGRAM_SIZES } else { SIZES };
+    let sizes = if side.options.sizes.is_empty() { &usual[..] } else { &side.options.sizes };
     for _ in 0..side.options.iterations.unwrap_or(1) {
         for &size in sizes {
             group.exchange(&vec![1; count], size).map_err(|failure| failure.during("one message a pair"))?;
         }
     }
     group.funnel().map_err(|failure| failure.during("all messages through one endpoint"))?;
-    for burst in [1, usize::MAX] {
+    // A datagram has left when its post returns, so it takes up no depth.
+    for burst in [1, usize::MAX].into_iter().filter(|_| !is_dgram(side)) {
         group.exhaust_depth(burst).map_err(|failure| failure.during("filling the transmit depth"))?;
     }
     group.close()
@@ -110,7 +122,8 @@ impl<'a> Group<'a> {
     /// A shared context's receives serve whichever endpoint has traffic. An endpoint's own serve no other.
     fn funnel(&mut self) -> Outcome {
         let mut counts = vec![0; self.links.len()];
-        counts[self.links.len() - 1] = self.links.len();
+        counts[self.links.len() - 1] =
+            self.links.len().min(if is_dgram(self.side) { DATAGRAM_BURST } else { usize::MAX });
         let spare = RecvOptions::new().context(SPARE);
         let bystander = (self.receive.is_none() && self.links.len() > 1).then(|| self.links[0].clone());
         if let Some(link) = &bystander {

@@ -12,7 +12,7 @@ use xtask::{command, vm};
 
 use crate::checklist::Checklist;
 use crate::plugin::Plugin;
-use crate::test::{LIMIT, shared_ctx, suite};
+use crate::test::{LIMIT, shared_ctx_on_each_type, suite};
 use crate::{ofi, tally};
 
 /// The hidden chore that runs [`run`] in a guest.
@@ -23,6 +23,10 @@ const HALVES: [&str; 2] = ["provider", "users"];
 
 /// The test programs that take their provider from `FERROFAB_PROVIDER`.
 const ON_ANY_PROVIDER: [&str; 4] = ["faults", "aio", "services", "copying"];
+
+/// The tests of fabcp that turn on the provider. The others turn on the file system, which is slow in a guest.
+const COPYING_SAMPLE: [&str; 4] =
+    ["copying::", "failing::a_killed", "failing::the_server_outlives", "trees::holes"];
 
 /// A case for each way of linking and of moving bytes.
 const SAMPLE: &str = "msg,rdm,large_msg,cm_data,both_send_first,close_delivers,restart,job_key_wrong,shared_ctx,flood,\
@@ -102,9 +106,9 @@ pub fn run(half: &str, programs: &[PathBuf]) -> Result<()> {
     let mut list = Checklist::default();
     let on_verbs = |list: &mut Checklist, index: usize| {
         list.step(format!("{} on verbs", ON_ANY_PROVIDER[index]), || {
-            tally::all_ran(
-                &Command::new(&general[index]).env("FERROFAB_PROVIDER", "verbs").bounded(LIMIT).tee()?,
-            )
+            let mut test = Command::new(&general[index]);
+            test.args(if ON_ANY_PROVIDER[index] == "copying" { &COPYING_SAMPLE[..] } else { &[] });
+            tally::all_ran(&test.env("FERROFAB_PROVIDER", "verbs").bounded(LIMIT).tee()?)
         });
     };
     let imitating = |what: &str, arguments: &[&str]| {
@@ -130,12 +134,16 @@ pub fn run(half: &str, programs: &[PathBuf]) -> Result<()> {
         return list.finish();
     }
     list.step("suite on verbs without rdma_cm, and with a small inline size", || {
-        tally::all_ran(
+        tally::all_ran_but(
             &imitating("small_inline", &["-p", "verbs"]).env("FERROFAB_VERBS_CONNECT", "tcp").tee()?,
+            &[&tally::NO_LOCAL_WINDOWS[..], &[("verbs", "dgram endpoints")]].concat(),
         )
     });
     list.step("suite on verbs with no shared receive queue, and forced remote access", || {
-        tally::all_ran(&imitating("no_srq forced_access", &["-p", "verbs"]).tee()?)
+        tally::all_ran_but(
+            &imitating("no_srq forced_access", &["-p", "verbs"]).tee()?,
+            &tally::NO_LOCAL_WINDOWS,
+        )
     });
     list.step("a part of the suite on auto over verbs", || {
         tally::all_ran(
@@ -148,7 +156,7 @@ pub fn run(half: &str, programs: &[PathBuf]) -> Result<()> {
         ["verbs", "auto"].into_iter().try_for_each(|transport| plugin.try_calls(transport, None))
     });
     ofi::on_device(&mut list, fabtest);
-    list.step("shared_ctx on verbs", || shared_ctx(fabtest, "verbs").run());
+    list.step("shared_ctx on verbs", || shared_ctx_on_each_type(fabtest, "verbs"));
     list.finish()
 }
 

@@ -56,7 +56,7 @@ pub fn run(providers: &[&str], gibibytes: u64) -> Result<()> {
             list.step(&arguments, || fabtest(&arguments).run());
         }
         let arguments = format!("run -p {provider}");
-        list.step(&arguments, || tally::all_ran(&fabtest(&arguments).tee()?));
+        list.step(&arguments, || tally::all_ran_but(&fabtest(&arguments).tee()?, &tally::NO_LOCAL_WINDOWS));
     }
     list.step("workspace tests at full scale", || {
         let mut tests = cargo("test --release --workspace --tests --no-fail-fast --exclude ferrofab-verbs");

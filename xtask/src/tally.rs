@@ -4,7 +4,21 @@ use anyhow::{Result, ensure};
 
 /// Requires of the output of `fabtest run` or of libtest that cases ran, and that none was left out.
 pub fn all_ran(output: &str) -> Result<()> {
+    all_ran_but(output, &[])
+}
+
+/// Only shared memory has these windows.
+pub const NO_LOCAL_WINDOWS: [(&str, &str); 2] = [("tcp", "LOCAL_ONE_SIDED"), ("verbs", "LOCAL_ONE_SIDED")];
+
+/// As [`all_ran`], but for the cases that were skipped because one of these providers lacks one of these things.
+pub fn all_ran_but(output: &str, excuses: &[(&str, &str)]) -> Result<()> {
+    let is_excused = |line: &&str| {
+        let fits =
+            |(provider, what): &(&str, &str)| line.ends_with(&format!(": {provider} does not claim {what}"));
+        line.starts_with("skipped ") && excuses.iter().any(fits)
+    };
     let left_out = count(output, "skipped") + count(output, "ignored");
+    let left_out = left_out.saturating_sub(output.lines().filter(is_excused).count() as u64);
     ensure!(left_out == 0, "cases were skipped: {left_out}");
     ensure!(count(output, "passed") > 0, "no case ran");
     Ok(())
@@ -36,6 +50,19 @@ mod tests {
         {
             assert_eq!(all_ran(output).unwrap_err().to_string(), "cases were skipped: 10");
         }
+    }
+
+    #[test]
+    fn an_excuse_holds_for_its_provider_alone() {
+        let output = |on| {
+            format!(
+                "skipped x on {on} (rdm): {on} does not claim LOCAL_ONE_SIDED\n1 passed, 0 failed, 1 skipped"
+            )
+        };
+        assert_eq!(
+            ["tcp", "shm"].map(|on| all_ran_but(&output(on), &NO_LOCAL_WINDOWS).is_ok()),
+            [true, false]
+        );
     }
 
     #[test]

@@ -68,7 +68,7 @@ fn on_host(
     if parts.contains(&"suite") {
         for provider in workspace.host_providers() {
             list.step(format!("suite on {provider}"), || suite(&fabtest, provider));
-            list.step(format!("shared_ctx on {provider}"), || shared_ctx(&fabtest, provider).run());
+            list.step(format!("shared_ctx on {provider}"), || shared_ctx_on_each_type(&fabtest, provider));
         }
     }
     if let Some(released) = released.filter(|_| parts.contains(&"release")) {
@@ -100,12 +100,20 @@ fn on_host(
 }
 
 pub fn suite(fabtest: &Path, provider: &str) -> Result<()> {
-    tally::all_ran(&command!(fabtest, "run", "-p", provider).bounded(LIMIT).tee()?)
+    tally::all_ran_but(
+        &command!(fabtest, "run", "-p", provider).bounded(LIMIT).tee()?,
+        &tally::NO_LOCAL_WINDOWS,
+    )
 }
 
 /// The first command that the manual gives. It fails on a provider that cannot run it.
 pub fn shared_ctx(fabtest: &Path, provider: &str) -> Command {
     command!(fabtest, "shared_ctx", "--ep-count", "8", "-p", provider).bounded(LIMIT)
+}
+
+pub fn shared_ctx_on_each_type(fabtest: &Path, provider: &str) -> Result<()> {
+    shared_ctx(fabtest, provider).run()?;
+    ["msg", "dgram"].into_iter().try_for_each(|kind| shared_ctx(fabtest, provider).args(["-e", kind]).run())
 }
 
 /// Each checks its own results.

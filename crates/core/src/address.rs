@@ -87,6 +87,15 @@ impl Address {
         }
     }
 
+    /// Where receive context `index` of the [scalable endpoint](crate::ScalableEndpoint) at this address listens.
+    pub fn of_context(&self, index: usize) -> Result<Self> {
+        let moved = self.socket().and_then(|mut socket| {
+            socket.set_port(socket.port().checked_add(index.try_into().ok()?)?);
+            Some(socket.into())
+        });
+        moved.ok_or_else(|| Error::new(ErrorKind::InvalidArgument, format!("{self} has no context {index}")))
+    }
+
     /// The bytes given to [`opaque`](Self::opaque).
     pub fn as_opaque(&self) -> Option<&[u8]> {
         match &self.0 {

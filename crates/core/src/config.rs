@@ -16,6 +16,8 @@ pub enum EndpointType {
     Msg,
     /// Reliable messages to any peer in an address vector. Links are made on first use.
     Rdm,
+    /// Short messages to any peer in an address vector, with no link. They may be lost, doubled or reordered.
+    Dgram,
 }
 
 impl fmt::Display for EndpointType {
@@ -23,6 +25,7 @@ impl fmt::Display for EndpointType {
         f.pad(match self {
             Self::Msg => "msg",
             Self::Rdm => "rdm",
+            Self::Dgram => "dgram",
         })
     }
 }
@@ -70,13 +73,13 @@ bitflags::bitflags! {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct EndpointConfig {
-    /// MSG or RDM.
+    /// Its type.
     pub endpoint_type: EndpointType,
     /// Where sends, RMA and atomics complete.
     pub transmit_queue: Arc<dyn CompletionQueue>,
     /// Where receives and peers' writes with data complete.
     pub receive_queue: Arc<dyn CompletionQueue>,
-    /// The peers of an RDM endpoint.
+    /// The peers of an RDM or a datagram endpoint.
     pub address_vector: Option<Arc<dyn AddressVector>>,
     /// Where a MSG endpoint's connection events go.
     pub event_queue: Option<Arc<dyn EventQueue>>,
@@ -115,6 +118,11 @@ impl EndpointConfig {
     /// An RDM endpoint whose operations all complete on `queue`.
     pub fn rdm(peers: &Arc<dyn AddressVector>, queue: &Arc<dyn CompletionQueue>) -> Self {
         Self { address_vector: Some(Arc::clone(peers)), ..Self::new(EndpointType::Rdm, queue) }
+    }
+
+    /// A datagram endpoint whose operations all complete on `queue`.
+    pub fn dgram(peers: &Arc<dyn AddressVector>, queue: &Arc<dyn CompletionQueue>) -> Self {
+        Self { endpoint_type: EndpointType::Dgram, ..Self::rdm(peers, queue) }
     }
 
     /// A MSG endpoint whose operations all complete on `queue`.

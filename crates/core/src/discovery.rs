@@ -67,6 +67,14 @@ bitflags::bitflags! {
         /// Reads, writes and word atomics between the processes of a host complete while the target sleeps, on a window
         /// that was made from a `Vec` or is an [`AtomicWindow`](crate::AtomicWindow).
         const LOCAL_ONE_SIDED = 1 << 27;
+        /// Operations that [start when a counter says](crate::Endpoint::trigger).
+        const TRIGGERS = 1 << 28;
+        /// [Address vectors](crate::Domain::shared_address_vector) that the processes of a host share.
+        const SHARED_VECTORS = 1 << 29;
+        /// A [descriptor](crate::Counter::descriptor) to wait on a counter by.
+        const COUNTER_DESCRIPTOR = 1 << 30;
+        /// [`ScalableEndpoint`](crate::ScalableEndpoint).
+        const SCALABLE = 1 << 31;
     }
 }
 
@@ -82,6 +90,8 @@ impl fmt::Display for Capabilities {
 pub struct Attributes {
     /// The longest message or RMA operation.
     pub max_message: usize,
+    /// The longest message of a datagram endpoint, or zero if there are none.
+    pub max_datagram: usize,
     /// The longest inject.
     pub max_inject: usize,
     /// The longest message that can travel before its receive is posted. Longer ones go by rendezvous.

@@ -12,6 +12,8 @@ mod error;
 mod event;
 mod memory;
 mod options;
+mod post;
+mod scalable;
 pub mod settings;
 mod spelling;
 mod traits;
@@ -29,6 +31,10 @@ pub use error::{Error, ErrorKind, Fault, Refused, Result};
 pub use event::{ConnectionRequest, Event, PendingConnection};
 pub use memory::{Buffer, Contents, Memory, Pool, Registration, Segment, SharedBuffer};
 pub use options::{CompletionLevel, Peek, RecvOptions, RmaOptions, SendOptions};
+pub use post::Post;
+#[doc(hidden)]
+pub use scalable::open_consecutively;
+pub use scalable::{ScalableContext, ScalableEndpoint};
 #[doc(hidden)]
 pub use traits::InPlaceQueue;
 pub use traits::{

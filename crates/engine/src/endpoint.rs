@@ -23,6 +23,7 @@ pub(crate) type Notify = Arc<dyn Fn(Notice) -> bool + Send + Sync>;
 pub(crate) enum Role {
     Rdm(Bindings, Id<Vector>, Departures),
     Msg(Bindings, Notify),
+    Dgram(Bindings, Id<Vector>),
     Passive(Notify),
 }
 
@@ -69,14 +70,14 @@ impl Endpoint {
     /// A passive endpoint has none.
     pub(crate) fn bindings(&self) -> Option<&Bindings> {
         match &self.role {
-            Role::Rdm(bindings, ..) | Role::Msg(bindings, _) => Some(bindings),
+            Role::Rdm(bindings, ..) | Role::Msg(bindings, _) | Role::Dgram(bindings, _) => Some(bindings),
             Role::Passive(_) => None,
         }
     }
 
-    /// Only an RDM endpoint has one.
+    /// A MSG endpoint has none.
     pub(crate) fn vector(&self) -> Option<Id<Vector>> {
-        if let Role::Rdm(_, vector, _) = self.role { Some(vector) } else { None }
+        if let Role::Rdm(_, vector, _) | Role::Dgram(_, vector) = self.role { Some(vector) } else { None }
     }
 
     pub(crate) fn reports_peers(&self) -> bool {
@@ -89,6 +90,10 @@ impl Endpoint {
 
     pub(crate) fn is_msg(&self) -> bool {
         matches!(self.role, Role::Msg(..))
+    }
+
+    pub(crate) fn is_dgram(&self) -> bool {
+        matches!(self.role, Role::Dgram(..))
     }
 
     pub(crate) fn partner(&self) -> Option<RemoteKey> {
@@ -168,6 +173,7 @@ impl Endpoint {
         let notify = match &self.role {
             Role::Rdm(.., departures) => departures.notify.as_ref(),
             Role::Msg(_, notify) | Role::Passive(notify) => Some(notify),
+            Role::Dgram(..) => None,
         };
         !self.closed && notify.is_some_and(|notify| notify(notice))
     }

@@ -12,6 +12,7 @@ mod amount;
 mod bindings;
 mod channel;
 mod completions;
+mod datagram;
 mod deadlines;
 mod domain;
 mod endpoint;
@@ -26,6 +27,7 @@ mod names;
 mod ports;
 mod profile;
 mod remotes;
+mod roster;
 mod secrets;
 mod settings;
 mod slab;
@@ -33,6 +35,7 @@ mod staging;
 #[cfg(test)]
 mod testing;
 mod transport;
+mod triggers;
 mod vector;
 mod windows;
 mod wire;
@@ -47,6 +50,7 @@ pub use transport::{
 // For ferrofab's own providers. They may change in any release.
 #[doc(hidden)]
 pub use {
-    faults::is_shortage, local::Fetched, local::Local, local::SharedWindow, settings::has_job_key,
-    transport::ENQUIRY, wire::HEADER as FRAME_HEADER,
+    datagram::DatagramSocket, datagram::HEADER as DATAGRAM_HEADER, datagram::Received, faults::is_shortage,
+    local::Fetched, local::Local, local::SharedWindow, settings::has_job_key, transport::ENQUIRY,
+    wire::HEADER as FRAME_HEADER,
 };

@@ -18,6 +18,9 @@ pub struct Profile {
     pub device_atomics: bool,
     /// Whether a one-sided operation that the peer's device refuses breaks the link.
     pub bad_access_breaks_link: bool,
+    /// For ferrofab's own providers: the longest packet of a datagram socket, or zero if there are none.
+    #[doc(hidden)]
+    pub max_packet: usize,
 }
 
 impl Default for Profile {
@@ -29,6 +32,7 @@ impl Default for Profile {
             thresholds: Vec::new(),
             device_atomics: false,
             bad_access_breaks_link: false,
+            max_packet: 0,
         }
     }
 }

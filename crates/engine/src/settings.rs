@@ -95,6 +95,8 @@ pub(crate) struct Config {
     pub(crate) port_range: Option<PortRange>,
     /// Derived from the job key, or from the empty one.
     pub(crate) proof_key: [u8; 32],
+    /// Only with a job key.
+    pub(crate) datagram_key: Option<[u8; 32]>,
 }
 
 impl Config {
@@ -124,6 +126,9 @@ impl Config {
             fast_path: settings.get(&FAST_PATH)?,
             port_range: settings.get(&PORT_RANGE)?,
             proof_key: blake3::derive_key("ferrofab job key, version 1", &job_key(settings)?),
+            datagram_key: Some(job_key(settings)?)
+                .filter(|key| !key.is_empty())
+                .map(|key| blake3::derive_key("ferrofab datagram key, version 1", &key)),
         })
     }
 }

@@ -35,6 +35,11 @@ impl<T> Id<T> {
 }
 
 impl<T> Weak<T> {
+    /// One that names nothing, in any slab.
+    pub(crate) fn never() -> Self {
+        Self(Id::at(u32::MAX), 0)
+    }
+
     /// The place, whatever is there now.
     #[inline(always)]
     pub(crate) fn id(self) -> Id<T> {

@@ -18,8 +18,9 @@
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
-use ferrofab_core::{Access, Address, Fault, Registration, Result, Segment, Statistics};
+use ferrofab_core::{Access, Address, Error, ErrorKind, Fault, Registration, Result, Segment, Statistics};
 
+use crate::datagram::DatagramSocket;
 use crate::local::Local;
 
 /// The bytes that the engine adds to private data in a greeting. This, like the next two, never grows.
@@ -184,9 +185,9 @@ pub unsafe trait Sink {
 
     /// `link` has ended, and all that arrived on it has been reported.
     ///
-    /// While dialling, [`PeerLost`](ferrofab_core::ErrorKind::PeerLost) means that somebody was there but
+    /// While dialling, [`PeerLost`](ErrorKind::PeerLost) means that somebody was there but
     /// the attempt came to nothing, so the engine dials again. Nobody there is
-    /// [`Unreachable`](ferrofab_core::ErrorKind::Unreachable).
+    /// [`Unreachable`](ErrorKind::Unreachable).
     fn closed(&mut self, link: LinkId, fault: Fault);
 }
 
@@ -367,6 +368,13 @@ pub unsafe trait Transport: Send + 'static {
     #[inline(always)]
     fn local(&mut self) -> Option<&mut dyn Local> {
         None
+    }
+
+    /// For ferrofab's own providers: binds a socket for datagrams. The descriptor tells of its arrivals too.
+    #[doc(hidden)]
+    fn bind_datagrams(&mut self, address: &Address) -> Result<Box<dyn DatagramSocket>> {
+        let _ = address;
+        Err(Error::new(ErrorKind::Unsupported, "this provider has no datagram endpoints"))
     }
 
     /// Adds the transport's own counts.

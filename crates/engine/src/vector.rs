@@ -7,6 +7,8 @@ use std::hash::BuildHasher;
 use ferrofab_core::{Address, Error, ErrorKind, Fault, Peer, Result};
 use hashbrown::{DefaultHashBuilder, HashMap, HashTable};
 
+use crate::roster::Roster;
+
 #[derive(Default)]
 pub(crate) struct Vector {
     entries: Vec<Option<Address>>,
@@ -17,6 +19,8 @@ pub(crate) struct Vector {
     generations: HashMap<u32, u32>,
     /// The lowest is used first, so that a program can tell where an address will go.
     free: BinaryHeap<Reverse<u32>>,
+    /// Only a vector that processes share has one.
+    pub(crate) roster: Option<Roster>,
 }
 
 /// Makes room for `len` items in a table that has one for each address. Doubling would leave up to half unused.
@@ -27,6 +31,10 @@ pub(crate) fn make_room<T>(table: &mut Vec<T>, len: usize) {
 }
 
 impl Vector {
+    pub(crate) fn new(roster: Option<Roster>) -> Self {
+        Self { roster, ..Self::default() }
+    }
+
     fn peer_at(&self, index: u32) -> Peer {
         Peer::new(index, self.generations.get(&index).copied().unwrap_or(0))
     }

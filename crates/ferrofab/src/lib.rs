@@ -16,16 +16,16 @@ mod misuse;
 mod names;
 
 pub use discovery::{discover, open, providers};
-#[doc(hidden)]
-pub use ferrofab_core::InPlaceQueue;
 pub use ferrofab_core::{
     Access, Address, AddressVector, Atomic, AtomicInteger, AtomicOp, AtomicWindow, Attributes, Buffer,
     Capabilities, Claim, Completion, CompletionLevel, CompletionQueue, ConnectionRequest, Counted, Counter,
     Datatype, Domain, DomainConfig, Element, Endpoint, EndpointConfig, EndpointId, EndpointType, Envelope,
     Error, ErrorKind, Event, EventQueue, Fabric, Fault, Hints, Info, Memory, Operation, PassiveEndpoint,
-    Peek, Peer, Pool, Provider, RecvOptions, Refused, Registration, Result, RmaOptions, SendOptions,
-    SharedBuffer, SharedReceiveContext, SharedTransmitContext, Statistics, Waitable, Window, WindowConfig,
-    WindowDescriptor, WordOp, settings,
+    Peek, Peer, Pool, Post, Provider, RecvOptions, Refused, Registration, Result, RmaOptions,
+    ScalableContext, ScalableEndpoint, SendOptions, SharedBuffer, SharedReceiveContext,
+    SharedTransmitContext, Statistics, Waitable, Window, WindowConfig, WindowDescriptor, WordOp, settings,
 };
+#[doc(hidden)]
+pub use ferrofab_core::{InPlaceQueue, open_consecutively};
 pub use ferrofab_os::interruptible;
 pub use names::unknown_variables;

@@ -7,7 +7,7 @@ use ferrofab_core::{Error, ErrorKind, Hints, Provider, Result};
 use ferrofab_os::internal::warn_once;
 
 /// The libfabric plug-in's own, which may be set for all of a job's programs.
-const OF_THE_PLUGIN: [&str; 2] = ["plugin_peer_events", "plugin_statistics"];
+const OF_THE_PLUGIN: [&str; 3] = ["plugin_name", "plugin_peer_events", "plugin_statistics"];
 /// How the variables of ferrofab's own tests begin.
 const OF_TESTS: [&str; 3] = ["FERROFAB_TEST_", "FERROFAB_SIM_SEED", "FERROFAB_RELEASE_DIR"];
 

@@ -92,18 +92,22 @@ unsafe fn post(
     let (atomic, inner) = (Atomic::from_bytes(op, datatype, &operands, &compare), &endpoint.live()?.inner);
     let (mut options, flags) = target.options(endpoint)?;
     options.silent |= flags == INJECTED;
-    let posted = if family == PLAIN {
-        inner.atomic(&atomic, &options)
-    } else {
-        // SAFETY: the caller's promise.
-        let room =
-            |part: &fi_ioc| unsafe { buffers::one(part.addr, part.count.saturating_mul(size), null_mut()) };
-        let part = |part| room(part).memory(&endpoint.domain);
-        let result = match values.results {
-            [one] => part(one)?,
-            many => many.iter().map(part).collect::<Outcome<Memory>>()?,
-        };
-        inner.fetch_atomic(&atomic, result, &options).map_err(|refused| refused.fault)
+    // SAFETY: the caller's promise.
+    let room =
+        |part: &fi_ioc| unsafe { buffers::one(part.addr, part.count.saturating_mul(size), null_mut()) };
+    let part = |part| room(part).memory(&endpoint.domain);
+    let result = match values.results {
+        _ if family == PLAIN => None,
+        [one] => Some(part(one)?),
+        many => Some(many.iter().map(part).collect::<Outcome<Memory>>()?),
+    };
+    let posted = match result {
+        _ if flags & FI_TRIGGER != 0 => {
+            // SAFETY: with this flag, the context is the condition.
+            return unsafe { endpoint.trigger(ferrofab::Post::atomic(&atomic, result, &options)) };
+        }
+        Some(result) => inner.fetch_atomic(&atomic, result, &options).map_err(|refused| refused.fault),
+        None => inner.atomic(&atomic, &options),
     };
     posted.map(|()| 0).map_err(|fault| endpoint.refusal(fault))
 }

@@ -15,6 +15,7 @@ use crate::eq::Events;
 use crate::errors::{BAD_STATE, Errno, INVALID, Outcome, UNSUPPORTED};
 use crate::fabric::Fabric;
 use crate::info::Description;
+use crate::scalable::Scalable;
 
 /// What `fi_info::handle` points to in an `FI_CONNREQ` event.
 #[repr(C)]
@@ -163,7 +164,8 @@ pub(crate) static OPS: fi_ops_cm = fi_ops_cm {
 ///
 /// `data` is null or readable for `len` bytes.
 unsafe fn private_data<'a>(fabric: &Fabric, data: *const c_void, len: usize) -> Outcome<&'a [u8]> {
-    (len <= fabric.inner.info().attributes.max_private_data).then_some(()).ok_or(INVALID)?;
+    // fi_cm(3) has what is too long cut short.
+    let len = len.min(fabric.inner.info().attributes.max_private_data);
     // SAFETY: the caller's promise.
     unsafe { array(data.cast(), len) }
 }
@@ -196,9 +198,10 @@ entry! {
     }
 
     fn getname(handle: *mut fid, out: *mut c_void, len: *mut usize) -> c_int {
-        let address = match Fid::new(handle).get::<Passive>() {
-            Some(passive) => passive.address()?,
-            None => Endpoint::at(handle)?.address()?,
+        let address = match (Fid::new(handle).get::<Passive>(), Fid::new(handle).get::<Scalable>()) {
+            (Some(passive), _) => passive.address()?,
+            (_, Some(scalable)) => scalable.enable()?,
+            _ => Endpoint::at(handle)?.address()?,
         };
         put_bytes(&sockaddr::encode(address), out, len).map(|()| 0)
     }

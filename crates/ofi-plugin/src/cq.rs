@@ -2,12 +2,12 @@
 
 use std::collections::HashSet;
 use std::ffi::{c_char, c_int, c_void};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, RawFd};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use ferrofab::{Completion, EndpointId, InPlaceQueue, Waitable, interruptible};
+use ferrofab::{Completion, EndpointId, InPlaceQueue, interruptible};
 use ferrofab_ofi_sys::*;
 
 use crate::abi::*;
@@ -35,11 +35,15 @@ pub(crate) struct Queue {
 /// # Safety
 ///
 /// `argument` is what `fi_control` takes with `command`.
-pub(crate) unsafe fn control_wait(queue: &dyn Waitable, command: c_int, argument: *mut c_void) -> Outcome {
+pub(crate) unsafe fn control_wait(
+    descriptor: impl FnOnce() -> ferrofab::Result<RawFd>,
+    command: c_int,
+    argument: *mut c_void,
+) -> Outcome {
     // SAFETY: both commands take a place for an integer.
     unsafe {
         match command {
-            FI_GETWAIT => put(argument.cast(), queue.descriptor()?.as_raw_fd()),
+            FI_GETWAIT => put(argument.cast(), descriptor()?),
             FI_GETWAITOBJ => put(argument.cast(), FI_WAIT_FD),
             _ => Err(UNSUPPORTED),
         }
@@ -59,7 +63,7 @@ unsafe impl Object for Queue {
 
     unsafe fn control(&self, command: c_int, argument: *mut c_void) -> Outcome {
         // SAFETY: the caller's promise.
-        unsafe { control_wait(&*self.inner, command, argument) }
+        unsafe { control_wait(|| self.inner.descriptor().map(|fd| fd.as_raw_fd()), command, argument) }
     }
 }
 

@@ -11,7 +11,7 @@ use crate::abi::*;
 use crate::errors::say;
 use crate::fabric::Fabric;
 use crate::info::Description;
-use crate::{atomic, av, counter, cq, endpoint, mr, shared};
+use crate::{atomic, av, counter, cq, endpoint, mr, scalable, shared};
 
 static STATISTICS: Setting = Setting::new(
     "plugin_statistics",
@@ -62,7 +62,7 @@ static OPS: fi_ops_domain = fi_ops_domain {
     av_open: Some(av::open),
     cq_open: Some(cq::open),
     endpoint: Some(endpoint::open),
-    scalable_ep: Some(no4),
+    scalable_ep: Some(scalable::open),
     cntr_open: Some(counter::open),
     poll_open: Some(no3),
     stx_ctx: Some(shared::open_transmit),

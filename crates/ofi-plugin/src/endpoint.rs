@@ -19,7 +19,7 @@ use crate::errors::{BAD_FLAGS, BAD_STATE, Errno, INVALID, Outcome, UNSUPPORTED, 
 use crate::info::Description;
 use crate::receive::{self, Receiver, Receiving};
 use crate::shared::{SharedReceive, SharedTransmit};
-use crate::{atomic, rma, send};
+use crate::{atomic, rma, scalable, send};
 
 /// Where one direction's completions go.
 #[derive(Clone, Default)]
@@ -51,6 +51,7 @@ struct Setup {
 }
 
 /// What an enabled endpoint posts with.
+#[derive(Clone)]
 pub(crate) struct Live {
     pub(crate) inner: Arc<dyn ferrofab::Endpoint>,
     pub(crate) transmit: Reports,
@@ -59,6 +60,8 @@ pub(crate) struct Live {
     vector: Option<Arc<Vector>>,
     /// Whether the source of a receive counts.
     directed: bool,
+    /// The flags that ask for more than a free buffer. A datagram has been transmitted once it has left.
+    pub(crate) surer: u64,
 }
 
 impl Live {
@@ -80,7 +83,9 @@ pub(crate) struct Endpoint {
     /// The flags of the calls that take none.
     transmit_flags: AtomicU64,
     pub(crate) receiving: Receiving,
-    connected: bool,
+    kind: fi_ep_type,
+    /// The endpoint that an alias or a context is another handle of.
+    parent: Option<Arc<Endpoint>>,
     caps: u64,
     pub(crate) destination: Option<SocketAddr>,
     setup: Mutex<Setup>,
@@ -133,6 +138,9 @@ unsafe impl Object for Endpoint {
     const CLASS: usize = FI_CLASS_EP;
 
     fn close(&self) -> Outcome {
+        if let Some(parent) = &self.parent {
+            return if Arc::strong_count(parent) == 1 { parent.close() } else { Ok(()) };
+        }
         // Dropping a request rejects it.
         drop(self.take_request());
         let Some(live) = self.live.get() else { return Ok(()) };
@@ -149,6 +157,9 @@ unsafe impl Object for Endpoint {
     }
 
     fn bind(&self, other: Fid, flags: u64) -> Outcome {
+        if let Some(parent) = &self.parent {
+            return parent.bind(other, flags);
+        }
         let setup = &mut *self.setting_up()?;
         if let Some(queue) = other.share::<Queue>() {
             if flags & (FI_TRANSMIT | FI_RECV) == 0
@@ -179,31 +190,88 @@ unsafe impl Object for Endpoint {
     }
 
     unsafe fn control(&self, command: c_int, argument: *mut c_void) -> Outcome {
-        if command == FI_ENABLE {
-            return self.enable().map(drop);
-        } else if ![FI_GETOPSFLAG, FI_SETOPSFLAG].contains(&command) {
-            return Err(UNSUPPORTED);
+        match command {
+            // A context starts with its scalable endpoint.
+            FI_ENABLE if self.parent.is_some() => Ok(()),
+            FI_ENABLE => self.enable().map(drop),
+            FI_GETOPSFLAG | FI_SETOPSFLAG => {
+                // SAFETY: both commands take a word of flags.
+                match unsafe { argument.cast::<u64>().as_mut() }.ok_or(INVALID)? {
+                    flags if command == FI_SETOPSFLAG => self.set_flags(*flags),
+                    flags => self.flags_of(*flags).map(|(kept, _)| *flags = kept.load(Relaxed)),
+                }
+            }
+            // SAFETY: this takes an `fi_alias`, and only an endpoint that C holds is asked.
+            FI_ALIAS => unsafe {
+                let Alias { out, flags } = *given(argument.cast())?;
+                let alias = Self::share(pointer(number(self.head.fid().cast())))?
+                    .another_handle((*self.head.fid()).context);
+                alias.set_flags(flags)?;
+                alias.give(out).map(drop)
+            },
+            _ => Err(UNSUPPORTED),
         }
-        // SAFETY: both commands take a word of flags.
-        let flags = unsafe { argument.cast::<u64>().as_mut() }.ok_or(INVALID)?;
-        let (kept, allowed) = match *flags & (FI_TRANSMIT | FI_RECV) {
-            FI_TRANSMIT => (&self.transmit_flags, send::FLAGS),
-            FI_RECV => (&self.receiving.flags, receive::DEFAULT_FLAGS),
-            _ => return Err(INVALID),
-        };
-        match *flags & !(FI_TRANSMIT | FI_RECV) {
-            _ if command == FI_GETOPSFLAG => *flags = kept.load(Relaxed),
-            new if new & !allowed == 0 => kept.store(new, Relaxed),
-            _ => return Err(BAD_FLAGS),
-        }
-        Ok(())
     }
+}
+
+/// `fi_alias`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Alias {
+    out: *mut *mut fid,
+    flags: u64,
 }
 
 impl Endpoint {
     #[inline(always)]
     pub(crate) fn live(&self) -> Outcome<&Live> {
-        self.live.get().ok_or(BAD_STATE)
+        self.live.get().map_or_else(|| self.adopt(), Ok)
+    }
+
+    #[cold]
+    fn adopt(&self) -> Outcome<&Live> {
+        let live = self.parent.as_ref().ok_or(BAD_STATE)?.live()?;
+        Ok(self.live.get_or_init(|| live.clone()))
+    }
+
+    pub(crate) fn new(domain: &Arc<Domain>, info: &Description, context: *mut c_void) -> Self {
+        let request = Request::identify(info.handle);
+        Self {
+            head: head(Self::fid(context)),
+            live: OnceLock::new(),
+            transmit_flags: info.tx.op_flags.into(),
+            receiving: Receiving::new(info.rx.op_flags),
+            kind: info.carried_as(),
+            parent: None,
+            caps: info.caps | info.rx.caps,
+            destination: info.destination,
+            setup: Mutex::new(Setup { address: info.source, request, ..Setup::default() }),
+            domain: Arc::clone(domain),
+        }
+    }
+
+    /// A handle with flags of its own.
+    pub(crate) fn another_handle(self: &Arc<Self>, context: *mut c_void) -> Self {
+        Self {
+            transmit_flags: self.flags().into(),
+            receiving: Receiving::new(self.receiving.flags.load(Relaxed)),
+            parent: Some(Arc::clone(self)),
+            ..Self::new(&self.domain, &Description::default(), context)
+        }
+    }
+
+    /// The flags of the direction that `flags` names, and which of them it may have.
+    fn flags_of(&self, flags: u64) -> Outcome<(&AtomicU64, u64)> {
+        match flags & (FI_TRANSMIT | FI_RECV) {
+            FI_TRANSMIT => Ok((&self.transmit_flags, send::FLAGS)),
+            FI_RECV => Ok((&self.receiving.flags, receive::DEFAULT_FLAGS)),
+            _ => Err(INVALID),
+        }
+    }
+
+    pub(crate) fn set_flags(&self, flags: u64) -> Outcome {
+        let ((kept, allowed), new) = (self.flags_of(flags)?, flags & !(FI_TRANSMIT | FI_RECV));
+        (new & !allowed == 0).then(|| kept.store(new, Relaxed)).ok_or(BAD_FLAGS)
     }
 
     #[inline(always)]
@@ -220,8 +288,9 @@ impl Endpoint {
     }
 
     pub(crate) fn address(&self) -> Outcome<SocketAddr> {
-        let bound = self.live.get().and_then(|live| live.inner.address().ok()?.socket());
-        let chosen = || locked(&self.setup).address.filter(|address| self.connected || address.port() != 0);
+        let bound = self.live().ok().and_then(|live| live.inner.address().ok()?.socket());
+        let chosen =
+            || locked(&self.setup).address.filter(|address| self.kind == FI_EP_MSG || address.port() != 0);
         bound.or_else(chosen).ok_or(BAD_STATE)
     }
 
@@ -231,26 +300,45 @@ impl Endpoint {
 
     pub(crate) fn enable(&self) -> Outcome<&Live> {
         let Ok(setup) = self.setting_up() else { return self.live() };
-        let domain = &self.domain.inner;
+        let live = self.open(&setup, setup.address.filter(|_| setup.request.is_none()).map(Address::from))?;
+        Ok(self.live.get_or_init(|| live))
+    }
+
+    /// Opens a scalable endpoint's lane, which may yet be dropped. [`start`](Self::start) follows.
+    pub(crate) fn open_at(&self, address: &Address) -> Outcome<(Address, Live)> {
+        let live = self.open(&*self.setting_up()?, Some(address.clone()))?;
+        Ok((live.inner.address()?, live))
+    }
+
+    pub(crate) fn start(&self, live: Live) {
+        self.live.get_or_init(|| live);
+    }
+
+    fn open(&self, setup: &Setup, address: Option<Address>) -> Outcome<Live> {
+        let (domain, connected) = (&self.domain.inner, self.kind == FI_EP_MSG);
         // A direction without a queue is silent, and only its failures come to the one made here.
         let queue = |reports: &Reports| match &reports.queue {
             Some(queue) => Ok(Arc::clone(&queue.inner) as Arc<dyn CompletionQueue>),
             None => domain.completion_queue(),
         };
         let (transmit, receive) = (queue(&setup.transmit)?, queue(&setup.receive)?);
-        let events = setup.events.as_ref().filter(|_| self.connected || self.domain.reports_peers);
-        let vector = setup.vector.clone().filter(|_| !self.connected);
-        let mut config = match (events, &vector) {
-            (Some(events), _) if self.connected => EndpointConfig::msg(&events.inner, &transmit),
-            (_, Some(vector)) => EndpointConfig::rdm(&vector.inner, &transmit),
-            _ => return Err(Errno(if self.connected { FI_ENOEQ } else { FI_ENOAV })),
+        let events = setup.events.as_ref().filter(|_| connected || self.domain.reports_peers);
+        let vector = match setup.vector.as_ref().filter(|_| !connected) {
+            Some(vector) if self.caps & FI_NAMED_RX_CTX != 0 => Some(vector.of_contexts()?),
+            other => other.cloned(),
         };
-        if !self.connected {
+        let mut config = match (events, &vector) {
+            (Some(events), _) if connected => EndpointConfig::msg(&events.inner, &transmit),
+            (_, Some(vector)) if self.kind == FI_EP_DGRAM => EndpointConfig::dgram(&vector.inner, &transmit),
+            (_, Some(vector)) => EndpointConfig::rdm(&vector.inner, &transmit),
+            _ => return Err(Errno(if connected { FI_ENOEQ } else { FI_ENOAV })),
+        };
+        if !connected {
             config.keeps_receives = true;
             config.peer_events = events.map(|events| Arc::clone(&events.inner));
         }
         let directed = self.caps & FI_DIRECTED_RECV != 0;
-        config.address = setup.address.filter(|_| setup.request.is_none()).map(Address::from);
+        config.address = address;
         config.counters =
             setup.counters.iter().map(|(counted, each)| (*counted, Arc::clone(&each.inner))).collect();
         config.shared_transmit = setup.shared_transmit.as_ref().map(|context| Arc::clone(&context.inner));
@@ -276,7 +364,9 @@ impl Endpoint {
         };
         vector.iter().for_each(|vector| vector.serve(&inner));
         let (transmit, receive) = (setup.transmit.clone(), setup.receive.clone());
-        Ok(self.live.get_or_init(|| Live { inner, transmit, receive, vector, directed }))
+        let transmitted = if self.kind == FI_EP_DGRAM { 0 } else { FI_TRANSMIT_COMPLETE };
+        let surer = transmitted | FI_DELIVERY_COMPLETE | FI_MATCH_COMPLETE;
+        Ok(Live { inner, transmit, receive, vector, directed, surer })
     }
 }
 
@@ -285,8 +375,8 @@ pub(crate) static OPS: fi_ops_ep = fi_ops_ep {
     cancel: Some(receive::cancel),
     getopt: Some(getopt),
     setopt: Some(setopt),
-    tx_ctx: Some(no5),
-    rx_ctx: Some(no5),
+    tx_ctx: Some(scalable::transmit_context),
+    rx_ctx: Some(scalable::receive_context),
     rx_size_left: Some(no1),
     tx_size_left: Some(no1),
 };
@@ -302,11 +392,13 @@ fn limit(handle: Fid, name: c_int) -> Outcome<usize> {
         .inner
         .info()
         .attributes;
+    let is_dgram = handle.get::<Endpoint>().is_some_and(|endpoint| endpoint.kind == FI_EP_DGRAM);
+    let longest = if is_dgram { limits.max_datagram } else { limits.max_message };
     match name {
         FI_OPT_CM_DATA_SIZE => Ok(limits.max_private_data),
-        FI_OPT_MAX_MSG_SIZE..=FI_OPT_MAX_RMA_SIZE => Ok(limits.max_message),
+        FI_OPT_MAX_MSG_SIZE..=FI_OPT_MAX_RMA_SIZE => Ok(longest),
         FI_OPT_MAX_ATOMIC_SIZE | FI_OPT_INJECT_ATOMIC_SIZE => Ok(limits.max_atomic),
-        FI_OPT_INJECT_MSG_SIZE..FI_OPT_INJECT_ATOMIC_SIZE => Ok(limits.max_inject),
+        FI_OPT_INJECT_MSG_SIZE..FI_OPT_INJECT_ATOMIC_SIZE => Ok(limits.max_inject.min(longest)),
         _ => Err(NO_OPTION),
     }
 }
@@ -316,22 +408,10 @@ entry! {
         domain: *mut fid_domain, info: *mut fi_info, out: *mut *mut fid_ep, context: *mut c_void,
     ) -> c_int {
         let (domain, info) = (Domain::share(domain)?, Description::read(info)?);
-        if ![FI_EP_MSG, FI_EP_RDM].contains(&info.ep.type_) {
+        if ![FI_EP_MSG, FI_EP_RDM, FI_EP_DGRAM].contains(&info.ep.type_) {
             return Err(UNSUPPORTED);
         }
-        let request = Request::identify(info.handle);
-        Endpoint {
-            head: head(Endpoint::fid(context)),
-            live: OnceLock::new(),
-            transmit_flags: info.tx.op_flags.into(),
-            receiving: Receiving::new(info.rx.op_flags),
-            connected: info.ep.type_ == FI_EP_MSG,
-            caps: info.caps | info.rx.caps,
-            destination: info.destination,
-            setup: Mutex::new(Setup { address: info.source, request, ..Setup::default() }),
-            domain,
-        }
-        .give(out)
+        Endpoint::new(&domain, &info, context).give(out)
     }
 
     fn getopt(handle: *mut fid, level: c_int, name: c_int, out: *mut c_void, len: *mut usize) -> c_int {

@@ -7,6 +7,7 @@ use ferrofab::Hints;
 use ferrofab_ofi_sys::*;
 
 use crate::abi::*;
+use crate::counter::Counter;
 use crate::cq::Queue;
 use crate::eq::Events;
 use crate::errors::{AGAIN, INVALID, NO_DATA};
@@ -49,6 +50,7 @@ entry! {
         for each in array(fids, count.try_into().or(Err(INVALID))?)? {
             let each = Fid::new(*each);
             let armed = each.get::<Queue>().map(Queue::arm).or_else(|| each.get::<Events>().map(Events::arm));
+            let armed = armed.or_else(|| each.get::<Counter>().map(Counter::arm));
             armed.ok_or(INVALID)??.then_some(()).ok_or(AGAIN)?;
         }
         Ok(0)

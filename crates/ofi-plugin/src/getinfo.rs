@@ -9,8 +9,10 @@ use ferrofab_ofi_sys::*;
 
 use crate::abi::{Fid, entry, pointer, put, text};
 use crate::cm::Passive;
+use crate::disguise::{self, Disguise};
 use crate::errors::{NO_DATA, Outcome, log, say};
 use crate::info::Description;
+use crate::scalable::MAX_CONTEXTS;
 use crate::{receive, send};
 
 /// Set when a utility provider looks for something to layer on. ferrofab needs none.
@@ -21,8 +23,9 @@ const MESSAGE_WAYS: u64 = FI_SEND | FI_RECV;
 const RMA_WAYS: u64 = FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
 /// These change what calls mean, so a caller who names capabilities gets them only by asking.
 const ON_REQUEST: u64 = FI_DIRECTED_RECV | FI_SOURCE | FI_RMA_EVENT;
-const TRANSMIT: u64 = PRIMARY | FI_SEND | FI_READ | FI_WRITE | FI_FENCE;
-const RECEIVE: u64 = PRIMARY | FI_RECV | FI_REMOTE_READ | FI_REMOTE_WRITE | FI_MULTI_RECV | ON_REQUEST;
+const TRANSMIT: u64 = PRIMARY | FI_SEND | FI_READ | FI_WRITE | FI_FENCE | FI_TRIGGER;
+const RECEIVE: u64 =
+    PRIMARY | FI_RECV | FI_REMOTE_READ | FI_REMOTE_WRITE | FI_MULTI_RECV | FI_TRIGGER | ON_REQUEST;
 
 /// A read may see a later write, except among atomics.
 const ORDER: u64 = FI_ORDER_SAS
@@ -104,7 +107,7 @@ fn capabilities(offer: &Info, wanted: u64) -> Option<u64> {
     let reach = [(Capabilities::LOCAL_COMM, FI_LOCAL_COMM), (Capabilities::REMOTE_COMM, FI_REMOTE_COMM)];
     let reach: u64 =
         reach.iter().filter(|(ours, _)| offer.capabilities.contains(*ours)).map(|pair| pair.1).sum();
-    let all = TRANSMIT | RECEIVE | reach;
+    let all = TRANSMIT | RECEIVE | FI_SHARED_AV | reach;
     if wanted == 0 {
         return Some(all);
     }
@@ -113,7 +116,9 @@ fn capabilities(offer: &Info, wanted: u64) -> Option<u64> {
     let ways = ways(FI_MSG | FI_TAGGED, MESSAGE_WAYS) | ways(FI_RMA | FI_ATOMIC, RMA_WAYS);
     // This makes errors of successes, so not even a caller who names nothing gets it unasked.
     let source_errors = if wanted & FI_SOURCE == 0 { 0 } else { FI_SOURCE_ERR };
-    (wanted & !(all | FI_REMOTE_CQ_DATA | source_errors) == 0)
+    // Each transmit context is a sender of its own, which has no place in the address vector.
+    let contexts = if wanted & (FI_SOURCE | FI_DIRECTED_RECV) == 0 { FI_NAMED_RX_CTX } else { 0 };
+    (wanted & !(all | FI_REMOTE_CQ_DATA | source_errors | contexts) == 0)
         .then_some(wanted | primary | ways | reach | FI_MULTI_RECV | FI_FENCE)
 }
 
@@ -123,13 +128,29 @@ fn or<T: Default + PartialEq>(asked: T, otherwise: T) -> T {
 
 fn describe(offer: &Info, ep_type: fi_ep_type, hints: &Description) -> Option<Description> {
     let (limits, source) = (&offer.attributes, offer.address.socket()?);
-    let asked = hints.caps | hints.tx.caps | hints.rx.caps;
-    let caps = capabilities(offer, if asked == 0 { 0 } else { asked | hints.domain.caps })?;
+    let counts =
+        [hints.ep.tx_ctx_cnt, hints.ep.rx_ctx_cnt, hints.domain.max_ep_tx_ctx, hints.domain.max_ep_rx_ctx];
+    let several = counts.iter().any(|count| (2..FI_SHARED_CONTEXT).contains(count));
+    let asked = hints.caps | hints.tx.caps | hints.rx.caps | if several { FI_NAMED_RX_CTX } else { 0 };
+    let mut caps = capabilities(offer, if asked == 0 { 0 } else { asked | hints.domain.caps })?;
+    let is_datagram = ep_type == FI_EP_DGRAM && asked & (FI_RMA | FI_ATOMIC) == 0;
+    if is_datagram {
+        caps &= !(FI_RMA | FI_ATOMIC | FI_RMA_EVENT | RMA_WAYS);
+    }
+    let longest = if is_datagram { limits.max_datagram } else { limits.max_message };
+    if longest == 0 || (caps & FI_NAMED_RX_CTX != 0 && ep_type != FI_EP_RDM) {
+        return None;
+    }
+    let order = if is_datagram { 0 } else { ORDER };
+    let most_contexts = if caps & FI_NAMED_RX_CTX == 0 { 1 } else { MAX_CONTEXTS };
+    // Programs divide a message by this, so they get more only by asking.
+    let parts = |asked: usize| asked.max(4).min(limits.max_parts);
     // Atomics and remote counters need the owner's processor, so their windows cannot be one-sided.
     let one_sided = limits.device_windows
         && hints.domain.mr_mode & ONE_SIDED == ONE_SIDED
         && caps & (FI_RMA | FI_ATOMIC | FI_RMA_EVENT) == FI_RMA;
-    let contexts = |asked| if asked == FI_SHARED_CONTEXT { asked } else { 1 };
+    let contexts =
+        |asked| if asked == FI_SHARED_CONTEXT { asked } else { usize::clamp(asked, 1, most_contexts) };
     let progress = |asked| if asked == FI_PROGRESS_AUTO { asked } else { FI_PROGRESS_MANUAL };
     Some(Description {
         caps,
@@ -138,30 +159,31 @@ fn describe(offer: &Info, ep_type: fi_ep_type, hints: &Description) -> Option<De
         destination: hints.destination,
         handle: hints.handle,
         fabric_name: Some(fabric_name(offer)),
-        domain_name: Some(offer.device.clone()),
+        domain_name: None,
         tx: fi_tx_attr {
-            caps: caps & TRANSMIT,
+            caps: caps & (TRANSMIT | FI_NAMED_RX_CTX),
             op_flags: hints.tx.op_flags,
-            msg_order: ORDER,
-            inject_size: limits.max_inject,
+            msg_order: order,
+            inject_size: limits.max_inject.min(longest),
             size: limits.transmit_depth,
-            iov_limit: limits.max_parts,
+            iov_limit: parts(hints.tx.iov_limit),
             rma_iov_limit: 1,
             ..Default::default()
         },
         rx: fi_rx_attr {
             caps: caps & (RECEIVE | FI_SOURCE_ERR),
             op_flags: hints.rx.op_flags,
-            msg_order: ORDER,
+            msg_order: order,
             // Programs size arrays by this, so the whole depth is reported only to one who asks for it.
             size: hints.rx.size.max(MANY).min(limits.receive_depth),
-            iov_limit: limits.max_parts,
+            iov_limit: parts(hints.rx.iov_limit),
             ..Default::default()
         },
         ep: fi_ep_attr {
             type_: ep_type,
+            protocol: disguise::get().map_or(0, |disguise| disguise.protocol),
             protocol_version: 1,
-            max_msg_size: limits.max_message,
+            max_msg_size: longest,
             max_order_raw_size: limits.max_message,
             max_order_war_size: limits.max_atomic,
             max_order_waw_size: limits.max_message,
@@ -181,7 +203,7 @@ fn describe(offer: &Info, ep_type: fi_ep_type, hints: &Description) -> Option<De
             resource_mgmt: FI_RM_ENABLED,
             av_type: hints.domain.av_type,
             mr_mode: match hints.domain.mr_mode {
-                FI_MR_SCALABLE => FI_MR_SCALABLE,
+                mode @ (FI_MR_BASIC | FI_MR_SCALABLE) => mode,
                 _ if one_sided => ONE_SIDED,
                 _ => 0,
             },
@@ -191,13 +213,13 @@ fn describe(offer: &Info, ep_type: fi_ep_type, hints: &Description) -> Option<De
             ep_cnt: MANY,
             tx_ctx_cnt: MANY,
             rx_ctx_cnt: MANY,
-            max_ep_tx_ctx: 1,
-            max_ep_rx_ctx: 1,
+            max_ep_tx_ctx: most_contexts,
+            max_ep_rx_ctx: most_contexts,
             max_ep_stx_ctx: MANY,
             max_ep_srx_ctx: MANY,
             cntr_cnt: MANY,
             mr_iov_limit: 1,
-            caps: caps & (FI_LOCAL_COMM | FI_REMOTE_COMM),
+            caps: caps & (FI_LOCAL_COMM | FI_REMOTE_COMM | FI_SHARED_AV),
             max_err_data: limits.max_private_data,
             mr_cnt: u32::MAX as usize,
             max_cntr_value: u64::MAX,
@@ -221,9 +243,8 @@ fn fits(ours: &Description, hints: &Description) -> bool {
         && same_family(hints.destination)
         && named(&hints.fabric_name, &ours.fabric_name)
         && named(&hints.domain_name, &ours.domain_name)
-        && hints.domain.mr_mode != FI_MR_BASIC
         && within(hints.domain.caps, ours.domain.caps)
-        && within(hints.tx.msg_order | hints.rx.msg_order, ORDER)
+        && within(hints.tx.msg_order | hints.rx.msg_order, ours.tx.msg_order)
         && within(hints.tx.op_flags, send::FLAGS)
         && within(hints.rx.op_flags, receive::DEFAULT_FLAGS)
         && enough! {
@@ -242,7 +263,16 @@ fn matches(hints: &Description) -> Vec<Description> {
     wanted.source = hints.source.map(|address| address.to_string());
     wanted.destination = hints.destination.map(|address| address.to_string());
     let offers = offers(wanted).unwrap_or_default();
-    let each = |offer| [FI_EP_RDM, FI_EP_MSG].map(|ep_type| describe(offer, ep_type, hints));
+    let each = |offer: &Info| {
+        // The last offer at an address has no RDMA port, so its device is the interface.
+        let plain = offers.iter().rfind(|other| other.address == offer.address);
+        let device = &plain
+            .filter(|_| disguise::get().is_some_and(Disguise::names_interfaces))
+            .unwrap_or(offer)
+            .device;
+        let named = |ours| Description { domain_name: Some(device.clone()), ..ours };
+        [FI_EP_RDM, FI_EP_MSG, FI_EP_DGRAM].map(|ep_type| describe(offer, ep_type, hints).map(named))
+    };
     offers.iter().flat_map(each).flatten().filter(|ours| fits(ours, hints)).collect()
 }
 

@@ -100,7 +100,7 @@ impl Description {
             (allocate_address(self.source)?, allocate_address(self.destination)?);
         let fabric = fi_fabric_attr {
             name: allocate_text(self.fabric_name.as_ref())?,
-            prov_name: allocate_text(api_version.map(|_| "ferrofab".to_owned()).as_ref())?,
+            prov_name: allocate_text(api_version.map(|_| crate::disguise::name()).as_ref())?,
             api_version: api_version.unwrap_or(0),
             ..Default::default()
         };
@@ -127,6 +127,21 @@ impl Description {
     pub(crate) fn progress(&self) -> fi_progress {
         // SAFETY: the union's two fields are one integer under two names.
         unsafe { self.domain.__bindgen_anon_1.progress }
+    }
+
+    /// The type of the library's endpoint. Only a reliable one has RMA and atomics, so it stands in for a datagram endpoint
+    /// that wants them.
+    pub(crate) fn carried_as(&self) -> fi_ep_type {
+        if self.ep.type_ == FI_EP_DGRAM && self.caps & (FI_RMA | FI_ATOMIC) != 0 {
+            FI_EP_RDM
+        } else {
+            self.ep.type_
+        }
+    }
+
+    /// Whether RMA names virtual addresses and the provider's keys, with no help from a device.
+    pub(crate) fn is_basic(&self) -> bool {
+        self.domain.mr_mode & FI_MR_BASIC != 0 && !self.is_one_sided()
     }
 
     /// Whether RMA names virtual addresses and the device's keys.

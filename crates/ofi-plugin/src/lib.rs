@@ -9,6 +9,7 @@ mod buffers;
 mod cm;
 mod counter;
 mod cq;
+mod disguise;
 mod domain;
 mod endpoint;
 mod entry;
@@ -21,8 +22,10 @@ mod info;
 mod mr;
 mod receive;
 mod rma;
+mod scalable;
 mod send;
 mod shared;
+mod trigger;
 
 use ferrofab_ofi_sys::{fi_context, fi_provider, version};
 
@@ -40,5 +43,14 @@ static mut PROVIDER: fi_provider = fi_provider {
 /// What libfabric calls once it has loaded the library.
 #[unsafe(no_mangle)]
 pub extern "C" fn fi_prov_ini() -> *mut fi_provider {
-    &raw mut PROVIDER
+    let provider = &raw mut PROVIDER;
+    if let Some(disguise) = disguise::get() {
+        // SAFETY: libfabric calls this under its own lock, before it uses the structure.
+        unsafe {
+            (*provider).name = disguise.name.as_ptr();
+            // Of two providers with one name, libfabric hides the one with the lower version.
+            (*provider).version = version(0x7fff, 1);
+        }
+    }
+    provider
 }

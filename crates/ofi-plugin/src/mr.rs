@@ -94,9 +94,36 @@ fn window_config(domain: &Domain, access: u64, key: u64) -> Option<WindowConfig>
     rights.set(Access::WRITE, access & FI_REMOTE_WRITE != 0);
     rights.set(Access::ATOMIC, access & FI_REMOTE_WRITE != 0 && !one_sided);
     let mut config = WindowConfig::new(rights);
-    config.by_address = one_sided;
-    config.key = (!one_sided).then_some(key);
+    config.engine_served = domain.description.is_basic();
+    config.by_address = one_sided || config.engine_served;
+    config.key = (!config.by_address).then_some(key);
     (!rights.is_empty()).then_some(config)
+}
+
+/// What a region at null stands for. No program has memory below it.
+const ADDRESS_SPACE: Range<usize> = 4096..isize::MAX as usize;
+
+/// # Safety
+///
+/// Peers may use the range as `config` says, until the window closes.
+unsafe fn open_window(
+    domain: &Domain,
+    range: Range<usize>,
+    config: &mut WindowConfig,
+) -> Outcome<Arc<dyn Window>> {
+    // SAFETY: the caller's promise.
+    let memory = unsafe { Memory::raw(pointer(range.start as u64).cast(), range.len(), None) };
+    match domain.inner.window(memory, config) {
+        Ok(window) => Ok(window),
+        Err(refused) if refused.fault.kind() != ErrorKind::InUse => Err(refused.into()),
+        // Programs that ask for this mode only as they open the domain give every region the same key.
+        Err(refused) if domain.description.domain.mr_mode & FI_MR_PROV_KEY != 0 => {
+            config.key = None;
+            config.engine_served = true;
+            Ok(domain.inner.window(refused.memory, config)?)
+        }
+        Err(_) => Err(Errno(FI_ENOKEY)),
+    }
 }
 
 pub(crate) static OPS: fi_ops_mr =
@@ -108,20 +135,22 @@ entry! {
         out: *mut *mut fid_mr, context: *mut c_void,
     ) -> c_int {
         let domain = Domain::share(domain)?;
-        // No window spans the whole address space. MPI then uses messages for dynamic windows.
-        plausible(start.cast::<u8>(), len)?;
+        let everything = start.is_null() && len >= ADDRESS_SPACE.end;
+        plausible(start.cast::<u8>(), if everything { 0 } else { len })?;
         (offset == 0).then_some(()).ok_or(INVALID)?;
         (flags & !FI_RMA_EVENT == 0).then_some(()).ok_or(BAD_FLAGS)?;
         let (start, mut key, mut window, mut descriptor) = (start.cast_mut().cast::<u8>(), key, None, 0);
-        if let Some(config) = window_config(&domain, access, key) {
-            let opened = domain.inner.window(Memory::raw(start, len, None), &config).map_err(|refused| {
-                if refused.fault.kind() == ErrorKind::InUse { Errno(FI_ENOKEY) } else { refused.into() }
-            })?;
+        if let Some(mut config) = window_config(&domain, access, key) {
+            config.by_address |= everything;
+            config.engine_served |= everything;
+            let first = start.expose_provenance();
+            let opened = open_window(&domain, if everything { ADDRESS_SPACE } else { first..first + len }, &mut config)?;
             key = opened.descriptor().key;
+            config.key = config.key.or(config.engine_served.then_some(key));
             window = Some((opened, config));
         }
         // Registering only saves time, so memory that a device will not take does without.
-        let local = access & (FI_SEND | FI_RECV | FI_READ | FI_WRITE) != 0 && len > 0;
+        let local = access & (FI_SEND | FI_RECV | FI_READ | FI_WRITE) != 0 && len > 0 && !everything;
         let registration = local.then(|| domain.inner.register_locally(start, len).ok()).flatten();
         if let Some(registration) = registration.filter(|made| made.issuer() != 0) {
             descriptor = LAST_DESCRIPTOR.fetch_add(1, Ordering::Relaxed) + 1;

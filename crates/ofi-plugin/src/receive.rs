@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use ferrofab::{EndpointId, Envelope, ErrorKind, Peek, RecvOptions, Refused};
+use ferrofab::{EndpointId, Envelope, ErrorKind, Peek, Post, RecvOptions, Refused};
 use ferrofab_ofi_sys::*;
 
 use crate::abi::*;
@@ -15,9 +15,9 @@ use crate::entry::{self, NO_MESSAGE};
 use crate::errors::{BAD_FLAGS, BAD_STATE, Errno, INVALID, Outcome};
 use crate::shared::SharedReceive;
 
-/// What the calls without flags may be given as their default.
-pub(crate) const DEFAULT_FLAGS: u64 = FI_COMPLETION | FI_MULTI_RECV;
-const FLAGS: u64 = DEFAULT_FLAGS | FI_MORE | FI_RECV | FI_MSG | FI_TAGGED | FI_REMOTE_CQ_DATA;
+/// What the calls without flags may be given as their default. Programs pass a send's flags too, which mean nothing here.
+pub(crate) const DEFAULT_FLAGS: u64 = FI_MULTI_RECV | crate::send::FLAGS;
+const FLAGS: u64 = DEFAULT_FLAGS | FI_RECV | FI_MSG | FI_TAGGED;
 
 /// What both kinds of receiver keep.
 pub(crate) struct Receiving {
@@ -112,7 +112,7 @@ impl<'a> Receiver<'a> {
         let receiving = self.receiving();
         // A default of `FI_MULTI_RECV` is for untagged receives.
         let default =
-            || receiving.flags.load(Relaxed) & if options.tag.is_some() { FI_COMPLETION } else { !0 };
+            || receiving.flags.load(Relaxed) & if options.tag.is_some() { !FI_MULTI_RECV } else { !0 };
         let flags = flags.unwrap_or_else(default);
         if flags & FI_MULTI_RECV != 0 {
             options.multi = Some(receiving.min_free.load(Relaxed));
@@ -121,12 +121,19 @@ impl<'a> Receiver<'a> {
             Self::Endpoint(endpoint) => {
                 let live = endpoint.live()?;
                 options.silent = live.receive.is_silent(flags);
-                let posted = match buffers.plain() {
+                let posted = match buffers.plain().filter(|_| flags & FI_TRIGGER == 0) {
                     Some(memory) => live.inner.recv(memory(), &options),
+                    None if flags & FI_TRIGGER != 0 => {
+                        // SAFETY: with this flag, the caller's context is the condition.
+                        return unsafe {
+                            endpoint.trigger(Post::Recv(buffers.memory(&endpoint.domain)?, options))
+                        };
+                    }
                     None => live.inner.recv(buffers.memory(&endpoint.domain)?, &options),
                 };
                 posted.or_else(|why| refused(endpoint, live, &options, why))?;
             }
+            Self::Shared(_) if flags & FI_TRIGGER != 0 => return Err(BAD_FLAGS),
             Self::Shared(context) => context.recv(buffers.memory(&context.domain)?, options, flags)?,
         }
         Ok(0)

@@ -1,6 +1,6 @@
 //! RMA reads and writes.
 
-use ferrofab::{RmaOptions, WindowDescriptor};
+use ferrofab::{Post, RmaOptions, WindowDescriptor};
 use ferrofab_ofi_sys::*;
 
 use crate::abi::*;
@@ -65,6 +65,16 @@ unsafe fn post<const WRITES: bool>(ep: *mut fid_ep, buffers: Buffers, target: Ta
     let memory = endpoint.outgoing(buffers, if WRITES { flags } else { 0 })?;
     let len = memory.len();
     (len <= target.room).then_some(()).ok_or(INVALID)?;
+    if flags & FI_TRIGGER != 0 {
+        // SAFETY: with this flag, the context is the condition.
+        return unsafe {
+            endpoint.trigger(if WRITES {
+                Post::Write(memory, options)
+            } else {
+                Post::Read(memory, len, options)
+            })
+        };
+    }
     let posted = if WRITES { inner.write(memory, &options) } else { inner.read(memory, len, &options) };
     posted.map(|()| 0).map_err(|refused| endpoint.refusal(refused.fault))
 }

@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 
-use ferrofab::{CompletionLevel, Fault, Memory, SendOptions, SharedBuffer};
+use ferrofab::{CompletionLevel, Fault, Memory, Post, SendOptions, SharedBuffer};
 use ferrofab_ofi_sys::*;
 
 use crate::abi::*;
@@ -17,6 +17,8 @@ pub(crate) const FLAGS: u64 = FI_COMPLETION
     | FI_INJECT
     | FI_MORE
     | FI_FENCE
+    | FI_TRIGGER
+    | FI_PRIORITY
     | FI_REMOTE_CQ_DATA
     | FI_INJECT_COMPLETE
     | DELIVERED
@@ -75,7 +77,7 @@ fn to(to: fi_addr_t, tag: Option<u64>, data: Option<u64>, context: *mut c_void) 
 ///
 /// # Safety
 ///
-/// `ep` is open.
+/// `ep` is open, and with `FI_TRIGGER` the context is an `fi_triggered_context`.
 #[inline(always)]
 unsafe fn post(ep: *mut fid_ep, buffers: Buffers, envelope: Envelope, flags: Option<u64>) -> Outcome<isize> {
     // SAFETY: the caller's promise.
@@ -87,15 +89,19 @@ unsafe fn post(ep: *mut fid_ep, buffers: Buffers, envelope: Envelope, flags: Opt
     options.silent = live.transmit.is_silent(flags);
     options.more = flags & FI_MORE != 0;
     options.fence = flags & FI_FENCE != 0;
-    if flags & (DELIVERED | FI_MATCH_COMPLETE) != 0 {
+    if flags & live.surer != 0 {
         options.level = if flags & FI_MATCH_COMPLETE == 0 {
             CompletionLevel::Delivered
         } else {
             CompletionLevel::Matched
         };
     }
-    let posted = match buffers.plain().filter(|_| flags & FI_INJECT == 0) {
+    let posted = match buffers.plain().filter(|_| flags & (FI_INJECT | FI_TRIGGER) == 0) {
         Some(memory) => live.inner.send(memory(), &options),
+        None if flags & FI_TRIGGER != 0 => {
+            // SAFETY: with this flag, the context is the condition.
+            return unsafe { endpoint.trigger(Post::Send(endpoint.outgoing(buffers, flags)?, options)) };
+        }
         None => live.inner.send(endpoint.outgoing(buffers, flags)?, &options),
     };
     posted.map(|()| 0).map_err(|refused| endpoint.refusal(refused.fault))

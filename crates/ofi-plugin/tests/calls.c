@@ -9,6 +9,7 @@
 #include <rdma/fi_collective.h>
 #include <rdma/fi_errno.h>
 #include <rdma/fi_tagged.h>
+#include <rdma/fi_trigger.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -118,8 +119,8 @@ static void refusals(void)
 	struct fi_cq_tagged_entry entry;
 	static char bytes[1 << 20];
 	fi_addr_t self, gone;
-	IS(ask(FI_MSG, FI_EP_DGRAM, 0, &none), -FI_ENODATA);
-	IS(ask(FI_MSG | FI_TRIGGER, FI_EP_RDM, 0, &none), -FI_ENODATA);
+	IS(ask(FI_MSG | FI_MULTICAST, FI_EP_DGRAM, 0, &none), -FI_ENODATA);
+	IS(ask(FI_MSG | FI_NAMED_RX_CTX | FI_SOURCE, FI_EP_RDM, 0, &none), -FI_ENODATA);
 	start(FI_TAGGED | FI_MSG | FI_RMA, FI_EP_RDM, 0);
 	struct fid_ep *ep = endpoint(cq, NULL, &self), *other = endpoint(cq, NULL, &gone);
 	IS(fi_scalable_ep(domain, info, &scalable, NULL), -FI_ENOSYS);
@@ -128,10 +129,10 @@ static void refusals(void)
 	IS(fi_send(ep, bytes, 8, NULL, 99, NULL), -FI_EINVAL);
 	IS(fi_send(ep, bytes, 8, NULL, FI_ADDR_UNSPEC, NULL), -FI_EINVAL);
 	IS(fi_sendmsg(ep, NULL, 0), -FI_EINVAL);
-	IS(fi_sendmsg(ep, &(struct fi_msg){ .addr = self }, FI_TRIGGER), -FI_EBADFLAGS);
+	IS(fi_sendmsg(ep, &(struct fi_msg){ .addr = self }, FI_MULTICAST), -FI_EBADFLAGS);
 	IS(fi_inject(ep, bytes, sizeof bytes, self), -FI_EMSGSIZE);
 	IS(fi_ep_bind(ep, &av->fid, 0), -FI_EOPBADSTATE);
-	IS(fi_mr_reg(domain, NULL, SIZE_MAX, FI_REMOTE_READ, 0, 1, 0, &mr, NULL), -FI_EINVAL);
+	IS(fi_mr_reg(domain, NULL, 8, FI_REMOTE_READ, 0, 1, 0, &mr, NULL), -FI_EINVAL);
 	OK(fi_mr_reg(domain, bytes, 8, FI_REMOTE_READ, 0, 1, 0, &mr, NULL));
 	IS(fi_mr_reg(domain, bytes, 8, FI_REMOTE_READ, 0, 1, 0, &again, NULL), -FI_ENOKEY);
 
@@ -675,8 +676,146 @@ static void receive_outlasts_restart(void)
 	stop();
 }
 
+static void datagrams(void)
+{
+	fi_addr_t self;
+	char room[2];
+	struct iovec part = { room, sizeof room };
+	start(FI_MSG, FI_EP_DGRAM, 0);
+	struct fid_ep *ep = endpoint(cq, NULL, &self);
+	IS(info->tx_attr->iov_limit, 4);
+	OK(fi_recvmsg(ep, &(struct fi_msg){ .msg_iov = &part, .iov_count = 1, .addr = FI_ADDR_UNSPEC }, FI_TRANSMIT_COMPLETE));
+	OK(fi_inject(ep, "ab", 2, self));
+	IS(success().len, 2);
+	OK(memcmp(room, "ab", 2));
+	IS(fi_send(ep, calloc(1, 1 << 20), info->ep_attr->max_msg_size + 1, NULL, self, NULL), -FI_EMSGSIZE);
+	OK(fi_close(&ep->fid));
+	stop();
+}
+
+static void triggers(void)
+{
+	struct fid_cntr *counter;
+	struct fid_ep *alias;
+	struct fi_triggered_context when[2];
+	struct fi_cq_tagged_entry entry;
+	struct pollfd watched = { .events = POLLIN };
+	fi_addr_t self;
+	char room;
+	start(FI_MSG | FI_TRIGGER, FI_EP_RDM, 0);
+	OK(fi_cntr_open(domain, &(struct fi_cntr_attr){ .wait_obj = FI_WAIT_FD }, &counter, NULL));
+	struct fid_ep *ep = endpoint(cq, NULL, &self);
+	OK(fi_ep_alias(ep, &alias, FI_TRANSMIT | FI_TRIGGER));
+	for (int at = 0; at < 2; at++) {
+		when[at] = (struct fi_triggered_context){ FI_TRIGGER_THRESHOLD, { .threshold = { counter, 1 } } };
+		OK(fi_send(alias, &"ab"[at], 1, NULL, self, &when[at]));
+	}
+	OK(fi_recv(ep, &room, 1, NULL, FI_ADDR_UNSPEC, &room));
+	IS(fi_cq_sread(cq, &entry, 1, NULL, 20), -FI_EAGAIN);
+	OK(fi_cancel(&ep->fid, &when[0]));
+	IS(failure(FI_ECANCELED, "cancelled").op_context, &when[0]);
+	OK(fi_control(&counter->fid, FI_GETWAIT, &watched.fd));
+	OK(fi_trywait(fabric, (struct fid *[]){ &counter->fid }, 1));
+	OK(fi_cntr_add(counter, 1));
+	IS(poll(&watched, 1, PATIENCE), 1);
+	IS(fi_trywait(fabric, (struct fid *[]){ &counter->fid }, 1), -FI_EAGAIN);
+	IS(success().op_context, &room);
+	IS(room, 'b');
+	IS(fi_close(&ep->fid), -FI_EBUSY);
+	OK(fi_close(&alias->fid));
+	OK(fi_close(&ep->fid));
+	OK(fi_close(&counter->fid));
+	stop();
+}
+
+static void named_contexts(void)
+{
+	struct fid_ep *sep, *tx[2], *rx[2];
+	struct fid_av *table;
+	struct sockaddr_in6 name;
+	size_t len = sizeof name;
+	fi_addr_t self;
+	char rooms[2];
+	start(FI_MSG | FI_NAMED_RX_CTX, FI_EP_RDM, 0);
+	info->ep_attr->tx_ctx_cnt = info->ep_attr->rx_ctx_cnt = 2;
+	OK(fi_scalable_ep(domain, info, &sep, NULL));
+	OK(fi_av_open(domain, &(struct fi_av_attr){ .rx_ctx_bits = 2 }, &table, NULL));
+	OK(fi_scalable_ep_bind(sep, &table->fid, 0));
+	for (int at = 0; at < 2; at++) {
+		OK(fi_tx_context(sep, at, NULL, &tx[at], NULL));
+		OK(fi_rx_context(sep, at, NULL, &rx[at], NULL));
+		OK(fi_ep_bind(tx[at], &cq->fid, FI_TRANSMIT | FI_SELECTIVE_COMPLETION));
+		OK(fi_ep_bind(rx[at], &cq->fid, FI_RECV));
+		OK(fi_enable(tx[at]) || fi_enable(rx[at]));
+	}
+	OK(fi_enable(sep));
+	OK(fi_getname(&sep->fid, &name, &len));
+	IS(fi_av_insert(table, &name, 1, &self, 0, NULL), 1);
+	for (int at = 0; at < 2; at++)
+		OK(fi_recv(rx[at], &rooms[at], 1, NULL, FI_ADDR_UNSPEC, &rooms[at]));
+	for (int at = 0; at < 2; at++) {
+		OK(fi_send(tx[at], &"ab"[at], 1, NULL, fi_rx_addr(self, 1 - at, 2), NULL));
+		IS(success().op_context, &rooms[1 - at]);
+	}
+	OK(memcmp(rooms, "ba", 2));
+	for (int at = 0; at < 2; at++)
+		OK(fi_close(&tx[at]->fid) || fi_close(&rx[at]->fid));
+	OK(fi_close(&table->fid));
+	OK(fi_close(&sep->fid));
+	stop();
+}
+
+static void shared_table(void)
+{
+	char name[32];
+	struct fi_av_attr attr = { .name = name, .flags = FI_READ };
+	struct fid_av *writer, *reader;
+	struct sockaddr_in found;
+	size_t len = sizeof found;
+	fi_addr_t places[4];
+	snprintf(name, sizeof name, "calls %d", getpid());
+	start(FI_MSG | FI_SHARED_AV, FI_EP_RDM, 0);
+	IS(fi_av_open(domain, &attr, &reader, NULL), -FI_EINVAL);
+	OK(fi_av_open(domain, &(struct fi_av_attr){ .name = name }, &writer, NULL));
+	OK(fi_av_open(domain, &attr, &reader, NULL));
+	IS(fi_av_insertsym(writer, "127.0.0.1", 2, "7000", 2, places, 0, NULL), 4);
+	IS(places[3], ((fi_addr_t *) attr.map_addr)[3]);
+	OK(fi_av_lookup(reader, places[3], &found, &len));
+	IS(ntohl(found.sin_addr.s_addr) == 0x7f000002 && ntohs(found.sin_port) == 7001, 1);
+	IS(fi_av_insert(reader, &found, 1, places, 0, NULL), 0);
+	OK(fi_close(&writer->fid) || fi_close(&reader->fid));
+	stop();
+}
+
+/* In the basic mode the provider chooses keys, and one region may be the whole address space. */
+static void virtual_addresses(void)
+{
+	static char target[2];
+	struct fid_mr *mrs[2];
+	fi_addr_t self;
+	start(FI_RMA, FI_EP_RDM, FI_MR_BASIC);
+	IS(info->domain_attr->mr_mode, FI_MR_BASIC);
+	struct fid_ep *ep = endpoint(cq, NULL, &self);
+	OK(fi_control(&ep->fid, FI_SETOPSFLAG, &(uint64_t){ FI_TRANSMIT | FI_COMPLETION }));
+	OK(fi_mr_reg(domain, target, 1, FI_REMOTE_WRITE, 0, 0, 0, &mrs[0], NULL));
+	OK(fi_mr_reg(domain, NULL, SIZE_MAX, FI_REMOTE_WRITE, 0, 0, 0, &mrs[1], NULL));
+	for (int at = 0; at < 2; at++) {
+		OK(fi_write(ep, &"ab"[at], 1, NULL, self, (uintptr_t) &target[at], fi_mr_key(mrs[at]), NULL));
+		IS(success().flags, FI_RMA | FI_WRITE);
+		OK(fi_close(&mrs[at]->fid));
+	}
+	OK(memcmp(target, "ab", 2));
+	OK(fi_close(&ep->fid));
+	stop();
+}
+
 int main(void)
 {
+	datagrams();
+	triggers();
+	named_contexts();
+	shared_table();
+	virtual_addresses();
 	refusals();
 	formats();
 	ignored_pointers();

@@ -19,11 +19,12 @@ constants! {
         FI_READ = 1 << 8, FI_WRITE = 1 << 9, FI_RECV = 1 << 10, FI_SEND = 1 << 11, FI_TRANSMIT = 1 << 11,
         FI_REMOTE_READ = 1 << 12, FI_REMOTE_WRITE = 1 << 13,
         FI_MULTI_RECV = 1 << 16, FI_REMOTE_CQ_DATA = 1 << 17, FI_MORE = 1 << 18, FI_PEEK = 1 << 19,
-        FI_FENCE = 1 << 21, FI_COMPLETION = 1 << 24, FI_INJECT = 1 << 25,
+        FI_TRIGGER = 1 << 20, FI_FENCE = 1 << 21, FI_PRIORITY = 1 << 22, FI_COMPLETION = 1 << 24, FI_INJECT = 1 << 25,
         FI_INJECT_COMPLETE = 1 << 26, FI_TRANSMIT_COMPLETE = 1 << 27, FI_DELIVERY_COMPLETE = 1 << 28,
         FI_AFFINITY = 1 << 29, FI_MATCH_COMPLETE = 1 << 31,
         FI_SOURCE_ERR = 1 << 50, FI_LOCAL_COMM = 1 << 51, FI_REMOTE_COMM = 1 << 52,
-        FI_RMA_EVENT = 1 << 56, FI_SOURCE = 1 << 57, FI_DIRECTED_RECV = 1 << 59,
+        FI_SHARED_AV = 1 << 53, FI_RMA_EVENT = 1 << 56, FI_SOURCE = 1 << 57, FI_NAMED_RX_CTX = 1 << 58,
+        FI_DIRECTED_RECV = 1 << 59,
         FI_DISCARD = 1 << 58, FI_CLAIM = 1 << 59, FI_SELECTIVE_COMPLETION = 1 << 59,
         FI_SYNC_ERR = 1 << 58, FI_SYMMETRIC = 1 << 59,
     }
@@ -43,12 +44,15 @@ constants! {
         FI_MR_ALLOCATED = 1 << 5, FI_MR_PROV_KEY = 1 << 6, FI_MR_ENDPOINT = 1 << 9,
     }
     u32 { FI_FORMAT_UNSPEC = 0, FI_SOCKADDR = 1, FI_SOCKADDR_IN = 2, FI_SOCKADDR_IN6 = 3 }
+    u32 { FI_PROTO_SOCK_TCP = 6, FI_PROTO_RXM = 11, FI_PROTO_EFA = 20 }
     usize {
-        FI_CLASS_FABRIC = 1, FI_CLASS_DOMAIN = 2, FI_CLASS_EP = 3, FI_CLASS_SRX_CTX = 6, FI_CLASS_STX_CTX = 8,
+        FI_CLASS_FABRIC = 1, FI_CLASS_DOMAIN = 2, FI_CLASS_EP = 3, FI_CLASS_SEP = 4,
+        FI_CLASS_SRX_CTX = 6, FI_CLASS_STX_CTX = 8,
         FI_CLASS_PEP = 9, FI_CLASS_AV = 11, FI_CLASS_MR = 12, FI_CLASS_EQ = 13, FI_CLASS_CQ = 14,
         FI_CLASS_CNTR = 15, FI_CLASS_CONNREQ = 18,
     }
     // Commands of `fi_control`.
+    c_int { FI_ALIAS = 4 }
     c_int { FI_GETOPSFLAG = 2, FI_SETOPSFLAG = 3, FI_GETWAIT = 5, FI_ENABLE = 6, FI_BACKLOG = 7, FI_GETWAITOBJ = 16 }
     c_int { FI_OPT_ENDPOINT = 0, FI_OPT_MIN_MULTI_RECV = 0, FI_OPT_CM_DATA_SIZE = 1 }
     // Events.
@@ -61,6 +65,8 @@ constants! {
 }
 
 // What Debian's 1.17 headers lack.
+pub const FI_PROTO_CXI: u32 = 24;
+pub const FI_PROTO_XNET: u32 = 25;
 pub const FI_SOCKADDR_IP: u32 = 17;
 pub const FI_OPT_CUDA_API_PERMITTED: c_int = 10;
 pub const FI_OPT_MAX_MSG_SIZE: c_int = 12;

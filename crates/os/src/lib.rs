@@ -12,6 +12,7 @@ mod fork;
 mod inherit;
 pub mod interfaces;
 mod lock;
+mod named_file;
 mod naps;
 mod pace;
 mod pages;
@@ -42,6 +43,7 @@ pub mod internal {
     pub use crate::fork::CloseOnFork;
     pub use crate::inherit::inherited_socket;
     pub use crate::lock::{BiasGuard, BiasedLock, Guard};
+    pub use crate::named_file::NamedFile;
     pub use crate::naps::Naps;
     pub use crate::pace::Pace;
     pub use crate::pages::release_pages;

@@ -66,6 +66,10 @@ impl Poller {
     /// The timer's token.
     pub const TIMER: u64 = u64::MAX;
 
+    /// The token of a descriptor that only wakes a sleeper, because its owner polls it by itself.
+    #[doc(hidden)]
+    pub const WAKER: u64 = u64::MAX - 1;
+
     /// An empty set, with the timer off.
     pub fn new() -> io::Result<Self> {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;

@@ -14,7 +14,7 @@ pub const MOST_HANDSHAKES: usize = 256;
 pub struct Protocol {
     pub magic: [u8; 4],
     pub version: u8,
-    /// It goes into rejections, which on verbs have 44 bytes.
+    /// It goes into rejections, which on the first release's verbs have 44 bytes.
     pub name: &'static str,
 }
 

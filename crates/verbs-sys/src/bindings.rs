@@ -1129,6 +1129,12 @@ pub struct Library {
     >,
     pub ibv_destroy_qp:
         Result<unsafe extern "C" fn(qp: *mut ibv_qp) -> ::core::ffi::c_int, ::libloading::Error>,
+    pub ibv_create_ah: Result<
+        unsafe extern "C" fn(pd: *mut ibv_pd, attr: *mut ibv_ah_attr) -> *mut ibv_ah,
+        ::libloading::Error,
+    >,
+    pub ibv_destroy_ah:
+        Result<unsafe extern "C" fn(ah: *mut ibv_ah) -> ::core::ffi::c_int, ::libloading::Error>,
     pub ibv_fork_init: Result<unsafe extern "C" fn() -> ::core::ffi::c_int, ::libloading::Error>,
     pub ibv_is_fork_initialized: Result<unsafe extern "C" fn() -> ibv_fork_status::Type, ::libloading::Error>,
     pub rdma_create_event_channel:
@@ -1259,6 +1265,8 @@ impl Library {
         let ibv_modify_qp = __library.get(b"ibv_modify_qp\0").map(|sym| *sym);
         let ibv_query_qp = __library.get(b"ibv_query_qp\0").map(|sym| *sym);
         let ibv_destroy_qp = __library.get(b"ibv_destroy_qp\0").map(|sym| *sym);
+        let ibv_create_ah = __library.get(b"ibv_create_ah\0").map(|sym| *sym);
+        let ibv_destroy_ah = __library.get(b"ibv_destroy_ah\0").map(|sym| *sym);
         let ibv_fork_init = __library.get(b"ibv_fork_init\0").map(|sym| *sym);
         let ibv_is_fork_initialized = __library.get(b"ibv_is_fork_initialized\0").map(|sym| *sym);
         let rdma_create_event_channel = __library.get(b"rdma_create_event_channel\0").map(|sym| *sym);
@@ -1309,6 +1317,8 @@ impl Library {
             ibv_modify_qp,
             ibv_query_qp,
             ibv_destroy_qp,
+            ibv_create_ah,
+            ibv_destroy_ah,
             ibv_fork_init,
             ibv_is_fork_initialized,
             rdma_create_event_channel,
@@ -1499,6 +1509,12 @@ impl Library {
     }
     pub unsafe fn ibv_destroy_qp(&self, qp: *mut ibv_qp) -> ::core::ffi::c_int {
         (self.ibv_destroy_qp.as_ref().expect("Expected function, got error."))(qp)
+    }
+    pub unsafe fn ibv_create_ah(&self, pd: *mut ibv_pd, attr: *mut ibv_ah_attr) -> *mut ibv_ah {
+        (self.ibv_create_ah.as_ref().expect("Expected function, got error."))(pd, attr)
+    }
+    pub unsafe fn ibv_destroy_ah(&self, ah: *mut ibv_ah) -> ::core::ffi::c_int {
+        (self.ibv_destroy_ah.as_ref().expect("Expected function, got error."))(ah)
     }
     pub unsafe fn ibv_fork_init(&self) -> ::core::ffi::c_int {
         (self.ibv_fork_init.as_ref().expect("Expected function, got error."))()

@@ -204,7 +204,8 @@ fn endpoint_type(text: &str) -> Result<EndpointType, String> {
     match text.trim().to_ascii_lowercase().trim_start_matches("fi_ep_") {
         "msg" => Ok(EndpointType::Msg),
         "rdm" => Ok(EndpointType::Rdm),
-        _ => Err("the endpoint types are msg and rdm".into()),
+        "dgram" => Ok(EndpointType::Dgram),
+        _ => Err("the endpoint types are msg, rdm and dgram".into()),
     }
 }
 

@@ -53,10 +53,11 @@ pub fn show(args: &Args, providers: &[Arc<dyn Provider>]) -> Result<Status, Stop
 
 type Answer = ferrofab_core::Result<Vec<Info>>;
 
-fn limits(info: &Info) -> [(&'static str, usize); 8] {
+fn limits(info: &Info) -> [(&'static str, usize); 9] {
     let it = &info.attributes;
     [
         ("max_message", it.max_message),
+        ("max_datagram", it.max_datagram),
         ("max_inject", it.max_inject),
         ("max_eager", it.max_eager),
         ("max_atomic", it.max_atomic),

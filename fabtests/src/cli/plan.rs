@@ -72,8 +72,9 @@ impl<'a> Plan<'a> {
 
         let mut runs = Vec::new();
         for case in &cases {
-            let types =
-                case.endpoint_types().iter().filter(|each| args.endpoint.is_none_or(|it| it == **each));
+            let on_request = case.takes_datagrams && args.endpoint == Some(EndpointType::Dgram);
+            let types = if on_request { &[EndpointType::Dgram] } else { case.endpoint_types() };
+            let types = types.iter().filter(|each| args.endpoint.is_none_or(|it| it == **each));
             runs.extend(types.take(if suite { usize::MAX } else { 1 }).map(|each| (case.clone(), *each)));
         }
         if let (None, Some(wanted)) = (runs.first(), args.endpoint) {

@@ -6,6 +6,7 @@ mod basic;
 mod burst;
 mod completion;
 mod connection;
+mod datagrams;
 mod deep_queues;
 mod flow;
 mod matching;
@@ -13,8 +14,11 @@ mod multi_recv;
 mod peers;
 mod protection;
 mod rma;
+mod scalable;
+mod shared_vector;
 mod shared_windows;
 pub(crate) mod support;
+mod triggers;
 
 use ferrofab_core::Capabilities as Can;
 use support::lowered;
@@ -189,4 +193,21 @@ cases! { __functional;
     atomic_mixed: atomics(shared_windows::mixed_atomics).needs(Can::LOCAL_ONE_SIDED | Can::RMA_EVENT);
     /// No update is lost when several endpoints and the owner add to one word.
     atomic_contention: atomics(atomic::contention);
+
+    /// Datagrams of every size up to the limit carry their tag, data and source, whether or not their receive came first.
+    dgram: tagged(datagrams::each_way).dgram().needs(Can::REMOTE_DATA | Can::SOURCE | Can::DIRECTED_RECV);
+    /// A datagram endpoint refuses what it cannot do, and drops what it has no room for.
+    dgram_limits: plain(datagrams::limits).dgram().set("unexpected_messages", "4");
+    /// Datagrams with another job key are dropped and counted.
+    dgram_junk: plain(datagrams::foreign).dgram().needs(Can::JOB_KEY);
+    /// Triggered operations of each kind wait for their counter, and start in the order of their thresholds.
+    trigger_chain: atomics(triggers::chain).needs(Can::TRIGGERS | Can::COUNTERS);
+    /// A triggered operation can be cancelled, ends with its counter or endpoint, and fails if it is refused.
+    trigger_cancel: plain(triggers::ends).needs(Can::TRIGGERS | Can::COUNTERS);
+    /// A sleeper on a counter's descriptor is woken until the count is reached.
+    cntr_descriptor: plain(triggers::counter_descriptor).needs(Can::COUNTERS | Can::COUNTER_DESCRIPTOR);
+    /// Each context of a scalable endpoint reaches each of the peer's, and is told apart.
+    scalable_ep: plain(scalable::every_pair).rdm().needs(Can::SCALABLE | Can::SOURCE);
+    /// What one domain inserts into a named address vector, another can send to and hear from.
+    shared_av: plain(shared_vector::two_domains).rdm().needs(Can::SHARED_VECTORS | Can::SOURCE);
 }

@@ -34,6 +34,8 @@ pub struct Case {
     pub(crate) needs: Capabilities,
     pub(crate) settings: Vec<(&'static str, &'static str)>,
     pub(crate) polls: bool,
+    /// It runs on datagram endpoints too, but only when they are asked for.
+    pub(crate) takes_datagrams: bool,
 }
 
 impl Case {
@@ -48,6 +50,7 @@ impl Case {
             needs: Capabilities::empty(),
             settings: Vec::new(),
             polls: false,
+            takes_datagrams: false,
         }
     }
 
@@ -73,6 +76,16 @@ impl Case {
     #[must_use]
     pub fn rdm(self) -> Self {
         Self { endpoint_types: &[EndpointType::Rdm], ..self }
+    }
+
+    /// Runs it on datagram endpoints only.
+    #[must_use]
+    pub fn dgram(self) -> Self {
+        Self { endpoint_types: &[EndpointType::Dgram], ..self }
+    }
+
+    pub(crate) fn dgram_on_request(self) -> Self {
+        Self { takes_datagrams: true, ..self }
     }
 
     /// Skips it on a provider that does not claim all of these. Nothing else skips a case.

@@ -67,6 +67,7 @@ impl Side {
         let queue = domain.completion_queue()?;
         let base = match self.endpoint_type {
             EndpointType::Msg => EndpointConfig::msg(&self.fabric.event_queue()?, &queue),
+            EndpointType::Dgram => EndpointConfig::dgram(&domain.address_vector()?, &queue),
             _ => EndpointConfig::rdm(&domain.address_vector()?, &queue),
         };
         let mut links = Vec::new();

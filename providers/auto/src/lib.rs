@@ -38,6 +38,7 @@ fn offer(hints: &Hints, tcp: &Home, rdma: Result<&Port, Option<String>>) -> Resu
     }
     // A device's atomics are not atomic with those that the engine does for other peers.
     profile.device_atomics = false;
+    profile.max_packet = tcp.profile().max_packet;
     let device = rdma.as_ref().map_or(&*home.name, |rdma| rdma.name()).to_owned();
     let (address, network) = (home.listen_address().into(), home.network.clone());
     let (tcp, rdma) = (tcp.clone(), rdma.cloned());

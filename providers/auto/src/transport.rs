@@ -4,7 +4,9 @@ use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use ferrofab_core::{Access, Address, Error, ErrorKind, Fault, Registration, Result, Statistics};
-use ferrofab_engine::{LinkId, ListenerId, Local, OneSided, Path, Posted, Sink, Transport, is_shortage};
+use ferrofab_engine::{
+    DatagramSocket, LinkId, ListenerId, Local, OneSided, Path, Posted, Sink, Transport, is_shortage,
+};
 use ferrofab_os::internal::Pace;
 use ferrofab_os::{Interest, Poller, Table};
 use ferrofab_shm::ShmTransport;
@@ -391,6 +393,11 @@ unsafe impl Transport for AutoTransport {
     #[inline(always)]
     fn local(&mut self) -> Option<&mut dyn Local> {
         if self.uses_shm { self.shm.local() } else { None }
+    }
+
+    /// Only UDP reaches every peer from one socket.
+    fn bind_datagrams(&mut self, address: &Address) -> Result<Box<dyn DatagramSocket>> {
+        self.tcp.bind_datagrams(address)
     }
 
     fn statistics(&self, statistics: &mut Statistics) {

@@ -1,5 +1,6 @@
 //! ferrofab's provider for peers on the same host, over shared memory.
 
+mod datagrams;
 mod link;
 mod loans;
 mod mapping;
@@ -53,6 +54,7 @@ impl Shm {
         let mut profile = Profile::default();
         profile.capabilities.set(Capabilities::LOCAL_ONE_SIDED, options.window_bytes > 0);
         profile.eager_limit = transport::EAGER_LIMIT;
+        profile.max_packet = datagrams::MAX_PACKET;
         profile.thresholds = vec![ring::INLINE - ferrofab_engine::FRAME_HEADER, ring::PIECE, ring::USUAL];
         profile
     }

@@ -35,7 +35,7 @@ const PORTS: std::ops::Range<u32> = 1024..65536;
 /// How long a listener waits for a child process to let go of its name.
 const RELEASE_TIME: Duration = Duration::from_secs(5);
 
-fn name(realm: &str, address: SocketAddr) -> io::Result<SocketAddrUnix> {
+pub(crate) fn name(realm: &str, address: SocketAddr) -> io::Result<SocketAddrUnix> {
     let address = SocketAddr::new(address.ip(), address.port());
     Ok(SocketAddrUnix::new_abstract_name(format!("ferrofab/{realm}/{address}").as_bytes())?)
 }
@@ -50,8 +50,7 @@ fn new_socket() -> io::Result<Socket> {
 }
 
 /// Binds `address`, or a free port of its host if its port is 0.
-fn bind(realm: &str, mut address: SocketAddr) -> io::Result<(Socket, SocketAddr)> {
-    let socket = new_socket()?;
+pub(crate) fn bind(socket: Socket, realm: &str, mut address: SocketAddr) -> io::Result<(Socket, SocketAddr)> {
     let (first, tries) = match address.port() {
         0 => (u32::from_le_bytes(ferrofab_os::random()?) >> 1, PORTS.len() as u32),
         _ => return Ok(net::bind(&socket, &name(realm, address)?).map(|()| (socket, address))?),
@@ -71,7 +70,7 @@ fn bind(realm: &str, mut address: SocketAddr) -> io::Result<(Socket, SocketAddr)
 pub(crate) fn bind_listener(realm: &str, address: SocketAddr) -> io::Result<(Socket, SocketAddr)> {
     let start = Instant::now();
     loop {
-        match bind(realm, address) {
+        match bind(new_socket()?, realm, address) {
             Err(error)
                 if error.kind() == io::ErrorKind::AddrInUse
                     && address.port() != 0
@@ -92,16 +91,19 @@ fn has_no_listener(name: &SocketAddrUnix) -> bool {
     })
 }
 
+/// The port of `address`, on every address.
+pub(crate) fn everywhere(address: SocketAddr) -> SocketAddr {
+    let any: IpAddr =
+        if address.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    (any, address.port()).into()
+}
+
 /// Connects to the listener at a local `address`, or else to one on every address with its port.
 pub(crate) fn connect(realm: &str, from: SocketAddr, address: SocketAddr) -> io::Result<Socket> {
     // As with TCP, a dialler has an address of its own, for the other side to name it by.
-    let (socket, _) = bind(&format!("{realm}/dialler"), from)?;
-    let any: IpAddr =
-        if address.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    let (socket, _) = bind(new_socket()?, &format!("{realm}/dialler"), from)?;
     match net::connect(&socket, &name(realm, address)?) {
-        Err(rustix::io::Errno::CONNREFUSED) => {
-            net::connect(&socket, &name(realm, (any, address.port()).into())?)?
-        }
+        Err(rustix::io::Errno::CONNREFUSED) => net::connect(&socket, &name(realm, everywhere(address))?)?,
         outcome => outcome?,
     }
     Ok(socket)
@@ -134,9 +136,11 @@ pub(crate) fn credentials(socket: &Socket) -> Option<libc::ucred> {
 
 /// Whether the other end belongs to this process's user.
 pub(crate) fn is_same_user(socket: &Socket) -> bool {
-    credentials(socket).is_some_and(|peer| {
-        peer.uid == rustix::process::geteuid().as_raw() && (peer.pid != 0 || !may_be_anybody(peer.uid))
-    })
+    credentials(socket).is_some_and(is_own_user)
+}
+
+pub(crate) fn is_own_user(peer: libc::ucred) -> bool {
+    peer.uid == rustix::process::geteuid().as_raw() && (peer.pid != 0 || !may_be_anybody(peer.uid))
 }
 
 /// From outside a container, every user whom its user namespace does not map shows as one and the same.
@@ -191,7 +195,7 @@ mod tests {
         assert_eq!(listener.accept().unwrap_err().kind(), io::ErrorKind::WouldBlock);
 
         listener.shutdown(std::net::Shutdown::Both).unwrap();
-        assert!(bind("test", address).is_err());
+        assert!(bind(new_socket().unwrap(), "test", address).is_err());
         std::thread::spawn(move || {
             std::thread::sleep(Duration::from_millis(20));
             drop(listener);

@@ -27,6 +27,7 @@
 //! ```
 
 mod connection;
+mod datagrams;
 mod faults;
 mod memory;
 mod transport;
@@ -51,6 +52,8 @@ pub struct Conditions {
     /// The bytes that a link has room for in each direction, on their way or unread. The default is 256 KiB,
     /// and less than 64 counts as 64.
     pub queue: usize,
+    /// The share of datagrams that are lost, from 0 to 1. The default is none.
+    pub datagram_loss: f64,
     /// The bytes that a sender may hold back until it next progresses. The default is 16 KiB.
     pub hold_back: usize,
     /// Whether a link now and then takes less than it has room for. By default it does not.
@@ -83,6 +86,7 @@ impl Default for Conditions {
             queue: 256 << 10,
             hold_back: 16 << 10,
             stumbles: false,
+            datagram_loss: 0.0,
             one_sided: false,
             real_time: false,
         }
@@ -213,6 +217,7 @@ impl Provider for Host {
         profile.capabilities.set(Capabilities::ONE_SIDED, conditions.one_sided);
         profile.bad_access_breaks_link = conditions.one_sided;
         profile.device_atomics = conditions.one_sided;
+        profile.max_packet = datagrams::MAX_PACKET;
         profile.thresholds = vec![conditions.queue];
         let (Self { world, ip }, timeouts) = (self.clone(), Timeouts::read(&hints.settings)?);
         let open = move || SimTransport::open(&world, ip, timeouts);

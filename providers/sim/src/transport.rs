@@ -8,10 +8,13 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use ferrofab_core::{Access, Address, Error, ErrorKind, Fault, Registration, Result};
-use ferrofab_engine::{LinkId, ListenerId, OneSided, Path, Posted, Sink, Timeouts, Transport};
+use ferrofab_engine::{
+    DatagramSocket, LinkId, ListenerId, OneSided, Path, Posted, Sink, Timeouts, Transport,
+};
 use ferrofab_os::{Poller, Table};
 
 use crate::connection::{EndId, Owner, RESET};
+use crate::datagrams::{Mailbox, SimDatagrams};
 use crate::memory::Region;
 use crate::world::{Device, DeviceId, Shared, World, cut};
 
@@ -297,6 +300,18 @@ unsafe impl Transport for SimTransport {
     unsafe fn post(&mut self, link: LinkId, operation: &OneSided<'_>) -> Posted {
         // SAFETY: the caller's promise.
         self.on_link(link, |world, end| unsafe { world.post(end, operation) }).unwrap_or(Posted::Full)
+    }
+
+    fn bind_datagrams(&mut self, address: &Address) -> Result<Box<dyn DatagramSocket>> {
+        let address = self.enter(|world| {
+            let address = self.bind(world, Some(address))?;
+            if world.mailboxes.get(&address).is_some_and(|taken| world.devices.contains_key(&taken.device)) {
+                return Err(Fault::new(ErrorKind::InUse, &"another datagram endpoint has that address"));
+            }
+            world.mailboxes.insert(address, Mailbox { device: self.id, packets: Default::default() });
+            Ok(address)
+        })??;
+        Ok(Box::new(SimDatagrams { world: self.world.clone(), device: self.id, address }))
     }
 
     fn is_short_of_descriptors(&self) -> bool {

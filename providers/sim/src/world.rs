@@ -14,6 +14,7 @@ use ferrofab_os::Poller;
 
 use crate::Conditions;
 use crate::connection::{End, EndId};
+use crate::datagrams::Mailbox;
 use crate::memory::Region;
 
 const FIRST_FREE_PORT: u16 = 32768;
@@ -56,6 +57,7 @@ pub(crate) struct World {
     /// Only those of programs that are alive.
     pub(crate) devices: BTreeMap<DeviceId, Device>,
     pub(crate) listeners: BTreeMap<SocketAddrV4, (DeviceId, ListenerId)>,
+    pub(crate) mailboxes: BTreeMap<SocketAddrV4, Mailbox>,
     pub(crate) connections: BTreeMap<u64, Box<[End; 2]>>,
     pub(crate) regions: BTreeMap<u64, Region>,
     /// The pairs of hosts that are cut off, the lower first, and since when.
@@ -81,6 +83,7 @@ impl Shared {
             last_port: u16::MAX,
             devices: BTreeMap::new(),
             listeners: BTreeMap::new(),
+            mailboxes: BTreeMap::new(),
             connections: BTreeMap::new(),
             regions: BTreeMap::new(),
             partitions: BTreeMap::new(),
@@ -118,7 +121,8 @@ impl World {
     pub(crate) fn free_port(&mut self, ip: Ipv4Addr) -> Option<SocketAddrV4> {
         (FIRST_FREE_PORT..=u16::MAX).find_map(|_| {
             self.last_port = self.last_port.checked_add(1).unwrap_or(FIRST_FREE_PORT);
-            Some(SocketAddrV4::new(ip, self.last_port)).filter(|free| !self.listeners.contains_key(free))
+            Some(SocketAddrV4::new(ip, self.last_port))
+                .filter(|free| !self.listeners.contains_key(free) && !self.mailboxes.contains_key(free))
         })
     }
 

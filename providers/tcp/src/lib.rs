@@ -4,6 +4,7 @@ mod connection;
 mod liveness;
 mod parting;
 mod transport;
+mod udp;
 
 use ferrofab_core::settings::Setting;
 use ferrofab_core::{Capabilities, Error, ErrorKind, Hints, Info, Provider, Result};
@@ -87,6 +88,7 @@ impl Device {
         let mut profile = Profile::default();
         profile.capabilities = Capabilities::LOCAL_COMM | Capabilities::REMOTE_COMM;
         profile.eager_limit = transport::EAGER_LIMIT;
+        profile.max_packet = udp::MAX_PACKET;
         profile.thresholds = vec![
             connection::DIRECT_READ,
             connection::DIRECT_WRITE,

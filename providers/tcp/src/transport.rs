@@ -6,12 +6,13 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use ferrofab_core::{Address, Error, ErrorKind, Fault, Result, Statistics};
-use ferrofab_engine::{LinkId, ListenerId, Path, Sink, Transport};
+use ferrofab_engine::{DatagramSocket, LinkId, ListenerId, Path, Sink, Transport};
 use ferrofab_os::internal::{Naps, after_unlock};
 use ferrofab_os::{Acceptors, Interest, Poller, Ready, Table, clock};
 use socket2::{Domain, Socket, Type};
 
 use crate::connection::{Connection, Scratch};
+use crate::udp::Udp;
 use crate::{Device, liveness};
 
 /// Below this, a rendezvous would add a round trip that shows in the latency.
@@ -57,6 +58,22 @@ fn dial_fault(error: &io::Error) -> Fault {
     }
 }
 
+impl Device {
+    pub(crate) fn configure(&self, socket: &Socket, address: SocketAddr) -> io::Result<()> {
+        if let Some(size) = self.socket_buffer {
+            socket.set_send_buffer_size(size)?;
+            socket.set_recv_buffer_size(size)?;
+        }
+        // Accepted connections inherit it from their listener.
+        match self.type_of_service {
+            Some(class) if address.is_ipv4() => socket.set_tos_v4(class.into())?,
+            Some(class) => socket.set_tclass_v6(class.into())?,
+            None => {}
+        }
+        Ok(())
+    }
+}
+
 impl TcpTransport {
     pub(crate) fn new(device: Device) -> Result<Self> {
         Ok(Self {
@@ -79,16 +96,7 @@ impl TcpTransport {
     fn socket(&self, address: SocketAddr) -> io::Result<Socket> {
         let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
         // The window scale is fixed by the first segment, so the sizes are set before it.
-        if let Some(size) = self.device.socket_buffer {
-            socket.set_send_buffer_size(size)?;
-            socket.set_recv_buffer_size(size)?;
-        }
-        // Accepted connections inherit it from their listener.
-        match self.device.type_of_service {
-            Some(class) if address.is_ipv4() => socket.set_tos_v4(class.into())?,
-            Some(class) => socket.set_tclass_v6(class.into())?,
-            None => {}
-        }
+        self.device.configure(&socket, address)?;
         Ok(socket)
     }
 
@@ -436,6 +444,12 @@ unsafe impl Transport for TcpTransport {
     fn arm(&mut self) -> bool {
         self.polls_to_sweep = 0;
         self.rejoin()
+    }
+
+    fn bind_datagrams(&mut self, address: &Address) -> Result<Box<dyn DatagramSocket>> {
+        let bound =
+            socket_address(address).and_then(|address| Udp::bind(&self.device, address, &self.poller));
+        Ok(Box::new(bound.map_err(|error| Error::os(format_args!("UDP cannot bind {address}"), error))?))
     }
 
     fn statistics(&self, statistics: &mut Statistics) {

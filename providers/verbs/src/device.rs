@@ -80,6 +80,7 @@ impl Device {
         profile.capabilities = Capabilities::LOCAL_COMM | Capabilities::REMOTE_COMM | Capabilities::ONE_SIDED;
         profile.eager_limit = EAGER_LIMIT;
         profile.thresholds = vec![self.config.inline_size, self.config.buffer_size];
+        profile.max_packet = crate::datagrams::max_packet(self);
         profile.device_atomics = self.limits.atomics;
         profile.bad_access_breaks_link = true;
         profile

@@ -5,6 +5,7 @@
 
 mod cache;
 mod connect;
+mod datagrams;
 mod device;
 mod discovery;
 mod faults;

@@ -7,12 +7,13 @@ use std::time::Duration;
 use std::{fmt, io};
 
 use ferrofab_core::{Access, Address, Error, ErrorKind, Fault, Registration, Result, Statistics};
-use ferrofab_engine::{LinkId, ListenerId, OneSided, Path, Posted, Sink, Transport};
+use ferrofab_engine::{DatagramSocket, LinkId, ListenerId, OneSided, Path, Posted, Sink, Transport};
 use ferrofab_os::internal::{Naps, after_unlock};
 use ferrofab_os::{Interest, Poller, Ready, clock};
 
 use crate::cache::{Cache, yielding};
 use crate::connect::{self, Connector, Pending, Report};
+use crate::datagrams::{self, UnreliableDatagrams};
 use crate::links::Links;
 use crate::sys::Process;
 use crate::sys::device::{Context, DeviceEvent};
@@ -254,6 +255,19 @@ unsafe impl Transport for VerbsTransport {
     fn listen(&mut self, listener: ListenerId, address: &Address) -> Result<Address> {
         self.usable()?;
         Ok(self.connector.listen(listener, connect::listen_address(&self.device, address)?)?.into())
+    }
+
+    fn bind_datagrams(&mut self, address: &Address) -> Result<Box<dyn DatagramSocket>> {
+        self.usable()?;
+        if datagrams::max_packet(&self.device) == 0 {
+            let why = "verbs has datagram endpoints only through rdma_cm, and not on iWARP";
+            return Err(Error::new(ferrofab_core::ErrorKind::Unsupported, why));
+        }
+        let address = connect::listen_address(&self.device, address)?;
+        let bound = self.cache().and_then(|cache| {
+            yielding(|| UnreliableDatagrams::bind(&self.device, &cache.domain, address, &self.poller))
+        });
+        Ok(Box::new(bound.map_err(|error| Error::os(format_args!("verbs cannot bind {address}"), error))?))
     }
 
     fn unlisten(&mut self, listener: ListenerId) {

@@ -20,6 +20,15 @@ pub trait Domain: Any + Send + Sync {
     /// Opens an empty address vector.
     fn address_vector(&self) -> Result<Arc<dyn AddressVector>>;
 
+    /// Opens the address vector that this user's processes on this host know by `name`. It lasts while one of them has it
+    /// open. An address that any of them inserts has the same index in all, and cannot be removed.
+    ///
+    /// Without `create`, it must be there.
+    fn shared_address_vector(&self, name: &str, create: bool) -> Result<Arc<dyn AddressVector>> {
+        let _ = (name, create);
+        Err(crate::Error::new(crate::ErrorKind::Unsupported, "this provider shares no address vector"))
+    }
+
     /// Opens a counter at zero.
     fn counter(&self) -> Result<Arc<dyn Counter>>;
 

@@ -1,11 +1,12 @@
 //! Endpoints, and the contexts that they can share.
 
 use std::any::Any;
+use std::sync::Arc;
 use std::task::Poll;
 
 use crate::{
-    Address, Atomic, Claim, ConnectionRequest, EndpointId, Envelope, ErrorKind, Fault, Memory, Peek, Peer,
-    RecvOptions, Refused, Result, RmaOptions, SendOptions,
+    Address, Atomic, Claim, ConnectionRequest, Counter, EndpointId, Envelope, ErrorKind, Fault, Memory, Peek,
+    Peer, Post, RecvOptions, Refused, Result, RmaOptions, SendOptions,
 };
 
 /// Where transfers are posted. No post blocks. Dropping it closes it.
@@ -81,6 +82,19 @@ pub trait Endpoint: Any + Send + Sync {
 
     /// Applies an atomic operation, and fills `result` with the elements as they were before.
     fn fetch_atomic(&self, atomic: &Atomic<'_>, result: Memory, options: &RmaOptions) -> Result<(), Refused>;
+
+    /// Holds `post` until `counter`, which is of the same domain, has counted `threshold` successes. The call that sees that
+    /// starts it. Those of one counter start by threshold, and then in the order given.
+    ///
+    /// If it is refused then, it fails in its completion. Until then, [`cancel`](Self::cancel) undoes it, as does closing the
+    /// endpoint or the counter. A timeout runs from its start.
+    fn trigger(&self, counter: &Arc<dyn Counter>, threshold: u64, post: Post) -> Result<(), Refused> {
+        let _ = (counter, threshold);
+        Err(Refused::new(
+            Fault::new(ErrorKind::Unsupported, &"this provider has no triggers"),
+            post.into_memory(),
+        ))
+    }
 
     /// Starts the operations that were held back to travel together.
     fn flush(&self);

@@ -105,6 +105,18 @@ pub trait Counter: Any + Send + Sync {
     /// [`errors`](Self::errors) has not yet returned.
     fn wait(&self, threshold: u64, timeout: Option<Duration>) -> Result<u64>;
 
+    /// What to sleep on after [`arm`](Self::arm), with `poll` or the like.
+    fn descriptor(&self) -> Result<BorrowedFd<'_>> {
+        Err(Error::new(ErrorKind::Unsupported, "this provider's counters have no descriptor"))
+    }
+
+    /// Progresses, and returns `false` if a [`wait`](Self::wait) for `threshold` would end at once. After `true`, the
+    /// descriptor becomes readable when that may have changed or the domain needs progress, so arm it again.
+    fn arm(&self, threshold: u64) -> Result<bool> {
+        let _ = threshold;
+        self.descriptor().map(|_| false)
+    }
+
     /// For ferrofab's own async layer: a descriptor that is not readable until [`ring_at`](Self::ring_at) says. It does
     /// not tell when the domain needs progress, so sleep on a queue too.
     #[doc(hidden)]

@@ -68,7 +68,7 @@ impl Landing {
 impl Common {
     /// Completes a receive with no help from the sender. An offer outlives its channel, so that its receive fails in
     /// place of taking the next message.
-    pub(super) fn deliver_locally(&mut self, mut receive: Receive, message: Message) {
+    pub(crate) fn deliver_locally(&mut self, mut receive: Receive, message: Message) {
         let mut status = Ok(());
         if let Payload::Here(bytes) = message.payload {
             let len = bytes.len().min(receive.memory.capacity());

@@ -1,4 +1,4 @@
-//! Opening, connecting and closing endpoints, and naming their peers.
+//! Opening, connecting and closing endpoints.
 
 use std::task::Poll;
 
@@ -10,10 +10,9 @@ use crate::channel::Accepted;
 use crate::endpoint::{Endpoint, Role};
 use crate::faults::CLOSED;
 use crate::link::{Identity, Listens};
-use crate::names::{EndpointKey, LinkKind, Origin, RemoteKey};
+use crate::names::{EndpointKey, LinkKind, Origin};
 use crate::ports::listen_within;
-use crate::slab::{Id, Weak};
-use crate::vector::Vector;
+use crate::slab::Weak;
 use crate::{ListenerId, Transport};
 
 fn wrong_state(why: &str) -> Error {
@@ -30,7 +29,7 @@ impl Domain {
     ) -> Result<EndpointKey> {
         let listens = match role {
             Role::Rdm(..) => Listens::Rdm,
-            Role::Msg(..) => Listens::Not,
+            Role::Msg(..) | Role::Dgram(..) => Listens::Not,
             Role::Passive(_) => Listens::Msg,
         };
         let everywhere =
@@ -48,8 +47,15 @@ impl Domain {
             };
             Endpoint::new(role, identity)
         });
-        if let Some(address) = address.filter(|_| listens != Listens::Not) {
-            let listen = |address: &Address| transport.listen(ListenerId(endpoint.number()), address);
+        if let Some(address) = address.filter(|_| !self.endpoints[endpoint].is_msg()) {
+            let listen = |address: &Address| match listens {
+                Listens::Not => transport.bind_datagrams(address).map(|socket| {
+                    let bound = socket.address();
+                    self.datagrams.sockets.push((endpoint, socket));
+                    bound
+                }),
+                _ => transport.listen(ListenerId(endpoint.number()), address),
+            };
             let bound = listen_within(self.common.config.port_range, &address, incarnation, listen);
             self.endpoints[endpoint].identity.address =
                 Some(bound.inspect_err(|_| self.remove_endpoint(endpoint))?);
@@ -85,7 +91,7 @@ impl Domain {
     pub(crate) fn check_connectable(&self, key: EndpointKey, data: &[u8]) -> Result<()> {
         let endpoint = &self.endpoints[key];
         if !endpoint.is_msg() {
-            Err(wrong_state("an RDM endpoint makes its own links; only a MSG endpoint connects or accepts"))
+            Err(wrong_state("only a MSG endpoint connects or accepts"))
         } else if endpoint.partner().is_some() || endpoint.is_closed() {
             Err(wrong_state("a MSG endpoint connects or accepts once; open a new one"))
         } else {
@@ -147,10 +153,13 @@ impl Domain {
     pub(crate) fn close(&mut self, transport: &mut impl Transport, key: EndpointKey) -> Poll<Result<()>> {
         let endpoint = &mut self.endpoints[key];
         if endpoint.start_close() {
-            if !endpoint.is_msg() {
+            if endpoint.is_dgram() {
+                self.datagrams.sockets.retain(|(owner, _)| *owner != key);
+            } else if !endpoint.is_msg() {
                 transport.unlisten(ListenerId(key.number()));
             }
             self.common.fail_receives_of(endpoint, CLOSED);
+            while self.cancel_triggered(key, None, CLOSED) {}
             self.close_links(transport, key);
         }
         if self.has_links(key) { Poll::Pending } else { Poll::Ready(self.finish_close(key)) }
@@ -196,36 +205,5 @@ impl Domain {
         if !self.common.matchers[bindings.matcher].is_shared() {
             self.common.matchers.remove(bindings.matcher);
         }
-    }
-
-    /// The records that the endpoints of an address vector have of the peer at `address`.
-    fn remotes_at(&self, vector: Id<Vector>, address: &Address) -> Vec<RemoteKey> {
-        let users = self.endpoints.select(|endpoint| endpoint.vector() == Some(vector));
-        users.into_iter().filter_map(|endpoint| self.common.remotes.find(endpoint, address)).collect()
-    }
-
-    pub(crate) fn insert_address(&mut self, vector: Id<Vector>, address: &Address) -> Result<Peer> {
-        let peer = self.common.vectors[vector].insert(address)?;
-        for remote in self.remotes_at(vector, address) {
-            self.channels.name_remote(remote, Some(peer), &mut self.common);
-        }
-        Ok(peer)
-    }
-
-    pub(crate) fn remove_address(
-        &mut self,
-        transport: &mut impl Transport,
-        vector: Id<Vector>,
-        peer: Peer,
-    ) -> Result<()> {
-        let address = self.common.vectors[vector].remove(peer)?;
-        for remote in self.remotes_at(vector, &address) {
-            self.common.fail_directed(remote, Fault::new(ErrorKind::Cancelled, &"its peer was removed"));
-            self.endpoints[self.common.remotes.get(remote).endpoint].set_route(peer, None);
-            self.channels.dismiss(remote, &mut self.common);
-            self.channels.name_remote(remote, None, &mut self.common);
-        }
-        self.serve(transport);
-        Ok(())
     }
 }

@@ -1,19 +1,24 @@
 //! One domain: it routes each call and each arrival to the owner whose business it is.
 
+mod datagrams;
 mod endpoints;
 mod receives;
 mod transmits;
+mod triggered;
+mod vectors;
 
 use std::time::Duration;
 
-use ferrofab_core::{Address, Fault};
+use ferrofab_core::{Address, Fault, Statistics};
 
+use self::datagrams::Datagrams;
 pub(crate) use self::receives::Poster;
 use crate::amount::Amount;
 use crate::channel::{Channels, Common, Endpoints};
 use crate::completions::Queue;
 use crate::settings::Config;
 use crate::slab::Id;
+use crate::triggers::Triggers;
 use crate::{LinkId, ListenerId, Sink, Transport};
 
 pub(crate) struct Domain {
@@ -22,6 +27,10 @@ pub(crate) struct Domain {
     pub(crate) common: Common,
     /// How many messages have ever been claimed.
     claims: u64,
+    datagrams: Datagrams,
+    triggers: Triggers,
+    /// How many reads, writes and atomics have been accepted.
+    requests: [u64; 3],
 }
 
 impl Domain {
@@ -31,7 +40,19 @@ impl Domain {
             channels: Channels::default(),
             common: Common::new(config, seed),
             claims: 0,
+            datagrams: Datagrams::default(),
+            triggers: Triggers::default(),
+            requests: [0; 3],
         }
+    }
+
+    pub(crate) fn statistics(&self, into: &mut Statistics) {
+        self.common.work.statistics(into);
+        self.datagrams.statistics(into);
+        ["rma_reads", "rma_writes", "atomics"]
+            .into_iter()
+            .zip(self.requests)
+            .for_each(|(name, n)| into.add(name, n));
     }
 
     /// Lets the busy links write.
@@ -50,6 +71,9 @@ impl Domain {
     #[inline(always)]
     fn poll(&mut self, transport: &mut impl Transport) {
         transport.poll(self);
+        if !self.datagrams.sockets.is_empty() {
+            self.poll_datagrams();
+        }
         if self.common.agenda.has_timers() {
             self.channels.run_timers(transport, &mut self.common);
         }
@@ -72,7 +96,9 @@ impl Domain {
     /// Writes all that can be written, and says whether the transport's descriptor will announce the rest.
     pub(crate) fn prepare_to_sleep(&mut self, transport: &mut impl Transport) -> bool {
         self.flush(transport);
-        !self.common.agenda.take_stirred() && transport.arm()
+        !self.common.agenda.take_stirred()
+            && transport.arm()
+            && self.datagrams.sockets.iter_mut().all(|(_, socket)| socket.arm())
     }
 
     /// When progress is next due even if nothing arrives.
@@ -122,6 +148,7 @@ impl Domain {
 unsafe impl Sink for Domain {
     fn incoming(&mut self, listener: ListenerId, from: Address) -> LinkId {
         let endpoint = Id::new(listener.0).expect("a listener that the engine named");
+        self.endpoints[endpoint].vector().into_iter().for_each(|vector| self.catch_up(vector));
         self.channels.incoming(&mut self.endpoints[endpoint], from, &mut self.common).into()
     }
 

@@ -5,7 +5,7 @@ use ferrofab_core::{Claim, Envelope, Fault, Memory, Peek, RecvOptions};
 use super::Domain;
 use crate::Transport;
 use crate::deadlines::Subject;
-use crate::faults::{check_destination, invalid};
+use crate::faults::{CANCELLED, check_destination, invalid};
 use crate::matcher::{Pattern, Receive};
 use crate::names::{EndpointKey, MatcherKey, RemoteKey};
 use crate::remotes::Remote;
@@ -109,7 +109,7 @@ impl Domain {
             let Remote { channel, endpoint, peer, .. } = *common.remotes.get(remote);
             if channel.is_some() {
                 peer.into_iter().for_each(|peer| endpoints[endpoint].set_route(peer, channel));
-            } else if common.matchers[poster.matcher].waits_for(remote) {
+            } else if common.matchers[poster.matcher].waits_for(remote) && !endpoints[endpoint].is_dgram() {
                 channels.channel_to(remote, endpoints, common);
                 self.serve(transport);
             }
@@ -153,6 +153,10 @@ impl Domain {
         let Self { channels, common, .. } = self;
         let matcher = &mut common.matchers[poster.matcher];
         if !matcher.cancel(context, &mut common.remotes, &mut common.completions) {
+            if poster.endpoint.is_some_and(|key| self.cancel_triggered(key, Some(context), CANCELLED)) {
+                return true;
+            }
+            let Self { channels, common, .. } = self;
             let undone = channels.cancel(transport, (poster.matcher, poster.endpoint), context, common);
             self.serve(transport);
             return undone;

@@ -8,6 +8,16 @@ use crate::channel::{Contents, Request, Turn};
 use crate::faults::{check_inject, check_source, invalid};
 use crate::names::{EndpointKey, RemoteKey};
 
+/// Its place in the statistics.
+#[inline(always)]
+fn kind_of(request: &Request<'_>) -> usize {
+    match request {
+        Request::Read(..) => 0,
+        Request::Write(_) => 1,
+        Request::Atomic(..) => 2,
+    }
+}
+
 impl Domain {
     /// The peer that a post names on an RDM endpoint.
     pub(super) fn remote_of(&mut self, key: EndpointKey, peer: Peer) -> Result<Option<RemoteKey>, Fault> {
@@ -16,8 +26,8 @@ impl Domain {
         if let Some(source) = self.channels.routed_source(endpoint, peer) {
             return Ok(RemoteKey::new((source >> 32) as u32));
         }
-        let address = self.common.vectors[vector].lookup(peer)?.clone();
-        Ok(Some(self.common.remote_at(endpoint, &address)))
+        let address = self.lookup(vector, peer)?.clone();
+        Ok(Some(self.common.remote_at(&self.endpoints[key], &address)))
     }
 
     /// The peer that a call names, or a MSG endpoint's own.
@@ -99,6 +109,10 @@ impl Domain {
             Contents::Lent(memory) => check_source(memory, options.silent).map(|()| false),
             Contents::Injected(bytes) => check_inject(bytes, options.timeout).map(|()| true),
         }?;
+        if self.endpoints[key].is_dgram() {
+            options.peer.map(|peer| self.remote_of(key, peer)).transpose()?;
+            return self.send_datagram(key, contents, options).map(|()| false);
+        }
         self.transmit(transport, (key, options.peer), inject, |mut turn, transport| {
             turn.send(transport, contents, options)
         })?;
@@ -120,7 +134,9 @@ impl Domain {
         let Some(mut turn) = self.channels.routed(endpoint, options.peer, &mut self.common) else {
             return false;
         };
-        request.check(options).is_ok() && turn.request_directly(transport, request, options)
+        let taken = request.check(options).is_ok() && turn.request_directly(transport, request, options);
+        self.requests[kind_of(request)] += u64::from(taken);
+        taken
     }
 
     pub(crate) fn request(
@@ -130,9 +146,15 @@ impl Domain {
         request: Request<'_>,
         options: &RmaOptions,
     ) -> Result<(), Fault> {
+        if self.endpoints[key].is_dgram() {
+            return Err(Fault::new(ErrorKind::Unsupported, &"a datagram endpoint has only messages"));
+        }
         request.check(options)?;
+        let kind = kind_of(&request);
         self.transmit(transport, (key, options.peer), request.is_inject(), |mut turn, transport| {
             turn.request(transport, request, options)
-        })
+        })?;
+        self.requests[kind] += 1;
+        Ok(())
     }
 }

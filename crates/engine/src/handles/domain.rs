@@ -17,6 +17,7 @@ use super::vector::VectorHandle;
 use super::waiting::Source;
 use crate::Transport;
 use crate::limits::MAX_ATOMIC;
+use crate::roster::Roster;
 use crate::slab::Weak;
 use crate::windows;
 
@@ -32,7 +33,11 @@ impl<T: Transport> Domain for DomainHandle<T> {
     }
 
     fn address_vector(&self) -> Result<Arc<dyn AddressVector>> {
-        Ok(Arc::new(VectorHandle::open(&self.0)))
+        Ok(Arc::new(VectorHandle::open(&self.0, None)))
+    }
+
+    fn shared_address_vector(&self, name: &str, create: bool) -> Result<Arc<dyn AddressVector>> {
+        Ok(Arc::new(VectorHandle::open(&self.0, Some(Roster::open(name, create)?))))
     }
 
     fn counter(&self) -> Result<Arc<dyn Counter>> {
@@ -104,7 +109,7 @@ impl<T: Transport> Domain for DomainHandle<T> {
     fn statistics(&self) -> Statistics {
         let mut statistics = Statistics::default();
         self.0.enter(|domain, transport| {
-            domain.common.work.statistics(&mut statistics);
+            domain.statistics(&mut statistics);
             transport.statistics(&mut statistics);
         });
         statistics

@@ -6,7 +6,7 @@ use std::task::Poll;
 
 use ferrofab_core::{
     Address, Atomic, Claim, ConnectionRequest, Counted, Endpoint, EndpointConfig, EndpointId, EndpointType,
-    Envelope, Error, ErrorKind, Fault, Memory, Peek, Peer, RecvOptions, Refused, Result, RmaOptions,
+    Envelope, Error, ErrorKind, Fault, Memory, Peek, Peer, Post, RecvOptions, Refused, Result, RmaOptions,
     SendOptions,
 };
 
@@ -77,27 +77,34 @@ impl<T: Transport> EndpointHandle<T> {
         let remote_reads = count(Counted::REMOTE_READ)?;
         let remote_writes = count(Counted::REMOTE_WRITE)?;
         let mut address = config.address.clone();
-        let role: Box<dyn FnOnce(Bindings) -> Role> =
-            match (config.endpoint_type, &config.address_vector, &config.event_queue) {
-                (EndpointType::Rdm, Some(vector), _) => {
-                    address.get_or_insert_with(|| shared.network.info.address.clone());
-                    let vector = VectorHandle::id_in(shared, vector)?;
-                    let notify =
-                        config.peer_events.as_ref().map(|events| EventHandle::bind(events, shared, id));
-                    let departures =
-                        Departures { notify: notify.transpose()?, keeps_receives: config.keeps_receives };
-                    Box::new(move |bindings| Role::Rdm(bindings, vector, departures))
-                }
-                (EndpointType::Msg, _, Some(events)) => {
-                    let notify = EventHandle::bind(events, shared, id)?;
-                    Box::new(|bindings| Role::Msg(bindings, notify))
-                }
-                _ => {
-                    return Err(invalid(
-                        "an RDM endpoint needs an address vector, and a MSG endpoint an event queue",
-                    ));
-                }
-            };
+        let role: Box<dyn FnOnce(Bindings) -> Role> = match (
+            config.endpoint_type,
+            &config.address_vector,
+            &config.event_queue,
+        ) {
+            (EndpointType::Rdm, Some(vector), _) => {
+                address.get_or_insert_with(|| shared.network.info.address.clone());
+                let vector = VectorHandle::id_in(shared, vector)?;
+                let notify = config.peer_events.as_ref().map(|events| EventHandle::bind(events, shared, id));
+                let departures =
+                    Departures { notify: notify.transpose()?, keeps_receives: config.keeps_receives };
+                Box::new(move |bindings| Role::Rdm(bindings, vector, departures))
+            }
+            (EndpointType::Dgram, Some(vector), _) => {
+                address.get_or_insert_with(|| shared.network.info.address.clone());
+                let vector = VectorHandle::id_in(shared, vector)?;
+                Box::new(move |bindings| Role::Dgram(bindings, vector))
+            }
+            (EndpointType::Msg, _, Some(events)) => {
+                let notify = EventHandle::bind(events, shared, id)?;
+                Box::new(|bindings| Role::Msg(bindings, notify))
+            }
+            _ => {
+                return Err(invalid(
+                    "an RDM or datagram endpoint needs an address vector, and a MSG endpoint an event queue",
+                ));
+            }
+        };
         let (endpoint, matcher) = shared.enter(|domain, transport| {
             let common = &mut domain.common;
             let depth = common.config.transmit_depth;
@@ -215,6 +222,24 @@ impl<T: Transport> Endpoint for EndpointHandle<T> {
         options: &RmaOptions,
     ) -> Result<(), Refused> {
         settle(self.request(Request::Atomic(atomic, Some(&mut result)), options), result)
+    }
+
+    fn trigger(
+        &self,
+        counter: &Arc<dyn ferrofab_core::Counter>,
+        threshold: u64,
+        post: Post,
+    ) -> Result<(), Refused> {
+        match CounterHandle::id_in(&self.receiver.shared, counter) {
+            Ok(counter) => self
+                .receiver
+                .shared
+                .enter_to_trigger(|domain| domain.trigger(self.endpoint, (counter, threshold), post)),
+            Err(_) => {
+                let foreign = crate::faults::invalid(&"the counter belongs to another domain");
+                Err(Refused::new(foreign, post.into_memory()))
+            }
+        }
     }
 
     fn flush(&self) {

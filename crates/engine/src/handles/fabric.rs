@@ -47,7 +47,12 @@ pub fn offer<T: Transport>(
         | Capabilities::LOCAL_ONE_SIDED;
     info.capabilities = (Capabilities::all() - transports) | (config.profile.capabilities & transports);
     info.endpoint_types = vec![EndpointType::Rdm, EndpointType::Msg];
+    info.endpoint_types.extend((config.profile.max_packet > 0).then_some(EndpointType::Dgram));
+    if info.address.socket().is_none() {
+        info.capabilities -= Capabilities::SCALABLE;
+    }
     let limits = &mut info.attributes;
+    limits.max_datagram = config.profile.max_packet.saturating_sub(crate::datagram::HEADER);
     limits.max_message = MAX_MESSAGE;
     limits.max_inject = MAX_INJECT;
     limits.max_atomic = MAX_ATOMIC;

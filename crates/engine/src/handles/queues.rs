@@ -205,6 +205,16 @@ impl<T: Transport> Counter for CounterHandle<T> {
         }
     }
 
+    fn descriptor(&self) -> Result<BorrowedFd<'_>> {
+        self.waiters.descriptor()
+    }
+
+    fn arm(&self, threshold: u64) -> Result<bool> {
+        let wake = Wake::Reached(self.id, threshold);
+        let is_short = || self.shared.enter(|domain, _| !wake.is_due(&mut domain.common.completions));
+        self.waiters.arm(wake, || only(&self.shared), is_short)
+    }
+
     fn bell(&self) -> Result<BorrowedFd<'_>> {
         if let Some(bell) = self.bell.get() {
             return Ok(bell.as_fd());
@@ -223,9 +233,10 @@ impl<T: Transport> Counter for CounterHandle<T> {
 
 impl<T: Transport> Drop for CounterHandle<T> {
     fn drop(&mut self) {
-        if let Some(bell) = self.bell.get().filter(|_| !self.shared.is_inherited()) {
-            self.shared.dismiss(bell);
+        if !self.shared.is_inherited() {
+            self.bell.get().into_iter().for_each(|bell| self.shared.dismiss(bell));
+            self.waiters.disarm(&*self.shared);
+            self.shared.enter(|domain, _| domain.close_counter(self.id));
         }
-        self.shared.dispose(|domain, _| domain.common.completions.close_counter(self.id));
     }
 }

@@ -29,6 +29,8 @@ struct Core<T> {
     transport: T,
     domain: Domain,
     sleepers: Vec<Sleeper>,
+    /// There may be sleepers or triggers.
+    watched: bool,
     /// Set while a burst gathers. It flushes the domain if the program makes no further call.
     alarm: Alarm,
 }
@@ -46,7 +48,7 @@ impl<T: Transport> Core<T> {
     /// Ends a call. It was `fast` if it did nothing but take the fast path of a post.
     #[inline(always)]
     fn leave(&mut self, fast: bool) {
-        if !self.sleepers.is_empty() || self.domain.common.agenda.is_gathering() != self.alarm.is_set() {
+        if self.watched || self.domain.common.agenda.is_gathering() != self.alarm.is_set() {
             self.attend(fast);
         }
     }
@@ -55,12 +57,17 @@ impl<T: Transport> Core<T> {
     /// must be armed again, and those whose wait is over must be woken. After the fast path, it is still armed.
     #[inline(never)]
     fn attend(&mut self, fast: bool) {
-        let Self { transport, domain, sleepers, alarm } = self;
+        let Self { transport, domain, sleepers, watched, alarm } = self;
+        let fast = !(domain.has_triggers() && domain.fire(transport)) && fast;
         let agenda = &domain.common.agenda;
         let awaited =
             agenda.is_gathering() && sleepers.iter().any(|sleeper| !matches!(sleeper.wake, Wake::Never));
         let unchanged = fast && !agenda.is_busy() && !awaited;
         let mut idle = unchanged || sleepers.is_empty() || domain.prepare_to_sleep(transport);
+        // Writing completes sends.
+        while domain.has_triggers() && !sleepers.is_empty() && domain.fire(transport) {
+            idle &= domain.prepare_to_sleep(transport);
+        }
         if domain.common.agenda.is_gathering() && !alarm.set() {
             domain.flush(transport);
             idle = false;
@@ -77,6 +84,7 @@ impl<T: Transport> Core<T> {
             }
             sleeps_on
         });
+        *watched = !sleepers.is_empty() || domain.has_triggers();
     }
 }
 
@@ -96,6 +104,7 @@ impl<T: Transport> Shared<T> {
                 transport,
                 domain: Domain::new(network.config.clone(), seed),
                 sleepers: Vec::new(),
+                watched: false,
                 alarm,
             };
             Self {
@@ -144,6 +153,15 @@ impl<T: Transport> Shared<T> {
         drop(guard);
         run_deferred();
         result
+    }
+
+    /// Runs a step that may add a trigger.
+    pub(super) fn enter_to_trigger<R>(&self, step: impl FnOnce(&mut Domain) -> R) -> R {
+        self.locked(|core| {
+            let result = step(&mut core.domain);
+            core.attend(false);
+            result
+        })
     }
 
     /// Runs the fast path of a post, if this thread has the lock for nothing. Returns whether that took the post.

@@ -7,6 +7,7 @@ use ferrofab_core::{Address, AddressVector, Peer, Result};
 use super::own;
 use super::shared::Shared;
 use crate::Transport;
+use crate::roster::Roster;
 use crate::slab::Id;
 use crate::vector::Vector;
 
@@ -16,8 +17,8 @@ pub(super) struct VectorHandle<T: Transport> {
 }
 
 impl<T: Transport> VectorHandle<T> {
-    pub(super) fn open(shared: &Arc<Shared<T>>) -> Self {
-        let id = shared.enter(|domain, _| domain.common.vectors.insert(Vector::default()));
+    pub(super) fn open(shared: &Arc<Shared<T>>, roster: Option<Roster>) -> Self {
+        let id = shared.enter(|domain, _| domain.common.vectors.insert(Vector::new(roster)));
         Self { shared: Arc::clone(shared), id }
     }
 
@@ -41,7 +42,7 @@ impl<T: Transport> AddressVector for VectorHandle<T> {
     }
 
     fn lookup(&self, peer: Peer) -> Result<Address> {
-        Ok(self.shared.enter(|domain, _| domain.common.vectors[self.id].lookup(peer).cloned())?)
+        Ok(self.shared.enter(|domain, _| domain.lookup(self.id, peer).cloned())?)
     }
 }
 

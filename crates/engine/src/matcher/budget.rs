@@ -46,6 +46,16 @@ impl Budget {
         self.pressure(|each| each.messages) > 0
     }
 
+    /// Whether a message that needed no credit may be kept.
+    pub(crate) fn has_room(&self) -> bool {
+        !self.is_exceeded() && self.pressure(|each| each.bytes) == 0
+    }
+
+    /// Whether it holds twice the messages that it should.
+    pub(crate) fn is_swamped(&self) -> bool {
+        self.pressure(|each| each.messages) > 1
+    }
+
     /// The offers that a sender may make, when it has no credit and its share is none.
     pub(crate) fn share_for_offers(&self, sender: &Remote) -> usize {
         match self.live_pressure() {

@@ -46,7 +46,7 @@ impl Window {
             return Err(Refused::new(fault, memory));
         }
         let descriptor = WindowDescriptor::new(0, memory.len() as u64, config.access);
-        let origin = if config.by_address { memory.as_ptr().addr() } else { 0 };
+        let origin = if config.by_address { memory.as_ptr().expose_provenance() } else { 0 };
         Ok(Self { registration: Registration::default(), memory, moved: None, descriptor, origin, counter })
     }
 
@@ -123,7 +123,12 @@ impl Window {
 
     /// Where the byte is that peers name by `offset`.
     pub(crate) fn at(&self, offset: usize) -> *mut u8 {
-        self.memory.as_ptr().wrapping_add(offset.wrapping_sub(self.origin))
+        // One that is known by address may span every allocation of a C program.
+        if self.origin == 0 {
+            self.memory.as_ptr().wrapping_add(offset)
+        } else {
+            std::ptr::with_exposed_provenance_mut(offset)
+        }
     }
 
     /// Its bytes, unless they are shared or the caller's own.

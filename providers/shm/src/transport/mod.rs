@@ -9,13 +9,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ferrofab_core::{Address, Error, ErrorKind, Fault, Result, Statistics};
-use ferrofab_engine::{LinkId, ListenerId, Local, Path, Sink, Transport};
+use ferrofab_engine::{DatagramSocket, LinkId, ListenerId, Local, Path, Sink, Transport};
 use ferrofab_os::interfaces::{self, Interface};
 use ferrofab_os::internal::{Pace, after_unlock};
 use ferrofab_os::{Acceptors, Interest, Poller, Ready, Table, clock};
 use socket2::{SockAddr, Socket};
 
 use crate::Options;
+use crate::datagrams::LocalDatagrams;
 use crate::link::{Link, Rings, SCRIBBLED, no_memory};
 use crate::ring::{Pool, barrier};
 use crate::segment::Segment;
@@ -32,6 +33,11 @@ const TRIM_PERIOD: Duration = Duration::from_millis(500);
 const CHUNK: usize = 128 << 10;
 /// This many links are polled however idle they are.
 const ALWAYS_POLLED: usize = 2;
+
+fn on_this_host(address: &Address) -> io::Result<SocketAddr> {
+    let is_here = |socket: &SocketAddr| socket.ip().is_unspecified() || interfaces::is_local(socket.ip());
+    address.socket().filter(is_here).ok_or(io::ErrorKind::AddrNotAvailable.into())
+}
 
 /// The links of one domain.
 pub struct ShmTransport {
@@ -117,7 +123,7 @@ impl ShmTransport {
                 self.read_socket(number, sink);
             } else if let Some(listener) = Acceptors::owner(token) {
                 self.accept_all(ListenerId(listener), sink);
-            } else {
+            } else if token == Poller::TIMER {
                 self.timing = false;
                 self.poller.set_timer(None);
                 self.acceptors.resume(&self.poller);
@@ -276,15 +282,17 @@ unsafe impl Transport for ShmTransport {
 
     fn listen(&mut self, listener: ListenerId, address: &Address) -> Result<Address> {
         let mut listen = || {
-            let wanted = address
-                .socket()
-                .filter(|socket| socket.ip().is_unspecified() || interfaces::is_local(socket.ip()));
-            let (socket, bound) =
-                socket::bind_listener(self.realm, wanted.ok_or(io::ErrorKind::AddrNotAvailable)?)?;
+            let (socket, bound) = socket::bind_listener(self.realm, on_this_host(address)?)?;
             self.acceptors.listen(&self.poller, listener.0, socket)?;
             io::Result::Ok(self.home.advertise(bound).into())
         };
         listen().map_err(|error| Error::os(format_args!("shm cannot listen at {address}"), error))
+    }
+
+    fn bind_datagrams(&mut self, address: &Address) -> Result<Box<dyn DatagramSocket>> {
+        let bound =
+            on_this_host(address).and_then(|address| LocalDatagrams::bind(&self.home, address, &self.poller));
+        Ok(Box::new(bound.map_err(|error| Error::os(format_args!("shm cannot bind {address}"), error))?))
     }
 
     fn unlisten(&mut self, listener: ListenerId) {

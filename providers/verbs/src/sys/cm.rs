@@ -12,6 +12,7 @@ use ferrofab_os::internal::CloseOnFork;
 use ferrofab_verbs_sys::{self as ffi, Library};
 use socket2::SockAddr;
 
+use super::datagram_pair::Answer;
 use super::queue_pair::{RNR_FOR_EVER, Stage, Transition};
 use super::{Handle, check, library, set_nonblocking};
 
@@ -34,6 +35,8 @@ pub(crate) struct Event {
     pub(crate) reads: u8,
     /// For a connection request, its new id.
     pub(crate) request: Option<Id>,
+    /// The answer to an id that asked for a datagram queue pair.
+    pub(crate) answer: Option<Answer>,
 }
 
 impl Channel {
@@ -58,8 +61,8 @@ impl Channel {
     /// The next event. It is acknowledged already, so destroying or moving its id never waits.
     pub(crate) fn next_event(self: &Arc<Self>) -> Option<Event> {
         let mut raw = ptr::null_mut();
-        // SAFETY: the event and its private data live until it is acknowledged. All our ids are connected
-        // ones, so the union holds `conn`. The id of a request is new, and made on this channel.
+        // SAFETY: the event and its private data live until it is acknowledged. The union is plain data,
+        // and both of its forms start with the private data. The id of a request is new, and made on this channel.
         unsafe {
             check(library().rdma_get_cm_event(self.0.ptr(), &mut raw)).ok()?;
             let ffi::rdma_cm_event { id, listen_id, event: kind, status, .. } = *raw;
@@ -68,12 +71,16 @@ impl Channel {
                 data if data.is_null() => Vec::new(),
                 data => slice::from_raw_parts(data, peer.private_data_len.into()).to_vec(),
             };
+            let is_answer = kind == ffi::rdma_cm_event_type::RDMA_CM_EVENT_ESTABLISHED
+                && (*id).qp_type == ffi::ibv_qp_type::IBV_QPT_UD;
+            let answer = is_answer
+                .then(|| Answer((*raw).param.ud.ah_attr, (*raw).param.ud.qp_num, (*raw).param.ud.qkey));
             library().rdma_ack_cm_event(raw);
             let is_request = kind == ffi::rdma_cm_event_type::RDMA_CM_EVENT_CONNECT_REQUEST;
             let request = is_request.then(|| Id::adopt(id, self).ok()).flatten();
             let key = Key(if is_request { listen_id } else { id }.addr());
             let reads = peer.initiator_depth.min(peer.responder_resources);
-            Some(Event { key, kind, status, data, reads, request })
+            Some(Event { key, kind, status, data, reads, request, answer })
         }
     }
 }
@@ -140,7 +147,20 @@ impl Id {
     }
 
     pub(crate) fn new(channel: &Arc<Channel>, type_of_service: Option<u8>) -> io::Result<Self> {
-        let (mut raw, space) = (ptr::null_mut(), ffi::rdma_port_space::RDMA_PS_TCP);
+        Self::in_space(channel, ffi::rdma_port_space::RDMA_PS_TCP, type_of_service)
+    }
+
+    /// Its `connect` only asks for the queue pair at an address, and its `accept` only answers that.
+    pub(crate) fn for_datagrams(channel: &Arc<Channel>, type_of_service: Option<u8>) -> io::Result<Self> {
+        Self::in_space(channel, ffi::rdma_port_space::RDMA_PS_UDP, type_of_service)
+    }
+
+    fn in_space(
+        channel: &Arc<Channel>,
+        space: ffi::rdma_port_space::Type,
+        type_of_service: Option<u8>,
+    ) -> io::Result<Self> {
+        let mut raw = ptr::null_mut();
         // SAFETY: the first call makes an id on the channel, and the option is one byte.
         unsafe {
             check(library().rdma_create_id(channel.0.ptr(), &mut raw, ptr::null_mut(), space))?;

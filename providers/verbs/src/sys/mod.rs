@@ -1,6 +1,7 @@
 //! Owning wrappers of the objects of libibverbs and librdmacm. Every call into either library is here.
 
 pub(crate) mod cm;
+pub(crate) mod datagram_pair;
 pub(crate) mod device;
 pub(crate) mod memory;
 pub(crate) mod queue_pair;
