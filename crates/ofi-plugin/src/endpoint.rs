@@ -2,7 +2,7 @@
 
 use std::ffi::{c_int, c_void};
 use std::net::SocketAddr;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::AcqRel, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 use ferrofab::{Address, CompletionQueue, ConnectionRequest, Counted, EndpointConfig, Peer};
@@ -86,6 +86,8 @@ pub(crate) struct Endpoint {
     kind: fi_ep_type,
     /// The endpoint that an alias or a context is another handle of.
     parent: Option<Arc<Endpoint>>,
+    /// How many of its handles are open. A lane has none of its own.
+    pub(crate) handles: AtomicUsize,
     caps: u64,
     pub(crate) destination: Option<SocketAddr>,
     setup: Mutex<Setup>,
@@ -139,7 +141,7 @@ unsafe impl Object for Endpoint {
 
     fn close(&self) -> Outcome {
         if let Some(parent) = &self.parent {
-            return if Arc::strong_count(parent) == 1 { parent.close() } else { Ok(()) };
+            return if parent.handles.fetch_sub(1, AcqRel) == 1 { parent.close() } else { Ok(()) };
         }
         // Dropping a request rejects it.
         drop(self.take_request());
@@ -243,6 +245,7 @@ impl Endpoint {
             receiving: Receiving::new(info.rx.op_flags),
             kind: info.carried_as(),
             parent: None,
+            handles: 1.into(),
             caps: info.caps | info.rx.caps,
             destination: info.destination,
             setup: Mutex::new(Setup { address: info.source, request, ..Setup::default() }),
@@ -252,6 +255,7 @@ impl Endpoint {
 
     /// A handle with flags of its own.
     pub(crate) fn another_handle(self: &Arc<Self>, context: *mut c_void) -> Self {
+        self.handles.fetch_add(1, Relaxed);
         Self {
             transmit_flags: self.flags().into(),
             receiving: Receiving::new(self.receiving.flags.load(Relaxed)),

@@ -2,6 +2,7 @@
 
 use std::ffi::{c_int, c_void};
 use std::net::SocketAddr;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use ferrofab_ofi_sys::*;
@@ -48,6 +49,7 @@ impl Scalable {
     pub(crate) fn enable(&self) -> Outcome<SocketAddr> {
         let state = &mut *locked(&self.state);
         if !state.lanes.is_empty() {
+            state.lanes.iter().find(|lane| lane.handles.load(Relaxed) > 0).ok_or(BAD_STATE)?;
             let open = |index: usize, address: &_| state.lanes[index].open_at(address);
             let (address, opened) =
                 ferrofab::open_consecutively::<_, Errno>(&state.address.into(), state.lanes.len(), open)?;
@@ -73,7 +75,8 @@ entry! {
             return Err(UNSUPPORTED);
         }
         let count = Some(info.ep.tx_ctx_cnt.max(info.ep.rx_ctx_cnt).max(1)).filter(|count| *count <= MAX_CONTEXTS);
-        let lanes = (0..count.ok_or(INVALID)?).map(|_| Arc::new(Endpoint::new(&domain, &info, context))).collect();
+        let lanes: Vec<_> = (0..count.ok_or(INVALID)?).map(|_| Arc::new(Endpoint::new(&domain, &info, context))).collect();
+        lanes.iter().for_each(|lane| lane.handles.store(0, Relaxed));
         let address = info.source.or(domain.inner.info().address.socket()).ok_or(INVALID)?;
         let head = endpoint::head(Scalable::fid(context));
         Scalable { head, state: Mutex::new(State { lanes, address }), _domain: domain }.give(out)

@@ -696,7 +696,7 @@ static void datagrams(void)
 static void triggers(void)
 {
 	struct fid_cntr *counter;
-	struct fid_ep *alias;
+	struct fid_ep *alias = NULL;
 	struct fi_triggered_context when[2];
 	struct fi_cq_tagged_entry entry;
 	struct pollfd watched = { .events = POLLIN };

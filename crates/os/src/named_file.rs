@@ -16,7 +16,11 @@ use rustix::process::geteuid;
 
 use crate::fork::CloseOnFork;
 
-const PATIENCE: Duration = Duration::from_secs(5);
+/// How long the others may keep the lock, and how long a holder may take to go.
+const PATIENCE: Duration = Duration::from_secs(60);
+const GOING: Duration = Duration::from_secs(1);
+/// The kernel's list skips a line when a socket closes while it is read, so one look does not prove that there is no holder.
+const LOOKS: usize = 4;
 
 /// One holder of such a file. Writes append, each in one piece.
 pub struct NamedFile {
@@ -35,17 +39,24 @@ impl NamedFile {
     pub fn open(name: &str, create: bool) -> io::Result<Self> {
         let (name, start) = (format!("ferrofab/{}/{name}", geteuid().as_raw()), Instant::now());
         loop {
-            match Self::try_open(&name, create) {
-                // Somebody has the lock, or a holder is just going.
-                Err(_) if start.elapsed() < PATIENCE => std::thread::sleep(Duration::from_millis(1)),
-                outcome => return outcome?.ok_or(io::ErrorKind::NotFound.into()),
+            let lock = match bind(&name) {
+                Err(error) if error.kind() == io::ErrorKind::AddrInUse && start.elapsed() < PATIENCE => None,
+                lock => Some(lock?),
+            };
+            let locked_at = Instant::now();
+            while lock.is_some() {
+                match Self::try_open(&name, create) {
+                    Err(error) if error.kind() == io::ErrorKind::NotFound && locked_at.elapsed() < GOING => {}
+                    outcome => return outcome?.ok_or(io::ErrorKind::NotFound.into()),
+                }
+                std::thread::yield_now();
             }
+            std::thread::sleep(Duration::from_millis(1));
         }
     }
 
     fn try_open(name: &str, create: bool) -> io::Result<Option<Self>> {
-        let _lock = bind(name)?;
-        let file = match find(name)? {
+        let file = match (0..LOOKS).find_map(|_| find(name).transpose()).transpose()? {
             Some(file) => file,
             None if create => {
                 let file = memfd_create(name, MemfdFlags::CLOEXEC)?;

@@ -48,7 +48,7 @@ fn bad_usage_exits_2_and_names_the_cause() {
         ("shard_ctx", "(is it shared_ctx?)"),
         ("shared_ctx --bogus", "--bogus"),
         ("shared_ctx --ep-count 0", "at least 1"),
-        ("shared_ctx -e dgram", "msg and rdm"),
+        ("shared_ctx -e stream", "msg, rdm and dgram"),
         ("shared_ctx -p tpc", "no provider is named \"tpc\""),
         ("shared_ctx -P 4000", "needs a host"),
         ("shared_ctx 127.0.0.1 --server", "takes no host"),

@@ -16,12 +16,13 @@ use socket2::{Domain, SockAddr, Socket, Type};
 use crate::socket;
 
 pub(crate) const MAX_PACKET: usize = (8 << 10) + DATAGRAM_HEADER;
-const REALM: &str = "datagrams";
 
 pub(crate) struct LocalDatagrams {
     socket: CloseOnFork<Socket>,
     address: SocketAddr,
     home: Interface,
+    /// Each user has their own, so that nothing goes to another's job by accident.
+    realm: String,
 }
 
 /// Room for the sender's credentials and no more, so that the kernel passes no descriptor.
@@ -35,9 +36,15 @@ impl LocalDatagrams {
     pub(crate) fn bind(home: &Interface, address: SocketAddr, poller: &Poller) -> io::Result<Self> {
         let socket = Socket::new(Domain::UNIX, Type::DGRAM.nonblocking(), None)?;
         socket.set_passcred(true)?;
-        let (socket, bound) = socket::bind(socket, REALM, address)?;
+        let realm = format!("datagrams/{}", rustix::process::geteuid().as_raw());
+        let (socket, bound) = socket::bind(socket, &realm, address)?;
         poller.add(&socket, Poller::WAKER, Interest::Read)?;
-        Ok(Self { socket: CloseOnFork::new(socket), address: home.advertise(bound), home: home.clone() })
+        Ok(Self {
+            socket: CloseOnFork::new(socket),
+            address: home.advertise(bound),
+            home: home.clone(),
+            realm,
+        })
     }
 }
 
@@ -48,7 +55,7 @@ impl DatagramSocket for LocalDatagrams {
 
     fn send(&mut self, to: &Address, packet: &[u8]) -> Result<bool, Fault> {
         let to = to.socket().ok_or(Fault::new(ErrorKind::InvalidArgument, &"not an IP address"))?;
-        for name in [to, socket::everywhere(to)].into_iter().flat_map(|to| socket::name(REALM, to)) {
+        for name in [to, socket::everywhere(to)].into_iter().flat_map(|to| socket::name(&self.realm, to)) {
             match net::sendto(&self.socket, packet, SendFlags::NOSIGNAL, &name) {
                 Err(Errno::CONNREFUSED) => {}
                 Err(Errno::AGAIN | Errno::NOBUFS) => break,

@@ -7,7 +7,7 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ferrofab_core::{Access, Address, Fault};
+use ferrofab_core::{Access, Address, ErrorKind, Fault};
 use ferrofab_engine::{DatagramSocket, Received};
 use ferrofab_os::{Interest, Poller, clock};
 use ferrofab_verbs_sys::rdma_cm_event_type::*;
@@ -23,13 +23,15 @@ use crate::{Device, connect, faults};
 
 /// A packet starts with its sender's address, after a byte with the length of that.
 const SENDER: usize = 32;
+/// A packet that is longer than its buffer would stop the queue pair, and a peer's MTU may be larger than ours.
+const LARGEST_MTU: usize = 4096;
 const SEND_BUFFERS: u32 = 32;
 const RECEIVE_BUFFERS: u32 = 96;
 /// The packets that wait for a buffer, and those that wait for each address to be found.
 const BACKLOG: usize = 256;
 /// An address that is in use is looked up again after this long, since its owner may have restarted.
 const FRESH_FOR: Duration = Duration::from_secs(2);
-/// How long closing waits for the device to send what it has been given.
+/// How long closing waits for the packets that have not left.
 const PARTING_TIME: Duration = Duration::from_millis(500);
 
 /// What the engine may send at once, or zero where there are no datagrams.
@@ -61,6 +63,8 @@ pub(crate) struct UnreliableDatagrams {
     /// The tick of the kernel in which the channel was last read.
     looked_at: Option<Duration>,
     armed: bool,
+    /// A request has failed, after which the queue pair does nothing.
+    stopped: bool,
     address: SocketAddr,
     device: Arc<Device>,
     process: Process,
@@ -79,7 +83,7 @@ impl UnreliableDatagrams {
         let is_here =
             listener.binding().is_some_and(|it| it.device == device.name() && it.port == device.port);
         let address = listener.local_address().filter(|_| is_here).ok_or(io::ErrorKind::AddrNotAvailable)?;
-        let (count, size) = (SEND_BUFFERS + RECEIVE_BUFFERS, ROUTE_HEADER + SENDER + max_packet(device));
+        let (count, size) = (SEND_BUFFERS + RECEIVE_BUFFERS, ROUTE_HEADER + LARGEST_MTU);
         let slab = Slab::new(domain, count as usize, size, Access::empty())?;
         let pair = DatagramPair::new(
             domain,
@@ -103,6 +107,7 @@ impl UnreliableDatagrams {
             channel,
             looked_at: None,
             armed: false,
+            stopped: false,
             address,
             device: Arc::clone(device),
             process: Process::current(),
@@ -124,11 +129,21 @@ impl UnreliableDatagrams {
         }
     }
 
-    /// Takes the device's completions, and gives it the packets that wait.
+    /// Takes events and completions, and gives the device the packets that wait.
     fn turn(&mut self) {
-        self.pair.queues.poll(|done| match done.ticket() {
-            Some(_) => self.arrived.push_back(done),
-            None => self.sending[done.id as usize] = None,
+        let now = Some(clock::coarse());
+        if std::mem::replace(&mut self.looked_at, now) != now || !self.questions.is_empty() {
+            for _ in 0..BACKLOG {
+                let Some(event) = self.channel.next_event() else { break };
+                self.on_event(event);
+            }
+        }
+        self.pair.queues.poll(|done| {
+            self.stopped |= !done.succeeded();
+            match done.ticket() {
+                Some(_) => self.arrived.extend(done.succeeded().then_some(done)),
+                None => self.sending[done.id as usize] = None,
+            }
         });
         while let Some(index) = self.sending.iter().position(Option::is_none)
             && let Some((destination, packet)) = self.outgoing.pop_front()
@@ -199,6 +214,12 @@ impl DatagramSocket for UnreliableDatagrams {
 
     fn send(&mut self, to: &Address, packet: &[u8]) -> Result<bool, Fault> {
         self.process.is_current().then_some(()).ok_or(faults::FORKED)?;
+        if self.stopped {
+            return Err(Fault::new(
+                ErrorKind::Device,
+                &"the device has stopped this datagram endpoint; open another",
+            ));
+        }
         let ends = connect::dial_addresses(&self.device, Some(&self.address()), to)?;
         let route = self.routes.entry(ends.1).or_default();
         if !route.asking && clock::coarse() >= route.stale_at {
@@ -229,13 +250,6 @@ impl DatagramSocket for UnreliableDatagrams {
             self.pair.queues.clear();
             self.looked_at = None;
         }
-        let now = Some(clock::coarse());
-        if std::mem::replace(&mut self.looked_at, now) != now || !self.questions.is_empty() {
-            for _ in 0..BACKLOG {
-                let Some(event) = self.channel.next_event() else { break };
-                self.on_event(event);
-            }
-        }
         self.turn();
         let Some(done) = self.arrived.pop_front() else { return Received::Nothing };
         let index = done.ticket().map_or(0, |ticket| ticket.0 as u32);
@@ -248,10 +262,7 @@ impl DatagramSocket for UnreliableDatagrams {
             into[..len].copy_from_slice(&packet[..len]);
             Received::From(from, len)
         });
-        // A queue pair that has failed would hand it straight back.
-        if done.succeeded() {
-            self.offer(index);
-        }
+        self.offer(index);
         received
     }
 
@@ -269,10 +280,11 @@ impl DatagramSocket for UnreliableDatagrams {
 impl Drop for UnreliableDatagrams {
     fn drop(&mut self) {
         let start = Instant::now();
-        while self.process.is_current()
-            && self.sending.iter().any(Option::is_some)
-            && start.elapsed() < PARTING_TIME
-        {
+        let is_busy = |this: &Self| {
+            this.sending.iter().any(Option::is_some)
+                || this.routes.values().any(|route| !route.waiting.is_empty())
+        };
+        while self.process.is_current() && is_busy(self) && start.elapsed() < PARTING_TIME {
             self.turn();
             std::thread::yield_now();
         }
