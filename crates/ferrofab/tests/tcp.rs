@@ -150,3 +150,20 @@ fn socket_settings_reach_both_ends_of_a_link() {
         }
     }
 }
+
+#[test]
+fn junk_of_any_length_is_counted_and_takes_no_receive() {
+    let domain = open(&tcp().source("127.0.0.1")).unwrap().domain().unwrap();
+    let (peers, queue) = (domain.address_vector().unwrap(), domain.completion_queue().unwrap());
+    let endpoint = domain.endpoint(&EndpointConfig::dgram(&peers, &queue)).unwrap();
+    endpoint.recv(Vec::with_capacity(8).into(), &RecvOptions::new()).unwrap();
+    let stranger = std::net::UdpSocket::bind("127.0.0.1:0").unwrap();
+    let header = [&[0; 16][..], b"FFDG\x01", &[0; 19]].concat();
+    let too_long = [&header[..], &[0; 8193]].concat();
+    for junk in [&[][..], &header[..39], &[0xff; 100], &too_long] {
+        stranger.send_to(junk, socket_of(&*endpoint)).unwrap();
+    }
+    stranger.send_to(&[&header[..], b"real"].concat(), socket_of(&*endpoint)).unwrap();
+    assert_eq!(queue.next(PATIENCE).unwrap().unwrap().bytes(), b"real");
+    assert_eq!(domain.statistics().get("junk_datagrams"), Some(4));
+}

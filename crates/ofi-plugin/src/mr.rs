@@ -171,12 +171,10 @@ entry! {
     }
 
     // Only the fields that 1.17 has are read, and through the pointer, since the structure may end there.
+    // `iface` means nothing without `FI_HMEM`, which is never offered.
     fn regattr(domain: *mut fid, attr: *const fi_mr_attr, flags: u64, out: *mut *mut fid_mr) -> c_int {
         present(attr)?;
         if (*attr).auth_key_size != 0 {
-            return Err(UNSUPPORTED);
-        }
-        if Domain::at(domain)?.fabric.api_version >= version(1, 10) && (*attr).iface != FI_HMEM_SYSTEM {
             return Err(UNSUPPORTED);
         }
         let (parts, count) = ((*attr).__bindgen_anon_1.mr_iov, (*attr).iov_count);

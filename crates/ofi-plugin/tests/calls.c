@@ -15,6 +15,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/time.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #define IS(call, expected)                                                                      \
@@ -787,6 +788,34 @@ static void shared_table(void)
 	stop();
 }
 
+/* What a process has inserted outlives its kill while another has the table, and no longer. */
+static void killed_holder(void)
+{
+	char name[32];
+	struct fi_av_attr attr = { .name = name };
+	struct fid_av *table;
+	struct sockaddr_in found;
+	size_t len = sizeof found;
+	int status;
+	snprintf(name, sizeof name, "killed %d", getpid());
+	pid_t child = fork();
+	start(FI_MSG | FI_SHARED_AV, FI_EP_RDM, 0);
+	if (!child) {
+		OK(fi_av_open(domain, &attr, &table, NULL));
+		IS(fi_av_insertsvc(table, "127.0.0.1", "7000", NULL, 0, NULL), 1);
+		raise(SIGSTOP);
+	}
+	IS(waitpid(child, &status, WUNTRACED) == child && WIFSTOPPED(status), 1);
+	attr.flags = FI_READ;
+	status = fi_av_open(domain, &attr, &table, NULL);
+	OK(kill(child, SIGKILL) || waitpid(child, NULL, 0) != child || status);
+	OK(fi_av_lookup(table, 0, &found, &len));
+	IS(ntohs(found.sin_port), 7000);
+	OK(fi_close(&table->fid));
+	IS(fi_av_open(domain, &attr, &table, NULL), -FI_EINVAL);
+	stop();
+}
+
 /* In the basic mode the provider chooses keys, and one region may be the whole address space. */
 static void virtual_addresses(void)
 {
@@ -811,6 +840,7 @@ static void virtual_addresses(void)
 
 int main(void)
 {
+	killed_holder();
 	datagrams();
 	triggers();
 	named_contexts();

@@ -14,6 +14,7 @@ macro_rules! note {
 
 mod audit;
 mod completions;
+mod datagrams;
 mod faults;
 mod giving_up;
 mod ledger;
