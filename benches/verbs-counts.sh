@@ -8,7 +8,8 @@ set -euo pipefail
 quirks=$(mktemp)
 cc -shared -fPIC -O1 providers/verbs/tests/quirks.c -o "$quirks" -lrdmacm -libverbs
 export FI_PROVIDER_PATH=$PWD/target/plugin FERROFAB_PROVIDER=verbs FERROFAB_TEST_QUIRKS=report
-export FI_OFI_RXM_TX_SIZE=128 FI_OFI_RXM_RX_SIZE=128
+# rxm sizes its completion queue by these, and Soft-RoCE cannot make one of the default size.
+export FI_UNIVERSE_SIZE=16 FI_OFI_RXM_TX_SIZE=128 FI_OFI_RXM_RX_SIZE=128
 
 run() {
     local side=(timeout 120 env LD_PRELOAD="$quirks" fi_pingpong -p "$1" -e rdm -S "$2" -I "$3")
