@@ -1,7 +1,6 @@
 //! `fid_cntr`.
 
 use std::ffi::{c_int, c_void};
-use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -37,7 +36,7 @@ unsafe impl Object for Counter {
 
     unsafe fn control(&self, command: c_int, argument: *mut c_void) -> Outcome {
         // SAFETY: the caller's promise.
-        unsafe { control_wait(|| self.inner.descriptor().map(|fd| fd.as_raw_fd()), command, argument) }
+        unsafe { control_wait(|| self.inner.descriptor(), command, argument) }
     }
 }
 

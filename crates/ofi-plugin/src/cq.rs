@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 use std::ffi::{c_char, c_int, c_void};
-use std::os::fd::{AsRawFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
@@ -35,15 +35,15 @@ pub(crate) struct Queue {
 /// # Safety
 ///
 /// `argument` is what `fi_control` takes with `command`.
-pub(crate) unsafe fn control_wait(
-    descriptor: impl FnOnce() -> ferrofab::Result<RawFd>,
+pub(crate) unsafe fn control_wait<'a>(
+    descriptor: impl FnOnce() -> ferrofab::Result<BorrowedFd<'a>>,
     command: c_int,
     argument: *mut c_void,
 ) -> Outcome {
     // SAFETY: both commands take a place for an integer.
     unsafe {
         match command {
-            FI_GETWAIT => put(argument.cast(), descriptor()?),
+            FI_GETWAIT => put(argument.cast(), descriptor()?.as_raw_fd()),
             FI_GETWAITOBJ => put(argument.cast(), FI_WAIT_FD),
             _ => Err(UNSUPPORTED),
         }
@@ -63,7 +63,7 @@ unsafe impl Object for Queue {
 
     unsafe fn control(&self, command: c_int, argument: *mut c_void) -> Outcome {
         // SAFETY: the caller's promise.
-        unsafe { control_wait(|| self.inner.descriptor().map(|fd| fd.as_raw_fd()), command, argument) }
+        unsafe { control_wait(|| self.inner.descriptor(), command, argument) }
     }
 }
 

@@ -2,7 +2,6 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::ffi::{c_char, c_int, c_void};
-use std::os::fd::AsRawFd;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
@@ -61,7 +60,7 @@ unsafe impl Object for Events {
 
     unsafe fn control(&self, command: c_int, argument: *mut c_void) -> Outcome {
         // SAFETY: the caller's promise.
-        unsafe { control_wait(|| self.inner.descriptor().map(|fd| fd.as_raw_fd()), command, argument) }
+        unsafe { control_wait(|| self.inner.descriptor(), command, argument) }
     }
 }
 

@@ -34,24 +34,31 @@ fn bind(name: &str) -> io::Result<CloseOnFork<UnixDatagram>> {
     UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(name)?).map(CloseOnFork::new)
 }
 
+fn lock(name: &str) -> io::Result<CloseOnFork<UnixDatagram>> {
+    let start = Instant::now();
+    loop {
+        match bind(name) {
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse && start.elapsed() < PATIENCE => {
+                std::thread::sleep(Duration::from_millis(1));
+            }
+            outcome => return outcome,
+        }
+    }
+}
+
 impl NamedFile {
     /// `name` is at most 64 letters, digits and dashes. Without `create`, a file that nobody holds is `NotFound`.
     pub fn open(name: &str, create: bool) -> io::Result<Self> {
-        let (name, start) = (format!("ferrofab/{}/{name}", geteuid().as_raw()), Instant::now());
+        let name = format!("ferrofab/{}/{name}", geteuid().as_raw());
+        let _lock = lock(&name)?;
+        let start = Instant::now();
         loop {
-            let lock = match bind(&name) {
-                Err(error) if error.kind() == io::ErrorKind::AddrInUse && start.elapsed() < PATIENCE => None,
-                lock => Some(lock?),
-            };
-            let locked_at = Instant::now();
-            while lock.is_some() {
-                match Self::try_open(&name, create) {
-                    Err(error) if error.kind() == io::ErrorKind::NotFound && locked_at.elapsed() < GOING => {}
-                    outcome => return outcome?.ok_or(io::ErrorKind::NotFound.into()),
+            match Self::try_open(&name, create) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound && start.elapsed() < GOING => {
+                    std::thread::yield_now();
                 }
-                std::thread::yield_now();
+                outcome => return outcome?.ok_or(io::ErrorKind::NotFound.into()),
             }
-            std::thread::sleep(Duration::from_millis(1));
         }
     }
 

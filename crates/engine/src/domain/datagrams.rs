@@ -40,6 +40,8 @@ impl Domain {
         contents: Contents<'_>,
         options: &SendOptions,
     ) -> Result<(), Fault> {
+        let vector = self.endpoints[key].vector().expect("a datagram endpoint");
+        let to = options.peer.map(|peer| self.lookup(vector, peer).cloned()).transpose()?;
         let Self { endpoints, datagrams, common, .. } = self;
         let (endpoint, len) = (&endpoints[key], contents.len());
         endpoint.ended().map_or(Ok(()), Err)?;
@@ -48,7 +50,7 @@ impl Domain {
         } else if options.level != CompletionLevel::Reusable {
             return Err(Fault::new(ErrorKind::Unsupported, &"nothing tells whether a datagram has arrived"));
         }
-        let peer = options.peer.ok_or(invalid(&"a datagram must name its peer"))?;
+        let to = to.ok_or(invalid(&"a datagram must name its peer"))?;
         let packet = &mut datagrams.packet;
         packet.resize(HEADER, 0);
         match &contents {
@@ -65,11 +67,10 @@ impl Domain {
         datagram::close(packet, Label { tag, data }, common.config.datagram_key.as_ref());
         let (_, socket) =
             datagrams.sockets.iter_mut().find(|(owner, _)| *owner == key).expect("an open socket");
-        let to = common.vectors[endpoint.vector().expect("a datagram endpoint")].lookup(peer)?;
-        datagrams.dropped += u64::from(!socket.send(to, packet).map_err(|fault| fault.with_peer(to))?);
+        datagrams.dropped += u64::from(!socket.send(&to, packet).map_err(|fault| fault.with_peer(&to))?);
         datagrams.sent += 1;
         let outlet = endpoint.bindings().expect("an active endpoint").sends;
-        let outcome = Outcome { len, tag, peer: Some(peer), ..Outcome::of(Operation::Send, context) };
+        let outcome = Outcome { len, tag, peer: options.peer, ..Outcome::of(Operation::Send, context) };
         match contents {
             Contents::Lent(memory) => {
                 common.completions.complete(outlet, Outcome { silent, ..outcome }, memory)

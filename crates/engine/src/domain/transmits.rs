@@ -110,7 +110,6 @@ impl Domain {
             Contents::Injected(bytes) => check_inject(bytes, options.timeout).map(|()| true),
         }?;
         if self.endpoints[key].is_dgram() {
-            options.peer.map(|peer| self.remote_of(key, peer)).transpose()?;
             return self.send_datagram(key, contents, options).map(|()| false);
         }
         self.transmit(transport, (key, options.peer), inject, |mut turn, transport| {
