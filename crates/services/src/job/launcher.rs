@@ -9,6 +9,7 @@ use std::time::Duration;
 use ferrofab::{Address, Error, ErrorKind, Result};
 
 use super::pmi::Pmi;
+use super::roster::{Roster, draw_key, hex, unhex};
 
 /// Starts each name in the launcher's store. The number is the version of the values, and of the mesh's messages.
 const PREFIX: &str = "ferrofab-1-";
@@ -54,9 +55,14 @@ impl Launcher {
         self.0.as_ref().map_or(1, |pmi| pmi.size as usize)
     }
 
-    /// Rank 0 draws a key, and every rank returns it.
-    pub fn share_key(&mut self) -> Result<String> {
-        let drawn = hex(&ferrofab_os::random::<32>().map_err(|error| Error::os("drawing a job key", error))?);
+    pub fn finish(&mut self) -> Result<()> {
+        self.0.as_mut().map_or(Ok(()), Pmi::finalize)
+    }
+}
+
+impl Roster for Launcher {
+    fn share_key(&mut self) -> Result<String> {
+        let drawn = hex(&draw_key()?);
         let Some(pmi) = &mut self.0 else { return Ok(drawn) };
         let name = format!("{PREFIX}key");
         if pmi.rank == 0 {
@@ -66,21 +72,16 @@ impl Launcher {
         pmi.get(&name)
     }
 
-    /// Returns once every rank has shared its address, or said that it has none.
-    pub fn share_address(&mut self, address: Option<&Address>) -> Result<()> {
+    fn share_address(&mut self, address: Option<&Address>) -> Result<()> {
         let Some(pmi) = &mut self.0 else { return Ok(()) };
         pmi.put(&format!("{PREFIX}{}", pmi.rank), &address.map_or(FAILED.into(), |it| hex(&it.to_bytes())))?;
         pmi.barrier()
     }
 
-    pub fn address_of(&mut self, rank: usize) -> Result<Address> {
+    fn address_of(&mut self, rank: usize) -> Result<Address> {
         let text = self.0.as_mut().map(|pmi| pmi.get(&format!("{PREFIX}{rank}"))).transpose()?;
         let bytes = text.as_deref().and_then(unhex);
         Address::from_bytes(&bytes.ok_or(Error::new(ErrorKind::Unreachable, "it could not open its fabric"))?)
-    }
-
-    pub fn finish(&mut self) -> Result<()> {
-        self.0.as_mut().map_or(Ok(()), Pmi::finalize)
     }
 }
 
@@ -114,26 +115,4 @@ fn variable<T: FromStr>(name: &str) -> Result<Option<T>> {
 
 fn required(name: &str) -> Result<u32> {
     variable(name)?.ok_or(Error::new(ErrorKind::InvalidArgument, format!("the launcher did not set {name}")))
-}
-
-fn hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
-}
-
-fn unhex(text: &str) -> Option<Vec<u8>> {
-    (0..text.len()).step_by(2).map(|at| u8::from_str_radix(text.get(at..at + 2)?, 16).ok()).collect()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_whole_hex_bytes_are_read() {
-        assert_eq!(hex(&[0, 0x1f, 0xff]), "001fff");
-        assert_eq!(unhex("001fff"), Some(vec![0, 0x1f, 0xff]));
-        for text in [FAILED, "001", "0é0"] {
-            assert_eq!(unhex(text), None, "{text}");
-        }
-    }
 }

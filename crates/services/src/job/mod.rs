@@ -1,20 +1,22 @@
-//! Job start-up under the launchers that clusters already have: MPICH's `mpiexec` and `srun --mpi=pmi2`.
+//! Job start-up under the launchers that clusters already have, or beside MPI.
 //!
 //! ```
 #![doc = include_str!("../../examples/job.rs")]
 //! ```
 
+mod exchange;
+mod join;
 mod launcher;
 mod mesh;
 mod options;
 mod pmi;
+mod roster;
 
 use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use ferrofab::{
-    Address, AddressVector, CompletionQueue, Domain, Endpoint, EndpointConfig, Error, ErrorKind, Fabric,
-    Hints, Peer, Result,
+    Address, AddressVector, CompletionQueue, Domain, Endpoint, Error, ErrorKind, Fabric, Hints, Peer, Result,
 };
 use launcher::Launcher;
 use mesh::{Call, Mesh};
@@ -32,7 +34,10 @@ pub use options::Options;
 /// the others, and so does every later one. The job's endpoint still reaches the ranks that are left.
 pub struct Job {
     mesh: Mutex<Mesh>,
-    launcher: Launcher,
+    /// Whom to tell of the end. A job that was joined by an exchange has nobody.
+    launcher: Option<Launcher>,
+    rank: usize,
+    size: usize,
     hints: Hints,
     key: Option<String>,
     fabric: Arc<dyn Fabric>,
@@ -43,52 +48,18 @@ pub struct Job {
 }
 
 impl Job {
-    /// Joins the job that this process was launched in, on the best fabric that fits `hints`. With no
-    /// launcher, that is a job of one. It is collective, and a launched process can do it once.
-    pub fn join(hints: &Hints) -> Result<Self> {
-        Self::join_with(&Options::from(hints.clone()))
-    }
-
-    /// As [`join`](Self::join), with more choices.
-    pub fn join_with(options: &Options) -> Result<Self> {
-        let mut launcher = Launcher::find(options.timeout)?;
-        let (rank, size) = (launcher.rank(), launcher.size());
-        let key = launcher.share_key()?;
-        let opened = options.open(key).and_then(|(fabric, hints, key)| {
-            let domain = fabric.domain_with(&options.domain)?;
-            let (peers, queue) = (domain.address_vector()?, domain.completion_queue()?);
-            let endpoint = domain.endpoint(&EndpointConfig::rdm(&peers, &queue))?;
-            let mesh = Mesh::open(Arc::clone(&domain), rank, size)?;
-            Ok((mesh, hints, key, fabric, domain, peers, queue, endpoint))
-        });
-        // A rank that could not open says so too, or the others would wait for it.
-        let shared = launcher.share_address(opened.as_ref().ok().map(|(mesh, ..)| mesh.address()));
-        let (mesh, hints, key, fabric, domain, peers, queue, endpoint) = opened?;
-        shared?;
-        let mesh = Mutex::new(mesh);
-        let mut job = Self { mesh, launcher, hints, key, fabric, domain, peers, queue, endpoint };
-        job.meet().inspect_err(|_| job.mesh().linger())?;
-        Ok(job)
-    }
-
-    fn meet(&mut self) -> Result<()> {
-        let mesh = self.mesh.get_mut().unwrap_or_else(PoisonError::into_inner);
-        mesh.find_neighbours(|rank| self.launcher.address_of(rank))?;
-        self.exchange_addresses(&*self.endpoint, &*self.peers)
-    }
-
     fn mesh(&self) -> MutexGuard<'_, Mesh> {
         self.mesh.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// This process's number, from 0.
     pub fn rank(&self) -> usize {
-        self.launcher.rank()
+        self.rank
     }
 
     /// The number of ranks.
     pub fn size(&self) -> usize {
-        self.launcher.size()
+        self.size
     }
 
     /// What posts on the [endpoint](Self::endpoint) call `rank`. Its [`index`](Peer::index) is the rank.
@@ -177,7 +148,7 @@ impl Job {
     /// order. It is collective, but does the rest even if a rank is lost.
     pub fn finish(mut self) -> Result<()> {
         let met = self.mesh().barrier(Call::Finish);
-        met.and(self.endpoint.close()).and(self.launcher.finish())
+        met.and(self.endpoint.close()).and(self.launcher.as_mut().map_or(Ok(()), Launcher::finish))
     }
 }
 

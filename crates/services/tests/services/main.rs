@@ -2,6 +2,7 @@
 
 #[path = "../../examples/rpc/crowd.rs"]
 mod crowd;
+mod join;
 mod published;
 #[path = "../../examples/rpc/server.rs"]
 mod server;
