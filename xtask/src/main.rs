@@ -6,6 +6,7 @@ mod bare;
 mod checklist;
 mod device;
 mod install;
+mod launchers;
 mod lint;
 mod miri;
 mod mpi;

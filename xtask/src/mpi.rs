@@ -22,9 +22,30 @@ const OPEN_MPI_PARAMETERS: [[&str; 2]; 5] = [
 ];
 
 #[derive(Clone, Copy, PartialEq)]
-enum Kind {
+pub enum Kind {
     Mpich,
     OpenMpi,
+}
+
+pub const KINDS: [(Kind, &str); 2] = [(Kind::Mpich, "MPICH"), (Kind::OpenMpi, "Open MPI")];
+
+impl Kind {
+    pub fn package(self) -> &'static str {
+        match self {
+            Self::Mpich => plugin::MPICH,
+            Self::OpenMpi => "openmpi=5.0",
+        }
+    }
+
+    /// The launcher in `prefix`, starting any number of ranks on this host.
+    pub fn launcher(self, prefix: &Path) -> Command {
+        let mut job = command!(prefix.join("bin/mpiexec"));
+        job.args(match self {
+            Self::Mpich => ["-launcher", "fork", "-hosts", "127.0.0.1"],
+            Self::OpenMpi => ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"],
+        });
+        job
+    }
 }
 
 /// An installed MPI, and the programs that were built for it.
@@ -37,10 +58,7 @@ struct Mpi {
 
 impl Mpi {
     fn prepare(kind: Kind) -> Result<Option<Self>> {
-        let package = match kind {
-            Kind::Mpich => plugin::MPICH,
-            Kind::OpenMpi => "openmpi=5.0",
-        };
+        let package = kind.package();
         let Some(prefix) = plugin::conda_prefix(package)? else { return Ok(None) };
         let flags = ["-I{}/include", "-L{}/lib", "-Wl,-rpath,{}/lib", "-lmpi"];
         let flags = flags.map(|flag| flag.replace("{}", &prefix.to_string_lossy()));
@@ -49,16 +67,14 @@ impl Mpi {
     }
 
     fn launcher(&self) -> Command {
-        let mut job = command!(self.prefix.join("bin/mpiexec"));
+        let mut job = self.kind.launcher(&self.prefix);
         match self.kind {
             Kind::Mpich => {
-                job.args(["-launcher", "fork", "-hosts", "127.0.0.1"]);
                 job.env("MPIR_CVAR_CH4_NETMOD", "ofi");
                 job.env("MPIR_CVAR_NOLOCAL", "1");
                 job.env("MPIR_CVAR_DEBUG_SUMMARY", "1");
             }
             Kind::OpenMpi => {
-                job.args(["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]);
                 for parameter in OPEN_MPI_PARAMETERS {
                     job.arg("--mca").args(parameter);
                 }
@@ -96,7 +112,7 @@ impl Mpi {
 }
 
 pub fn test(list: &mut Checklist, plugin: &Plugin) {
-    for (kind, name) in [(Kind::Mpich, "MPICH"), (Kind::OpenMpi, "Open MPI")] {
+    for (kind, name) in KINDS {
         let Some(mpi) = list.step(format!("building for {name}"), || Mpi::prepare(kind)).flatten() else {
             continue;
         };

@@ -12,7 +12,7 @@ use xtask::{apt, command};
 
 use crate::checklist::Checklist;
 use crate::plugin::{self, Plugin};
-use crate::{device, miri, mpi, ofi, release, tally};
+use crate::{device, launchers, miri, mpi, ofi, release, tally};
 
 /// A step that takes this long has hung.
 pub const LIMIT: Duration = Duration::from_secs(20 * 60);
@@ -87,6 +87,7 @@ fn on_host(
     }
     if parts.contains(&"jobs") {
         list.step("examples under mpiexec", || examples(built));
+        launchers::test(list, built);
         list.step("jobs under MPICH 5", || {
             let Some(prefix) = plugin::conda_prefix(plugin::MPICH)? else { return Ok(()) };
             let mut jobs = command!(built.test("faults")?, "auto::job_");

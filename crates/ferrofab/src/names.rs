@@ -8,6 +8,8 @@ use ferrofab_os::internal::warn_once;
 
 /// The libfabric plug-in's own, which may be set for all of a job's programs.
 const OF_THE_PLUGIN: [&str; 3] = ["plugin_name", "plugin_peer_events", "plugin_statistics"];
+/// Read as a job starts, from the environment alone.
+const OF_JOBS: [&str; 1] = ["pmix_library"];
 /// How the variables of ferrofab's own tests begin.
 const OF_TESTS: [&str; 3] = ["FERROFAB_TEST_", "FERROFAB_SIM_SEED", "FERROFAB_RELEASE_DIR"];
 
@@ -20,7 +22,7 @@ fn known(others: &[Arc<dyn Provider>]) -> Vec<&'static str> {
 /// The `FERROFAB_*` variables that are settings neither of this build's providers nor of the `others`.
 /// [`discover`](crate::discover) warns of each, once.
 pub fn unknown_variables(others: &[Arc<dyn Provider>]) -> Vec<UnknownVariable> {
-    let mut unknown = settings::unknown_variables(&[&known(others)[..], &OF_THE_PLUGIN].concat());
+    let mut unknown = settings::unknown_variables(&[&known(others)[..], &OF_THE_PLUGIN, &OF_JOBS].concat());
     unknown.retain(|UnknownVariable { name, .. }| !OF_TESTS.iter().any(|prefix| name.starts_with(prefix)));
     unknown
 }

@@ -16,6 +16,7 @@ mod named_file;
 mod naps;
 mod pace;
 mod pages;
+mod pmix;
 mod poller;
 mod routes;
 mod signals;
@@ -47,6 +48,7 @@ pub mod internal {
     pub use crate::naps::Naps;
     pub use crate::pace::Pace;
     pub use crate::pages::release_pages;
+    pub use crate::pmix::{PmixClient, PmixLibrary};
     pub use crate::thread::spawn_deaf;
     pub use crate::waiting::{Source, Sources, Waiters};
     pub use crate::warning::warn_once;

@@ -10,7 +10,9 @@ mod launcher;
 mod mesh;
 mod options;
 mod pmi;
+mod pmix;
 mod roster;
+mod store;
 
 use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};

@@ -8,6 +8,8 @@ use std::time::Duration;
 
 use ferrofab::{Error, ErrorKind, Result};
 
+use super::store::Store;
+
 /// Launchers keep their values to 1 KiB.
 const LONGEST_LINE: u64 = 4096;
 
@@ -17,8 +19,8 @@ pub struct Pmi {
     timeout: Duration,
     /// The name of the job's store.
     store: String,
-    pub rank: u32,
-    pub size: u32,
+    rank: u32,
+    size: u32,
 }
 
 struct Reply(String);
@@ -66,34 +68,9 @@ impl Pmi {
     }
 
     fn start(mut self) -> Result<Self> {
-        if self.rank >= self.size {
-            let why = format!("the launcher made this rank {} of {}", self.rank, self.size);
-            return Err(Error::new(ErrorKind::InvalidArgument, why));
-        }
         self.ask("init pmi_version=1 pmi_subversion=1", "response_to_init")?;
         self.store = self.ask("get_my_kvsname", "my_kvsname")?.field("kvsname")?;
         Ok(self)
-    }
-
-    /// Other ranks can get it after the next barrier.
-    pub fn put(&mut self, name: &str, value: &str) -> Result<()> {
-        self.ask(&format!("put kvsname={} key={name} value={value}", self.store), "put_result").map(drop)
-    }
-
-    pub fn get(&mut self, name: &str) -> Result<String> {
-        let reply = self.ask(&format!("get kvsname={} key={name}", self.store), "get_result");
-        reply.map_err(|error| error.advise(format_args!("no rank may have shared {name}")))?.field("value")
-    }
-
-    pub fn barrier(&mut self) -> Result<()> {
-        self.ask("barrier_in", "barrier_out").map(drop).map_err(|error| match error.kind() {
-            ErrorKind::TimedOut => error.advise("some rank has not joined the job"),
-            _ => error,
-        })
-    }
-
-    pub fn finalize(&mut self) -> Result<()> {
-        self.ask("finalize", "finalize_ack").map(drop)
     }
 
     /// The command goes in one write, since Slurm takes one read for one command.
@@ -127,6 +104,36 @@ impl Pmi {
     }
 }
 
+impl Store for Pmi {
+    fn rank(&self) -> u32 {
+        self.rank
+    }
+
+    fn size(&self) -> u32 {
+        self.size
+    }
+
+    fn put(&mut self, name: &str, value: &str) -> Result<()> {
+        self.ask(&format!("put kvsname={} key={name} value={value}", self.store), "put_result").map(drop)
+    }
+
+    fn get(&mut self, _: u32, name: &str) -> Result<String> {
+        let reply = self.ask(&format!("get kvsname={} key={name}", self.store), "get_result");
+        reply.map_err(|error| error.advise(format_args!("no rank may have shared {name}")))?.field("value")
+    }
+
+    fn barrier(&mut self) -> Result<()> {
+        self.ask("barrier_in", "barrier_out").map(drop).map_err(|error| match error.kind() {
+            ErrorKind::TimedOut => error.advise("some rank has not joined the job"),
+            _ => error,
+        })
+    }
+
+    fn finalize(&mut self) -> Result<()> {
+        self.ask("finalize", "finalize_ack").map(drop)
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use std::net::Shutdown;
@@ -147,7 +154,7 @@ mod tests {
     #[test]
     fn a_value_is_found_among_other_words() {
         let (mut pmi, mut launcher) = client("cmd=get_result rc=0 msg=success value=a=b found=TRUE\r\n");
-        assert_eq!(pmi.get("name").unwrap(), "a=b");
+        assert_eq!(pmi.get(0, "name").unwrap(), "a=b");
         drop(pmi);
         let said = io::read_to_string(&mut launcher).unwrap();
         assert!(said.ends_with("\ncmd=get kvsname=job_7 key=name\n"), "{said}");
@@ -161,7 +168,7 @@ mod tests {
             ("cmd=get_result rc=0\n", "has no value"),
             (&"x".repeat(10_000), "too long a line"),
         ] {
-            let error = client(answer).0.get("name").unwrap_err();
+            let error = client(answer).0.get(0, "name").unwrap_err();
             assert!(error.message().contains(cause) && !error.message().contains("secret"), "{error}");
         }
     }

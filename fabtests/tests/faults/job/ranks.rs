@@ -33,6 +33,7 @@ pub fn foreign_launcher() {
         ("SLURM_STEP_NUM_TASKS", "4", "use `srun --mpi=pmi2`"),
         ("OMPI_COMM_WORLD_SIZE", "2", "OMPI_COMM_WORLD_SIZE says"),
         ("PMIX_RANK", "0", "PMIX_RANK says"),
+        ("PMIX_NAMESPACE", "gone", "the launcher speaks PMIx, whose library cannot be loaded: /none"),
         ("PMI_SIZE", "4", "PMI_SIZE is 4, but neither PMI_FD nor PMI_PORT"),
         ("PMI_RANK", "2", "PMI_RANK is 2"),
         ("PMI_SIZE", "1", "joined"),
@@ -44,7 +45,7 @@ pub fn foreign_launcher() {
         // As in a shell that `srun` started.
         let mut joiner = peers::command(&[], "joiner", &[]);
         joiner.envs((name == "OMPI_COMM_WORLD_SIZE").then_some(("SLURM_STEP_NUM_TASKS", "1")));
-        let (_, lines) = output(joiner.env(name, value));
+        let (_, lines) = output(joiner.env("FERROFAB_PMIX_LIBRARY", "/none").env(name, value));
         assert!(lines[0].contains(said), "{name}={value}: {lines:?}");
     }
 }
