@@ -45,7 +45,8 @@ fn failed_joins(launcher: impl Fn() -> Command, faults: &Path) -> Result<()> {
     ];
     for (odd_rank, patience, cause) in cases {
         let mut job = launcher();
-        job.env("FAULTS_ROLE", "joiner").args(["-n", "1"]).arg(faults).arg(patience);
+        job.envs([("FAULTS_ROLE", "joiner"), ("FERROFAB_PROVIDER", "auto")]);
+        job.args(["-n", "1"]).arg(faults).arg(patience);
         let output = job.args([":", "-n", "1", "sh", "-c", odd_rank]).arg(faults).bounded(LIMIT).output()?;
         let said = String::from_utf8_lossy(&output.stdout);
         let failed = !output.status.success() && output.status.code() != Some(TIMED_OUT.into());
