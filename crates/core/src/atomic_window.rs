@@ -13,6 +13,7 @@ use std::sync::atomic::{
 use crate::{Buffer, Domain, Error, ErrorKind, Result, WindowConfig, WindowDescriptor};
 
 /// For ferrofab's own engine: the contents of a window that nobody can close any more but by dropping this.
+#[derive(Debug)]
 pub struct Pinned {
     bytes: NonNull<[u8]>,
     _window: Arc<dyn Any + Send + Sync>,

@@ -1,6 +1,7 @@
 //! The traits, buffers and errors of ferrofab.
 //!
 //! Programs depend on the `ferrofab` crate, which re-exports this one and adds the providers.
+#![warn(missing_debug_implementations)]
 
 mod address;
 mod atomic;
@@ -10,12 +11,14 @@ mod config;
 mod discovery;
 mod error;
 mod event;
+#[allow(missing_debug_implementations, reason = "`Contents` is for providers")]
 mod memory;
 mod options;
 mod post;
 mod scalable;
 pub mod settings;
 mod spelling;
+mod text;
 mod traits;
 mod window;
 

@@ -37,7 +37,7 @@ fn variable(setting: &str) -> String {
 }
 
 /// What is left of a name without its case and punctuation.
-fn letters(name: &str) -> String {
+pub(crate) fn letters(name: &str) -> String {
     name.chars().filter(char::is_ascii_alphanumeric).map(|letter| letter.to_ascii_lowercase()).collect()
 }
 

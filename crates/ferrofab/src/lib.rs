@@ -8,6 +8,7 @@
 #![doc = include_str!("../examples/tagged.rs")]
 //! ```
 #![forbid(unsafe_code)]
+#![warn(missing_debug_implementations)]
 
 pub mod aio;
 mod discovery;

@@ -3,6 +3,7 @@
 //!
 //! All of it uses ferrofab's public, safe API and nothing else.
 #![forbid(unsafe_code)]
+#![warn(missing_debug_implementations)]
 
 pub mod job;
 mod meeting;

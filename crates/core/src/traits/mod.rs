@@ -13,6 +13,8 @@ pub use endpoint::{Endpoint, SharedReceiveContext, SharedTransmitContext};
 pub use fabric::{Fabric, PassiveEndpoint};
 pub use queue::{CompletionQueue, Counter, EventQueue, InPlaceQueue, Waitable};
 
+use crate::{PendingConnection, Provider};
+
 /// Lets a program derive `Debug` on what holds a handle. None of these takes a lock or progresses.
 macro_rules! debug {
     ($($name:ident $(($detail:ident))?),*) => {$(
@@ -23,7 +25,8 @@ macro_rules! debug {
         }
     )*};
 }
-debug!(Fabric(info), Domain(info), Endpoint(id), PassiveEndpoint(id));
+debug!(Fabric(info), Domain(info), Endpoint(id), PassiveEndpoint(id), Provider(name));
+debug!(InPlaceQueue, PendingConnection, Waitable);
 debug!(
     AddressVector,
     CompletionQueue, Counter, EventQueue, SharedReceiveContext, SharedTransmitContext, Window

@@ -80,6 +80,12 @@ impl Endpoint {
 /// A passive endpoint of a [`Driver`](super::Driver). Dropping it refuses the requests that wait.
 pub struct Listener(Arc<dyn PassiveEndpoint>, Member);
 
+impl fmt::Debug for Listener {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Listener").field("address", &self.address()).finish_non_exhaustive()
+    }
+}
+
 impl Listener {
     pub(super) fn open(hub: &Arc<Hub>, address: Option<&Address>) -> Result<Self> {
         // Under the lock, no request is read before it has a mailbox.

@@ -1,5 +1,6 @@
 //! The driver, and the three ways to have it woken.
 
+use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Weak};
 
@@ -18,6 +19,12 @@ use super::{Endpoint, Listener};
 /// nothing happens it uses no processor.
 #[derive(Clone)]
 pub struct Driver(Arc<Hub>);
+
+impl fmt::Debug for Driver {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Driver").field("domain", &self.domain()).finish_non_exhaustive()
+    }
+}
 
 impl Waitables {
     fn descriptors(&self) -> Result<[BorrowedFd<'_>; 3]> {

@@ -1,5 +1,6 @@
 //! An endpoint whose posts are awaited, and how it gives up on a peer and closes.
 
+use std::fmt;
 use std::sync::{Arc, OnceLock};
 use std::task::Poll;
 use std::time::Duration;
@@ -28,6 +29,12 @@ const CLOSED: Fault = Fault::new(ErrorKind::Cancelled, &"the endpoint was closed
 /// lost, await [`close`](Self::close).
 #[derive(Clone)]
 pub struct Endpoint(Arc<Inner>);
+
+impl fmt::Debug for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Endpoint").field("id", &self.raw().id()).finish_non_exhaustive()
+    }
+}
 
 struct Inner {
     /// Taken only by the drop.

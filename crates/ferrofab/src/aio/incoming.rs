@@ -1,6 +1,7 @@
 //! A stream of messages. It owns its receives, so dropping the future of the next message loses none.
 
 use std::collections::VecDeque;
+use std::fmt;
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -41,6 +42,16 @@ pub struct Incoming {
     options: RecvOptions,
     pool: Pool,
     endpoint: Endpoint,
+}
+
+impl fmt::Debug for Incoming {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Incoming")
+            .field("endpoint", &self.endpoint)
+            .field("options", &self.options)
+            .field("stopped", &self.stopped)
+            .finish_non_exhaustive()
+    }
 }
 
 impl Incoming {

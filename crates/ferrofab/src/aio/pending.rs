@@ -1,5 +1,6 @@
 //! The future of one operation.
 
+use std::fmt;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
@@ -20,6 +21,12 @@ use super::Endpoint;
 pub struct Pending {
     pub(super) endpoint: Endpoint,
     pub(super) token: u64,
+}
+
+impl fmt::Debug for Pending {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Pending").field("endpoint", &self.endpoint).finish_non_exhaustive()
+    }
 }
 
 impl Pending {

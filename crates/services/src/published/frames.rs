@@ -11,6 +11,7 @@
 //! then that frame, then `started`. The frame is whole unless the one that shares its slot had started by then.
 //! A count that was read in mid-change does not match its complement.
 
+use std::fmt;
 use std::time::{Duration, Instant};
 
 use ferrofab::{Access, Address, Buffer, Error, ErrorKind, Hints, Result, WordOp};
@@ -53,6 +54,15 @@ pub struct FrameWriter {
     publisher: Publisher,
     layout: Layout,
     written: u64,
+}
+
+impl fmt::Debug for FrameWriter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("FrameWriter")
+            .field("address", &self.address())
+            .field("written", &self.written)
+            .finish_non_exhaustive()
+    }
 }
 
 impl FrameWriter {
@@ -124,6 +134,12 @@ pub struct FrameReader {
     timeout: Option<Duration>,
     /// Room for the header and for a slot. Each is empty after a failed read, and then made again.
     rooms: [Vec<u8>; 2],
+}
+
+impl fmt::Debug for FrameReader {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("FrameReader").field("seen", &self.seen).finish_non_exhaustive()
+    }
 }
 
 impl FrameReader {

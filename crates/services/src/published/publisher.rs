@@ -1,6 +1,7 @@
 //! The side that owns the memory.
 
 use std::collections::{HashMap, VecDeque};
+use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
@@ -23,6 +24,12 @@ pub struct Publisher {
     events: Arc<dyn EventQueue>,
     closing: Arc<AtomicBool>,
     thread: Option<JoinHandle<Result<()>>>,
+}
+
+impl fmt::Debug for Publisher {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Publisher").field("address", &self.address).finish_non_exhaustive()
+    }
 }
 
 fn serve(

@@ -1,5 +1,6 @@
 //! The side that pulls.
 
+use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -23,6 +24,15 @@ pub struct Subscriber {
     timeout: Option<Duration>,
     /// The context of the last operation. One that timed out may still complete.
     last: u64,
+}
+
+impl fmt::Debug for Subscriber {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Subscriber")
+            .field("size", &self.size())
+            .field("writable", &self.is_writable())
+            .finish_non_exhaustive()
+    }
 }
 
 impl Subscriber {

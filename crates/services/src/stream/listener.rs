@@ -1,6 +1,7 @@
 //! Accepting streams. Handshakes run side by side, so a peer that stalls in one holds up no other.
 
 use std::collections::VecDeque;
+use std::fmt;
 use std::io;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
@@ -26,6 +27,12 @@ pub struct Listener {
     options: Options,
     /// Whether an executor has it, and so drops the streams whose handshakes are given up.
     pub(super) never_blocks: bool,
+}
+
+impl fmt::Debug for Listener {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Listener").field("address", &self.address()).finish_non_exhaustive()
+    }
 }
 
 impl Listener {

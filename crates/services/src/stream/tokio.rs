@@ -92,6 +92,7 @@ impl AsyncWrite for AsyncStream {
 }
 
 /// A [`Listener`] on tokio.
+#[derive(Debug)]
 pub struct AsyncListener(Listener);
 
 impl AsyncListener {

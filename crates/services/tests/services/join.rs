@@ -40,6 +40,13 @@ fn ranks_share_one_key_and_can_start_a_second_job_from_the_first() {
                 Job::join_by(&options, job.rank(), job.size(), |bytes| job.all_gather(bytes)).unwrap();
             assert_eq!(second.all_gather(&[job.rank() as u8]).unwrap(), [[0], [1], [2]]);
             let keys = [&job, &second].map(|job| job.key().unwrap().to_owned());
+            let shown = format!(
+                "{job:?} {:?} {:?} {:?}",
+                job.hints(),
+                job.fabric(),
+                Options::from(job.hints().clone())
+            );
+            assert!(!shown.contains(&keys[0]), "{shown}");
             second.finish().unwrap();
             job.finish().unwrap();
             keys
