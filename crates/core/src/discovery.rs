@@ -75,6 +75,9 @@ bitflags::bitflags! {
         const COUNTER_DESCRIPTOR = 1 << 30;
         /// [`ScalableEndpoint`](crate::ScalableEndpoint).
         const SCALABLE = 1 << 31;
+        /// [Views](crate::Memory::with_layout) of any number of blocks, and a [stride](crate::RmaOptions::stride()) at the
+        /// target of a read or a write.
+        const STRIDED = 1 << 32;
     }
 }
 

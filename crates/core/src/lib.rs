@@ -27,12 +27,13 @@ pub use atomic::{Atomic, AtomicOp, Datatype, Element};
 #[doc(hidden)]
 pub use atomic_window::Pinned;
 pub use atomic_window::{AtomicInteger, AtomicWindow};
+pub use bytemuck::Pod;
 pub use completion::{Claim, Completion, EndpointId, Envelope, Operation};
 pub use config::{Counted, DomainConfig, EndpointConfig, EndpointType};
 pub use discovery::{Attributes, Capabilities, Hints, Info, Provider};
 pub use error::{Error, ErrorKind, Fault, Refused, Result};
 pub use event::{ConnectionRequest, Event, PendingConnection};
-pub use memory::{Buffer, Contents, Memory, Pool, Registration, Segment, SharedBuffer};
+pub use memory::{Buffer, Contents, Layout, Memory, Pool, Registration, Segment, SharedBuffer};
 pub use options::{CompletionLevel, Peek, RecvOptions, RmaOptions, SendOptions};
 pub use post::Post;
 #[doc(hidden)]

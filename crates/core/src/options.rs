@@ -208,6 +208,9 @@ pub struct RmaOptions {
     pub timeout: Option<Duration>,
     /// For a write: what is posted after it need not see its effect, so that messages can overtake a long one.
     pub unordered: bool,
+    /// For a read or a write: its bytes lie in the window in blocks of the first length, each the second length after the
+    /// start of the last. Both are below 4 GiB. It needs [`STRIDED`](crate::Capabilities::STRIDED) on both sides.
+    pub stride: Option<(usize, usize)>,
 }
 
 impl RmaOptions {
@@ -225,6 +228,7 @@ impl RmaOptions {
             silent: false,
             timeout: None,
             unordered: false,
+            stride: None,
         }
     }
 
@@ -232,5 +236,7 @@ impl RmaOptions {
     setters! {
         /// Lets later posts overtake a write.
         unordered() => unordered = true;
+        /// Spreads the bytes over the window, as over a column of a matrix.
+        stride(block: usize, stride: usize) => stride = Some((block, stride));
     }
 }

@@ -63,7 +63,7 @@ impl WindowConfig {
     /// For providers: whether `memory` can be such a window.
     pub fn check(&self, memory: &Memory) -> Result<(), Fault> {
         let reason = if !memory.is_contiguous() {
-            &"a window is one range, not a list"
+            &"a window is one range, not a list or a view"
         } else if !Access::READ.contains(self.access) && !memory.is_writable() {
             &"a shared buffer cannot be written"
         } else if memory.is_empty() && memory.capacity() > 0 {

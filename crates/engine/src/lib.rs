@@ -32,6 +32,7 @@ mod secrets;
 mod settings;
 mod slab;
 mod staging;
+mod stride;
 #[cfg(test)]
 mod testing;
 mod transport;

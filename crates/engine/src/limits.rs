@@ -22,3 +22,7 @@ pub(crate) const MAX_WAITING_EVENTS: usize = 4096;
 pub(crate) const MAX_WAITING_DEPARTURES: usize = 1 << 18;
 /// The longest job key file. A mistyped path may name a device that never ends.
 pub(crate) const MAX_KEY_FILE: usize = 64 << 10;
+/// A run of a list or a view that is shorter than this is gathered with the next, since a copy costs less than a call.
+pub(crate) const SHORT_RUN: usize = 1024;
+/// The bytes that are gathered at a time.
+pub(crate) const MAX_GATHERED: usize = 64 << 10;

@@ -88,6 +88,8 @@ pub(crate) mod feature {
     pub(crate) const RETIRING: u8 = 1 << 1;
     /// The injects of a sender that parts may overrun its credit.
     pub(crate) const OVERDRAFT: u8 = 1 << 2;
+    /// The flag `STRIDED`.
+    pub(crate) const STRIDES: u8 = 1 << 3;
 }
 
 impl Kind {
@@ -115,6 +117,8 @@ pub(crate) mod flag {
     pub(crate) const ACK_MATCH: u8 = 1 << 3;
     /// `Offer`: the address and key are good for a one-sided read, or on this host for a fetch.
     pub(crate) const EXPOSED: u8 = 1 << 4;
+    /// `Write` and `Read`: the extension has three words, and the last is a stride.
+    pub(crate) const STRIDED: u8 = 1 << 5;
     /// `Hello`: the dialler listens on every address of its host.
     pub(crate) const EVERYWHERE: u8 = 1;
     /// `Hello`: the proof covers the private data of the greeting too.
@@ -231,7 +235,11 @@ impl Head {
     /// The bytes that it has on the wire, given its header.
     #[inline]
     pub(crate) fn wire_len(&self) -> usize {
-        HEADER + 8 * self.header.kind().map_or(0, Kind::extension_words)
+        let words = match self.header.kind() {
+            Some(Kind::Write | Kind::Read) if self.header.has(flag::STRIDED) => 3,
+            kind => kind.map_or(0, Kind::extension_words),
+        };
+        HEADER + 8 * words
     }
 }
 

@@ -21,9 +21,9 @@ pub use ferrofab_core::{
     Access, Address, AddressVector, Atomic, AtomicInteger, AtomicOp, AtomicWindow, Attributes, Buffer,
     Capabilities, Claim, Completion, CompletionLevel, CompletionQueue, ConnectionRequest, Counted, Counter,
     Datatype, Domain, DomainConfig, Element, Endpoint, EndpointConfig, EndpointId, EndpointType, Envelope,
-    Error, ErrorKind, Event, EventQueue, Fabric, Fault, Hints, Info, Memory, Operation, PassiveEndpoint,
-    Peek, Peer, Pool, Post, Provider, RecvOptions, Refused, Registration, Result, RmaOptions,
-    ScalableContext, ScalableEndpoint, SendOptions, SharedBuffer, SharedReceiveContext,
+    Error, ErrorKind, Event, EventQueue, Fabric, Fault, Hints, Info, Layout, Memory, Operation,
+    PassiveEndpoint, Peek, Peer, Pod, Pool, Post, Provider, RecvOptions, Refused, Registration, Result,
+    RmaOptions, ScalableContext, ScalableEndpoint, SendOptions, SharedBuffer, SharedReceiveContext,
     SharedTransmitContext, Statistics, Waitable, Window, WindowConfig, WindowDescriptor, WordOp, settings,
 };
 #[doc(hidden)]

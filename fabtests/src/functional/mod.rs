@@ -17,6 +17,7 @@ mod rma;
 mod scalable;
 mod shared_vector;
 mod shared_windows;
+mod strided;
 pub(crate) mod support;
 mod triggers;
 
@@ -61,6 +62,12 @@ cases! { __functional;
     scatter_gather: tagged(basic::scatter_gather);
     /// Under lowered limits, the parts of lists straddle chunks.
     chunked_scatter_gather: lowered(tagged(basic::scatter_gather));
+    /// A column or pages, of thousands of blocks, send to a view of any other shape.
+    strided_msg: tagged(strided::messages).needs(Can::STRIDED);
+    /// A view is written to a column of a window, and read back into another.
+    strided_rma: remote(strided::read_write).needs(Can::STRIDED);
+    /// Under lowered limits, the blocks on both sides straddle chunks.
+    chunked_strided_rma: lowered(remote(strided::read_write)).needs(Can::STRIDED);
     /// A short receive fails with the received and the lost length, and the endpoint carries on.
     truncation: tagged(basic::truncation).needs(Can::REMOTE_DATA);
     /// Under lowered limits, a message is truncated in the middle of a chunk.

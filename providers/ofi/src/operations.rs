@@ -61,10 +61,13 @@ impl Pending {
     /// Whether its memory suits it.
     pub(crate) fn check(&self, limits: &Attributes) -> Result<(), Fault> {
         let Completion { memory, len, .. } = &self.completion;
+        let mut ranges = 0;
+        let extent = if self.fills() { memory.capacity() } else { memory.len() };
+        memory.each_run((0, extent), self.fills(), |_, _, _| ranges += 1);
         let gets_home = if self.fills() { memory.is_raw() } else { memory.is_disposable() };
         Err(match self.fate {
-            _ if memory.parts().len() > limits.max_parts => {
-                too_large(&"the list has more parts than max_parts")
+            _ if memory.parts().len().max(ranges) > limits.max_parts => {
+                too_large(&"the list or view has more parts than max_parts")
             }
             _ if self.fills() && !memory.is_writable() => invalid(&"a shared buffer cannot be written"),
             _ if self.fills() && *len > memory.capacity() => {

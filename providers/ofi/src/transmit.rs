@@ -362,6 +362,9 @@ impl<'a> Payload<'a> {
 
 /// The address and the key of `len` bytes of a window.
 fn locate(shared: &Shared, options: &RmaOptions, right: Access, len: usize) -> Result<(u64, u64), Fault> {
+    if options.stride.is_some() {
+        return Err(Fault::new(ferrofab_core::ErrorKind::Unsupported, &"ofi has no strides"));
+    }
     options.window.permits(right, options.offset, len as u64)?;
     let (base, key) = match options.window.device_access() {
         None if shared.network.has_mode(FI_MR_VIRT_ADDR) => {

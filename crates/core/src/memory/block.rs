@@ -1,5 +1,8 @@
 //! An allocation that several pieces own together, and where it goes after the last.
 
+use std::alloc;
+use std::any::{Any, TypeId};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicUsize, Ordering, fence};
 
@@ -13,10 +16,22 @@ pub(super) struct Block {
 }
 
 enum Home {
-    /// The allocation of a `Vec<u8>`. The block itself is boxed.
-    Heap { ptr: NonNull<u8>, capacity: usize },
+    /// The allocation of a `Vec`. The block itself is boxed.
+    Heap { ptr: NonNull<u8>, layout: alloc::Layout },
+    /// A boxed owner of the program's, which stays borrowed until the end. The block itself is boxed.
+    Owner { owner: *mut (dyn Any + Send), of: TypeId },
     /// A slot of a pool. The block lives in the slab, and holds a count on it while it is out.
     Pool { slab: *const Slab, index: u32 },
+}
+
+/// # Safety
+///
+/// `ptr` and `layout` are those of a `Vec` that nobody else will free.
+pub(super) unsafe fn free(ptr: NonNull<u8>, layout: alloc::Layout) {
+    if layout.size() > 0 {
+        // SAFETY: a `Vec` with a capacity has it from the global allocator.
+        unsafe { alloc::dealloc(ptr.as_ptr(), layout) };
+    }
 }
 
 impl Block {
@@ -24,9 +39,37 @@ impl Block {
     ///
     /// # Safety
     ///
-    /// `ptr` and `capacity` are those of a `Vec<u8>` that nobody else will free.
-    pub(super) unsafe fn adopt(ptr: NonNull<u8>, capacity: usize) -> *const Self {
-        Box::into_raw(Box::new(Self { references: AtomicUsize::new(1), home: Home::Heap { ptr, capacity } }))
+    /// As for [`free`].
+    pub(super) unsafe fn adopt(ptr: NonNull<u8>, layout: alloc::Layout) -> *const Self {
+        Box::into_raw(Box::new(Self { references: AtomicUsize::new(1), home: Home::Heap { ptr, layout } }))
+    }
+
+    /// A block with one reference, and the owner's bytes, which last as long.
+    pub(super) fn keep<O: AsRef<[u8]> + Send + 'static>(owner: O) -> (*const Self, NonNull<[u8]>) {
+        let owner = Box::into_raw(Box::new(owner));
+        // SAFETY: it stays in its box, untouched, until the last reference has gone.
+        let bytes = NonNull::from(unsafe { &*owner }.as_ref());
+        let home = Home::Owner { owner, of: TypeId::of::<O>() };
+        (Box::into_raw(Box::new(Self { references: AtomicUsize::new(1), home })), bytes)
+    }
+
+    /// Whether it keeps an `O`, and has one reference.
+    pub(super) fn is_last_of<O: Any>(&self) -> bool {
+        matches!(self.home, Home::Owner { of, .. } if of == TypeId::of::<O>())
+            && self.references.load(Ordering::Acquire) == 1
+    }
+
+    /// # Safety
+    ///
+    /// It [`is_last_of`](Self::is_last_of) an `O`, and the caller gives up that reference.
+    pub(super) unsafe fn into_owner<O>(this: *const Self) -> O {
+        // SAFETY: both boxes are the caller's now, and the owner is an `O`.
+        unsafe {
+            let Home::Owner { owner, .. } = Box::from_raw(this.cast_mut()).home else {
+                unreachable!("checked")
+            };
+            *Box::from_raw(owner.cast::<O>())
+        }
     }
 
     /// A block with no reference, for slot `index` of `slab`.
@@ -41,7 +84,7 @@ impl Block {
     #[inline]
     pub(super) fn registration(&self) -> Option<&Registration> {
         match self.home {
-            Home::Heap { .. } => None,
+            Home::Heap { .. } | Home::Owner { .. } => None,
             // SAFETY: the block lives in the slab.
             Home::Pool { slab, .. } => Some(unsafe { &(*slab).registration }),
         }
@@ -67,9 +110,14 @@ impl Block {
         // SAFETY: that was the last reference, so the block and its bytes are ours to send home.
         unsafe {
             match (*this).home {
-                Home::Heap { ptr, capacity } => {
-                    drop(Vec::from_raw_parts(ptr.as_ptr(), 0, capacity));
+                Home::Heap { ptr, layout } => {
+                    free(ptr, layout);
                     drop(Box::from_raw(this.cast_mut()));
+                }
+                Home::Owner { owner, .. } => {
+                    drop(Box::from_raw(this.cast_mut()));
+                    // The program's destructor must not unwind through a provider that is half way through a step.
+                    std::mem::forget(catch_unwind(AssertUnwindSafe(|| drop(Box::from_raw(owner)))));
                 }
                 Home::Pool { slab, index } => Slab::give_back(slab, index),
             }

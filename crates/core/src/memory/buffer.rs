@@ -73,12 +73,7 @@ impl Buffer {
 
     /// The contents as a `Vec`: the original one if this is all of it, and otherwise a copy.
     pub fn into_vec(self) -> Vec<u8> {
-        if !self.0.is(Kind::Vec) {
-            return self.to_vec();
-        }
-        let parts = ManuallyDrop::new(self.0);
-        // SAFETY: these are the parts of a `Vec`, with `len` bytes initialised, and nobody else frees them.
-        unsafe { Vec::from_raw_parts(parts.as_ptr(), parts.len, parts.capacity) }
+        self.0.into_vec().unwrap_or_else(|memory| Self(memory).to_vec())
     }
 }
 

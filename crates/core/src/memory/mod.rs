@@ -3,8 +3,11 @@
 mod block;
 mod buffer;
 mod contents;
+mod layout;
+mod owners;
 mod pool;
 mod registration;
+mod view;
 
 use std::mem::ManuallyDrop;
 use std::ptr::{self, NonNull};
@@ -13,13 +16,16 @@ use std::{fmt, slice};
 use block::Block;
 pub use buffer::{Buffer, SharedBuffer};
 pub use contents::Contents;
+pub use layout::Layout;
 pub use pool::Pool;
 pub use registration::Registration;
+use view::View;
 
 /// What an operation is given, and gives back in its completion.
 ///
 /// Make one with `into()` from a `Vec<u8>`, a [`Buffer`] or a [`SharedBuffer`], by collecting several of
-/// those for scatter and gather, or with [`Memory::raw`]. A send takes its [`len`](Self::len). A receive
+/// those for scatter and gather, or with [`from_vec`](Self::from_vec), [`from_owner`](Self::from_owner),
+/// [`with_layout`](Self::with_layout) or [`raw`](Self::raw). A send takes its [`len`](Self::len). A receive
 /// fills up to its [`capacity`](Self::capacity) and sets its length.
 pub struct Memory {
     ptr: NonNull<u8>,
@@ -34,7 +40,7 @@ pub struct Memory {
 enum Kind {
     /// The caller's. The pointer is null or a [`Registration`].
     Raw,
-    /// The parts of a `Vec<u8>`. The pointer is null.
+    /// The parts of a `Vec`. In place of a pointer, it has their alignment.
     Vec,
     /// A range of a [`Block`] that nobody else can reach.
     Piece,
@@ -42,6 +48,8 @@ enum Kind {
     Shared,
     /// The pointer is a `Box<Vec<Memory>>` without lists in it.
     List,
+    /// The pointer is a `Box<View>`.
+    View,
 }
 
 const KIND_BITS: usize = 7;
@@ -141,10 +149,10 @@ impl Memory {
         self.capacity
     }
 
-    /// The contents, unless the memory is raw or a list.
+    /// The contents, unless the memory is raw, a list or a view.
     #[inline]
     pub fn as_slice(&self) -> Option<&[u8]> {
-        let owned = !self.is(Kind::Raw) && !self.is(Kind::List);
+        let owned = !self.is(Kind::Raw) && self.is_contiguous();
         // SAFETY: the owned kinds keep `len` bytes initialised, and `&self` excludes a writer.
         owned.then(|| unsafe { slice::from_raw_parts(self.ptr.as_ptr(), self.len) })
     }
@@ -188,27 +196,32 @@ impl Memory {
     /// Whether this is one range, which starts at [`as_ptr`](Self::as_ptr).
     #[inline]
     pub fn is_contiguous(&self) -> bool {
-        !self.is(Kind::List)
+        self.owner.addr() & KIND_BITS < Kind::List as usize
+    }
+
+    /// The ranges that hold its bytes: its parts, and of a view the whole.
+    fn wholes(&self) -> impl Iterator<Item = &Memory> {
+        self.parts().iter().map(|part| part.view().map_or(part, |view| &view.whole))
     }
 
     /// Whether every part is the caller's own.
     pub fn is_raw(&self) -> bool {
-        self.parts().iter().all(|part| part.is(Kind::Raw))
+        self.wholes().all(|part| part.is(Kind::Raw))
     }
 
     /// Whether an operation may write it.
     #[inline]
     pub fn is_writable(&self) -> bool {
-        match self.list() {
-            None => !self.is(Kind::Shared),
-            Some(parts) => parts.iter().all(|part| !part.is(Kind::Shared)),
+        match self.is_contiguous() {
+            true => !self.is(Kind::Shared),
+            false => self.wholes().all(|part| !part.is(Kind::Shared)),
         }
     }
 
     /// Whether it finds its way home without a completion: it is raw, shared or from a pool.
     pub fn is_disposable(&self) -> bool {
         let pooled = |part: &Memory| part.block().is_some_and(Block::is_pooled);
-        self.parts().iter().all(|part| part.is(Kind::Raw) || part.is(Kind::Shared) || pooled(part))
+        self.wholes().all(|part| part.is(Kind::Raw) || part.is(Kind::Shared) || pooled(part))
     }
 
     /// The range to read that starts `offset` bytes into the contents. It is empty at the end.
@@ -227,8 +240,13 @@ impl Memory {
     fn segment(&self, mut offset: usize, extent: impl Fn(&Self) -> usize) -> Segment<'_> {
         for part in self.parts() {
             if offset < extent(part) {
-                let (ptr, len) = (part.as_ptr().wrapping_add(offset), extent(part) - offset);
-                return Segment { ptr, len, registration: part.registration() };
+                let left = extent(part) - offset;
+                let (whole, (place, room)) = match part.view() {
+                    Some(view) => (&view.whole, view.layout.locate(offset)),
+                    None => (part, (offset, left)),
+                };
+                let ptr = part.as_ptr().wrapping_add(place);
+                return Segment { ptr, len: room.min(left), registration: whole.registration() };
             }
             offset -= extent(part);
         }
@@ -267,7 +285,7 @@ impl Memory {
     ///
     /// # Panics
     ///
-    /// If `at` is past the capacity, or this is a list.
+    /// If `at` is past the capacity, or this is a list or a view.
     #[must_use]
     pub fn split_to(&mut self, at: usize) -> Memory {
         assert!(at <= self.capacity && self.is_contiguous(), "cannot split {self:?} at {at}");
@@ -286,7 +304,7 @@ impl Memory {
     fn share_allocation(&mut self) {
         if self.is(Kind::Vec) {
             // SAFETY: these are the parts of a `Vec`, and changing the kind gives up owning them.
-            let block = unsafe { Block::adopt(self.ptr, self.capacity) };
+            let block = unsafe { Block::adopt(self.ptr, self.allocation()) };
             self.owner = block.cast::<()>().map_addr(|addr| addr | Kind::Piece as usize);
         }
     }
@@ -295,7 +313,10 @@ impl Memory {
     fn release(&mut self) {
         if self.is(Kind::Vec) {
             // SAFETY: these are the parts of a `Vec`, owned by this value alone.
-            drop(unsafe { Vec::from_raw_parts(self.as_ptr(), 0, self.capacity) });
+            unsafe { block::free(self.ptr, self.allocation()) };
+        } else if self.is(Kind::View) {
+            // SAFETY: a view owns the box.
+            drop(unsafe { Box::from_raw(self.owner::<View>().cast_mut()) });
         } else if self.is(Kind::List) {
             // SAFETY: a list owns the box.
             drop(unsafe { Box::from_raw(self.owner::<Vec<Memory>>().cast_mut()) });
@@ -325,9 +346,7 @@ impl Default for Memory {
 impl From<Vec<u8>> for Memory {
     #[inline]
     fn from(vec: Vec<u8>) -> Self {
-        let mut vec = ManuallyDrop::new(vec);
-        let ptr = NonNull::new(vec.as_mut_ptr()).unwrap_or(NonNull::dangling());
-        Self::new(Kind::Vec, ptr::null::<Block>(), ptr, vec.len(), vec.capacity())
+        Self::from_vec(vec)
     }
 }
 
@@ -346,7 +365,7 @@ impl<M: Into<Memory>> FromIterator<M> for Memory {
 
 impl fmt::Debug for Memory {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let kinds = [Kind::Raw, Kind::Vec, Kind::Piece, Kind::Shared, Kind::List];
+        let kinds = [Kind::Raw, Kind::Vec, Kind::Piece, Kind::Shared, Kind::List, Kind::View];
         write!(f, "{:?}({} of {} bytes)", kinds[self.owner.addr() & KIND_BITS], self.len, self.capacity)
     }
 }

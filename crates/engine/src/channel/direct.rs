@@ -13,20 +13,35 @@ use crate::completions::{Outcome, Outlet};
 use crate::link::Stage;
 use crate::matcher::fill;
 use crate::slab::Id;
+use crate::stride::Stride;
 use crate::{LinkId, Local, Transport};
 
-/// Calls `step` with each contiguous part of the first `len` bytes, and its offset.
+/// Calls `step` with the runs that the first `len` bytes of `memory` have in common with the window's blocks: the first
+/// byte here, the offset there, and the length.
 #[inline(always)]
-fn each_part(
+fn each_run(
+    (memory, written): (&Memory, bool),
     len: usize,
-    part: impl Fn(usize) -> (*mut u8, usize),
-    mut step: impl FnMut(*mut u8, usize, usize),
+    stride: Option<Stride>,
+    step: impl Fn(*mut u8, usize, usize),
 ) {
-    let mut done = 0;
-    while done < len {
-        let (ptr, room) = part(done);
-        step(ptr, done, room.min(len - done));
-        done += room;
+    #[inline(never)]
+    fn scattered(
+        memory: (&Memory, bool),
+        len: usize,
+        stride: Option<Stride>,
+        step: impl Fn(*mut u8, usize, usize),
+    ) {
+        let Some(layout) = stride.map(Stride::layout) else {
+            return memory.0.each_run((0, len), memory.1, step);
+        };
+        memory.0.each_run((0, len), memory.1, |here, offset, len| {
+            layout.each_run(offset, len, |place, done, len| step(here.wrapping_add(done), place, len))
+        });
+    }
+    match memory.is_contiguous() && stride.is_none() {
+        true => step(memory.as_ptr(), 0, len),
+        false => scattered((memory, written), len, stride, step),
     }
 }
 
@@ -50,7 +65,12 @@ unsafe fn apply(atomic: &Atomic<'_>, word: *mut u8) -> u64 {
 
 /// Carries out a request that has passed its check. Returns whether it could.
 #[inline(always)]
-fn visit(local: &mut dyn Local, link: LinkId, (key, offset): (u64, u64), request: &mut Request<'_>) -> bool {
+fn visit(
+    local: &mut dyn Local,
+    link: LinkId,
+    (key, offset, stride): (u64, u64, Option<Stride>),
+    request: &mut Request<'_>,
+) -> bool {
     let len = request.len();
     let right = match request {
         Request::Read(..) => Access::READ,
@@ -61,7 +81,7 @@ fn visit(local: &mut dyn Local, link: LinkId, (key, offset): (u64, u64), request
     let store = ferrofab_core::Contents::store;
     let mut old = 0;
     let mut access = |window: &WindowDescriptor, base: *mut u8| {
-        if window.permits(right, offset, len as u64).is_err() {
+        if window.permits(right, offset, Stride::extent(stride, len as u64)).is_err() {
             return false;
         }
         let there = base.wrapping_add(offset as usize);
@@ -69,17 +89,20 @@ fn visit(local: &mut dyn Local, link: LinkId, (key, offset): (u64, u64), request
         // enough. That is this process's own, so the two do not overlap.
         unsafe {
             match &*request {
-                Request::Read(memory, _) => each_part(
-                    len,
-                    |at| (memory.destination(at).ptr, memory.destination(at).len),
-                    |to, at, count| copy(there.add(at), to, count),
-                ),
-                Request::Write(Contents::Lent(memory)) => each_part(
-                    len,
-                    |at| (memory.source(at).ptr, memory.source(at).len),
-                    |from, at, count| store(from, there.add(at), count),
-                ),
-                Request::Write(Contents::Injected(bytes)) => store(bytes.as_ptr(), there, len),
+                Request::Read(memory, _) => {
+                    each_run((memory, true), len, stride, |to, at, count| copy(there.add(at), to, count))
+                }
+                Request::Write(Contents::Lent(memory)) => {
+                    each_run((memory, false), len, stride, |from, at, count| {
+                        store(from, there.add(at), count)
+                    })
+                }
+                Request::Write(Contents::Injected(bytes)) => {
+                    let memory = Memory::raw(bytes.as_ptr().cast_mut(), len, None);
+                    each_run((&memory, false), len, stride, |from, at, count| {
+                        store(from, there.add(at), count)
+                    })
+                }
                 Request::Atomic(atomic, _) => old = apply(atomic, there),
             }
         }
@@ -107,11 +130,12 @@ impl Turn<'_> {
     ) -> bool {
         let Some(local) = transport.local().filter(|_| self.common.config.fast_path) else { return false };
         let RmaOptions { window, offset, data, context, fence, silent, .. } = *options;
+        let stride = options.stride.and_then(|stride| Stride::new(stride).ok());
         let channel = &*self.channel;
         let first = channel.backlog.is_none() && channel.totals.unapplied == 0;
         let clear = first && data.is_none() && (!fence || channel.operations.len() == 0);
         let open = matches!(self.link.stage(), Stage::Established | Stage::Retiring);
-        if !(clear && open && visit(local, self.link.id(), (window.key, offset), request)) {
+        if !(clear && open && visit(local, self.link.id(), (window.key, offset, stride), request)) {
             return false;
         }
         self.count_one_sided();
@@ -150,7 +174,7 @@ impl Turn<'_> {
                 Request::Atomic(&atomic, fetches.then_some(&mut op.memory))
             }
         };
-        if visit(local, self.link.id(), (op.header.a, op.header.b), &mut request) {
+        if visit(local, self.link.id(), (op.header.a, op.header.b, op.stride), &mut request) {
             op.one_sided = Some((0, 0));
             op.cursor = op.len;
             self.set_phase(id, Phase::OneSided);

@@ -223,7 +223,8 @@ impl Turn<'_> {
         {
             let mut copy = self.common.staging.take(rest.range.len());
             while copy.len() < rest.range.len() {
-                let bytes = op.payload(rest.range.start + copy.len());
+                let bytes =
+                    op.payload(rest.range.start + copy.len()..rest.range.end, &mut self.common.work.gathered);
                 copy.extend_from_slice(&bytes[..bytes.len().min(rest.range.len() - copy.len())]);
             }
             self.common.staging.give(std::mem::replace(&mut op.copy, copy));

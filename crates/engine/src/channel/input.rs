@@ -1,6 +1,8 @@
 //! The full path of an arrival: takes any frame, in any pieces, and sends each payload straight to where it belongs.
 
-use ferrofab_core::{Contents, ErrorKind, Fault};
+use std::ops::Range;
+
+use ferrofab_core::{ErrorKind, Fault, Memory};
 
 use super::Turn;
 use super::operation::{Op, Report};
@@ -35,20 +37,48 @@ impl Turn<'_> {
             self.channel.target = Some(self.begin_frame(&head)?);
             taken = count;
         }
-        let destination = self.destination();
-        let count = destination.map_or(self.link.payload_left(), |(_, room)| room).min(len - taken);
-        if let Some((to, _)) = destination {
-            // SAFETY: both ranges have `count` bytes, and a transport's memory is not an operation's.
-            unsafe {
-                match self.channel.target {
-                    Some(Target::Write) => Contents::store(ptr.add(taken), to, count),
-                    _ => ferrofab_os::internal::copy(ptr.add(taken), to, count),
-                }
-            }
+        // SAFETY: the rest of the caller's range, whose bytes are then written if they have a place.
+        unsafe {
+            let (count, written) = self.place(ptr.add(taken), self.link.payload_left().min(len - taken));
+            self.advance_payload(count, written)?;
+            Ok(taken + count)
         }
-        // SAFETY: the bytes were just written, if they had a destination.
-        unsafe { self.advance_payload(count, destination.is_some()) }?;
-        Ok(taken + count)
+    }
+
+    /// Copies the start of `len` bytes of the payload to where they go. Returns how many it took, and whether they were
+    /// written or dropped.
+    ///
+    /// # Safety
+    ///
+    /// `from` is readable for `len` bytes, and the frame has so many left.
+    unsafe fn place(&mut self, from: *const u8, len: usize) -> (usize, bool) {
+        // SAFETY: each copy fits what its target has left, and a transport's memory is not an operation's.
+        unsafe {
+            if let (Some(Target::Write), Some(write)) = (&self.channel.target, &self.channel.write) {
+                write.store(&self.common.windows, from, len);
+                return (len, true);
+            } else if let Some((memory, rest)) = self.filling().filter(|(memory, _)| !memory.is_contiguous())
+            {
+                memory.scatter(rest.start, from, len.min(rest.len()));
+                return (len.min(rest.len()), true);
+            }
+            let Some((to, room)) = self.destination() else { return (len, false) };
+            ferrofab_os::internal::copy(from, to, len.min(room));
+            (len.min(room), true)
+        }
+    }
+
+    /// The program's memory that the payload goes to, with the range that is still to be filled.
+    fn filling(&self) -> Option<(&Memory, Range<usize>)> {
+        let work = &self.common.work;
+        let (memory, rest) = match *self.channel.target.as_ref()? {
+            Target::Landing(id) => work.landings[id].filling()?,
+            Target::Op(id) if work.ops[id].report != Report::Nobody => {
+                (&work.ops[id].memory, work.ops[id].cursor..work.ops[id].len)
+            }
+            _ => return None,
+        };
+        (!rest.is_empty()).then_some((memory, rest))
     }
 
     fn begin_frame(&mut self, head: &Head) -> Result<Target, Fault> {
@@ -75,13 +105,11 @@ impl Turn<'_> {
 
     /// Where the next bytes of the payload go, or `None` if they are to be dropped.
     pub(super) fn destination(&mut self) -> Option<(*mut u8, usize)> {
-        let work = &self.common.work;
         let (ptr, room) = match self.channel.target.as_mut()? {
-            Target::Landing(id) => work.landings[*id].destination()?,
-            Target::Op(id) if work.ops[*id].report == Report::Nobody => return None,
-            Target::Op(id) => {
-                let segment = work.ops[*id].memory.destination(work.ops[*id].cursor);
-                (segment.ptr, segment.len)
+            Target::Landing(_) | Target::Op(_) => {
+                let (memory, rest) = self.filling()?;
+                let segment = memory.destination(rest.start);
+                (segment.ptr, segment.len.min(rest.len()))
             }
             Target::Write => self.channel.write.as_ref()?.destination(&self.common.windows)?,
             Target::Gather(buffer) => {

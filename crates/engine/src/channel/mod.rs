@@ -156,6 +156,8 @@ pub(crate) struct Work {
     arriving: Index<Landing>,
     /// Offers that their senders have just taken back, and that still weigh on a budget.
     withdrawn: Vec<Message>,
+    /// The short runs of the payload that is being written.
+    gathered: Vec<u8>,
     tally: Tally,
 }
 

@@ -1,5 +1,7 @@
 //! A send, an RMA or an atomic that could not complete during its post, and the phases that it goes through.
 
+use std::ops::Range;
+
 use ferrofab_core::{ErrorKind, Fault, Memory, Operation, Peer, Registration};
 
 use super::input::Target;
@@ -8,10 +10,11 @@ use crate::Transport;
 use crate::completions::{Outcome, Outlet};
 use crate::deadlines::{Cause, Deadline};
 use crate::faults::{PEER_GAVE_UP, violation, would_block};
-use crate::limits::{MAX_DEPTH, MAX_INJECT_BACKLOG};
+use crate::limits::{MAX_DEPTH, MAX_GATHERED, MAX_INJECT_BACKLOG, SHORT_RUN};
 use crate::link::Ending;
 use crate::names::ChannelKey;
 use crate::slab::Id;
+use crate::stride::Stride;
 use crate::wire::{self, Header, Verdict, flag};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -70,6 +73,7 @@ pub(super) struct Op {
     pub(super) data: u64,
     /// The remote address and device key, while the operation is to be one-sided.
     pub(super) one_sided: Option<(u64, u64)>,
+    pub(super) stride: Option<Stride>,
     /// One-sided parts that the device has not finished.
     pub(super) in_device: u32,
     /// Why one of those failed.
@@ -114,12 +118,24 @@ impl Op {
         if unsent { self.len.max(size_of::<Self>()) } else { 0 }
     }
 
-    /// The next contiguous bytes to send.
-    pub(super) fn payload(&self, offset: usize) -> &[u8] {
+    /// The extension of a `Write` or a `Read`.
+    pub(super) fn extension(&self) -> [u64; 3] {
+        [self.len as u64, self.data, self.stride.map_or(0, Stride::to_word)]
+    }
+
+    /// The first bytes of `range` to send. Short runs are gathered in `scratch`.
+    pub(super) fn payload<'a>(&'a self, range: Range<usize>, scratch: &'a mut Vec<u8>) -> &'a [u8] {
+        let offset = range.start;
         if matches!(self.report, Report::Inject | Report::Nobody) || self.operation == Operation::Atomic {
             return self.copy.get(offset - self.copied_from..).unwrap_or_default();
         }
         let segment = self.memory.source(offset);
+        if segment.len < range.len().min(SHORT_RUN) {
+            scratch.clear();
+            // SAFETY: the range is within the contents, which the operation holds.
+            unsafe { self.memory.gather(offset, range.len().min(MAX_GATHERED), scratch) };
+            return scratch;
+        }
         // SAFETY: the operation owns the contents, or the caller of `Memory::raw` keeps them still.
         unsafe { std::slice::from_raw_parts(segment.ptr, segment.len) }
     }
@@ -197,6 +213,7 @@ impl Turn<'_> {
             context,
             data: 0,
             one_sided: None,
+            stride: None,
             in_device: 0,
             fault: None,
             exposed: false,

@@ -7,11 +7,11 @@ use zerocopy::IntoBytes;
 
 use super::loans::LENT_CHUNK;
 use super::operation::{Op, Report};
-use super::{Step, Turn};
+use super::{Step, Turn, Work};
 use crate::Transport;
 use crate::link::{Body, Stage};
-use crate::slab::{Id, Weak};
-use crate::windows::Window;
+use crate::slab::Id;
+use crate::windows::Span;
 use crate::wire::{Head, Header, Kind};
 
 /// The bytes that one channel may write before the next has its turn.
@@ -28,7 +28,7 @@ pub(super) enum Source {
         id: Id<Op>,
         last: bool,
     },
-    Window(Weak<Window>),
+    Window(Span),
     /// The first of the answers.
     Answer,
 }
@@ -172,7 +172,9 @@ impl Turn<'_> {
                 return step;
             }
             Source::Op { id, .. } => (Kind::Data, Source::Op { id, last }),
-            Source::Window(window) if chunk.is_empty() || self.common.windows.get(window).is_err() => {
+            Source::Window(Span { window, .. })
+                if chunk.is_empty() || self.common.windows.get(window).is_err() =>
+            {
                 self.channel.streams.pop_front();
                 self.end_read(token, window);
                 return Step::Advanced;
@@ -239,15 +241,17 @@ impl Turn<'_> {
         range: Range<usize>,
     ) -> Option<usize> {
         let still = |bytes| Body::Still(<[u8]>::get(bytes, ..range.len()).unwrap_or(bytes));
+        let Work { ops, gathered, .. } = &mut self.common.work;
         let body = match source {
             Source::Answer => still(&self.channel.answers[0].1[range.start..]),
-            Source::Op { id, .. } => still(self.common.work.ops[id].payload(range.start)),
-            Source::Window(window) => match self.common.windows.get(window) {
-                Ok(window) => {
-                    Body::Shared(std::ptr::slice_from_raw_parts(window.at(range.start), range.len()))
+            Source::Op { id, .. } => still(ops[id].payload(range.clone(), gathered)),
+            // SAFETY: the range was authorised.
+            Source::Window(span) => {
+                match unsafe { span.source(&self.common.windows, range.clone(), gathered) } {
+                    Some(bytes) => Body::Shared(bytes),
+                    None => still(&ZEROS),
                 }
-                Err(_) => still(&ZEROS),
-            },
+            }
         };
         // SAFETY: the range of a window was authorised, and the window is open.
         unsafe { self.link.write(transport, head, body, range.len()) }

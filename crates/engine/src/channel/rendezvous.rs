@@ -2,7 +2,9 @@
 //!
 //! Where the device can, the receiver reads the payload itself. Otherwise it asks for `Data` frames.
 
-use ferrofab_core::{ErrorKind, Fault, Registration};
+use std::ops::Range;
+
+use ferrofab_core::{ErrorKind, Fault, Memory, Registration};
 
 use super::input::Target;
 use super::operation::{Op, Phase, Report};
@@ -47,9 +49,9 @@ pub(super) enum Way {
 }
 
 impl Landing {
-    pub(super) fn destination(&self) -> Option<(*mut u8, usize)> {
-        let segment = self.receive.as_ref()?.memory.destination(self.cursor);
-        Some((segment.ptr, segment.len.min(self.wanted - self.cursor)))
+    /// Its memory, with the range that frames have yet to fill.
+    pub(super) fn filling(&self) -> Option<(&Memory, Range<usize>)> {
+        Some((&self.receive.as_ref()?.memory, self.cursor..self.wanted))
     }
 
     /// Whether frames and fetches together have brought all that is wanted.

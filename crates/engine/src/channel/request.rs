@@ -11,7 +11,8 @@ use crate::faults::{check_destination, check_inject, check_source, invalid};
 use crate::limits::MAX_ATOMIC;
 use crate::matcher::fill;
 use crate::slab::Id;
-use crate::wire::{Header, Kind, flag};
+use crate::stride::Stride;
+use crate::wire::{Header, Kind, feature, flag};
 use crate::{Action, OneSided, Posted, Transport};
 
 /// What a one-sided operation is for.
@@ -76,7 +77,11 @@ impl Request<'_> {
             }
             Self::Atomic(atomic, result) => check_atomic(atomic, result.as_deref(), options),
         }?;
-        options.window.permits(right, options.offset, self.len() as u64)?;
+        let stride = options.stride.map(Stride::new).transpose()?;
+        options.window.permits(right, options.offset, Stride::extent(stride, self.len() as u64))?;
+        if stride.is_some() && matches!(self, Self::Atomic(..)) {
+            return Err(invalid(&"only a read or a write takes a stride"));
+        }
         if options.data.is_some() && !matches!(self, Self::Write(_)) {
             return Err(invalid(&"only a write carries remote completion data"));
         }
@@ -136,9 +141,17 @@ impl Turn<'_> {
         };
         let report = contents.report(options.silent);
         self.make_room(report)?;
-        let header = Header::new(kind, flags, 0, options.window.key, options.offset);
+        let stride = options.stride.map(Stride::new).transpose()?;
+        let header = Header::new(
+            kind,
+            flags | stride.map_or(0, |_| flag::STRIDED),
+            0,
+            options.window.key,
+            options.offset,
+        );
         let (id, op) = self.adopt((operation, header), (len, options.context), report, Phase::Waiting);
         op.fence = options.fence;
+        op.stride = stride;
         op.unordered = options.unordered && report != Report::Inject;
         op.data = options.data.unwrap_or(0);
         let device = options.window.device_access().filter(|_| atomic.is_none_or(Atomic::is_word));
@@ -174,13 +187,17 @@ impl Turn<'_> {
         } else if op.in_device > 0 {
             // What the device started before it gave up must end before the frames start again.
             return Step::Idle;
+        } else if op.stride.is_some() && !self.link.has_feature(feature::STRIDES) {
+            let fault = Fault::new(ErrorKind::Unsupported, &"the target's release knows no strides");
+            self.complete(id, Err(fault.with_peer(self.link.address())));
+            return Step::Advanced;
         } else if let Some(step) = self.divert_write(transport, id) {
             return step;
         }
         let op = &self.common.work.ops[id];
         let (range, extension) = match operation {
-            Operation::Write => (cursor..len.min(cursor + self.link.path().chunk), [len as u64, data, 0]),
-            Operation::Read => (0..0, [len as u64, 0, 0]),
+            Operation::Write => (cursor..len.min(cursor + self.link.path().chunk), op.extension()),
+            Operation::Read => (0..0, op.extension()),
             _ => (0..op.copy.len(), [data, 0, 0]),
         };
         let mut cost = Amount::message(0);
@@ -236,8 +253,10 @@ impl Turn<'_> {
                 (new, Some(expected)) => (Action::CompareSwap { expected, new }, copy.destination(0)),
             },
         };
-        local.len = local.len.min(op.len - op.cursor);
-        let address = address.wrapping_add(op.cursor as u64);
+        let (place, room) =
+            op.stride.map_or((op.cursor, usize::MAX), |stride| stride.layout().locate(op.cursor));
+        local.len = local.len.min(room).min(op.len - op.cursor);
+        let address = address.wrapping_add(place as u64);
         let part = OneSided::new(action, local, address, key, DeviceToken::Op(id).into());
         // SAFETY: the operation keeps the range until `in_device` is zero or the link is closed.
         match unsafe { transport.post(self.link.id(), &part) } {

@@ -10,13 +10,13 @@ use super::output::{Source, Stream};
 use crate::completions::{Outcome, Outlet};
 use crate::faults::violation;
 use crate::slab::Weak;
-use crate::windows::{Window, Windows};
+use crate::stride::Stride;
+use crate::windows::{Span, Window, Windows};
 use crate::wire::{Head, Header, Kind, Verdict, flag};
 
 /// A peer's write whose bytes are arriving.
 pub(super) struct IncomingWrite {
-    window: Result<Weak<Window>, Verdict>,
-    offset: usize,
+    span: Result<Span, Verdict>,
     left: usize,
     len: usize,
     token: u32,
@@ -26,11 +26,21 @@ pub(super) struct IncomingWrite {
 impl IncomingWrite {
     /// `None` if the write was refused, or its window has been closed since.
     pub(super) fn destination(&self, windows: &Windows) -> Option<(*mut u8, usize)> {
-        Some((windows.get(self.window.ok()?).ok()?.at(self.offset), self.left))
+        self.span.ok().filter(|_| self.left > 0)?.run(windows, self.len - self.left..self.len)
+    }
+
+    /// Copies its next bytes, unless they are to be dropped.
+    ///
+    /// # Safety
+    ///
+    /// `from` is readable for `len` bytes, and so many are left.
+    pub(super) unsafe fn store(&self, windows: &Windows, from: *const u8, len: usize) {
+        let done = self.len - self.left;
+        // SAFETY: the caller's promise, and the whole length was authorised.
+        self.span.ok().and_then(|span| unsafe { span.store(windows, done..done + len, from) });
     }
 
     pub(super) fn advance(&mut self, len: usize) {
-        self.offset = self.offset.wrapping_add(len);
         self.left -= len;
     }
 }
@@ -38,6 +48,15 @@ impl IncomingWrite {
 impl Turn<'_> {
     fn give_verdict(&mut self, token: u32, verdict: Verdict) {
         self.answer(Header::verdict(token, verdict), Vec::new());
+    }
+
+    /// What a `Write` or a `Read` may reach.
+    fn authorise(&self, head: &Head, right: Access) -> Result<Result<Span, Verdict>, Fault> {
+        let Head { header, extension: [len, _, stride] } = *head;
+        let stride = header
+            .has(flag::STRIDED)
+            .then(|| Stride::from_word(stride).ok_or(violation(&"a malformed stride")));
+        Ok(Span::authorise(&self.common.windows, (header.a, header.b), right, len, stride.transpose()?))
     }
 
     pub(super) fn begin_write(&mut self, head: &Head) -> Result<Target, Fault> {
@@ -50,8 +69,7 @@ impl Turn<'_> {
             // An owner on another core sees the earlier writes first.
             fence(Ordering::Release);
             self.channel.write = Some(IncomingWrite {
-                window: self.common.windows.authorise(header.a, Access::WRITE, header.b, len),
-                offset: header.b as usize,
+                span: self.authorise(head, Access::WRITE)?,
                 left: len as usize,
                 len: len as usize,
                 token: header.token,
@@ -69,7 +87,8 @@ impl Turn<'_> {
         if broken_off {
             return self.give_verdict(write.token, Verdict::GivenUp);
         }
-        let window = write.window.and_then(|window| self.common.windows.get(window).or(Err(Verdict::BadKey)));
+        let window =
+            write.span.and_then(|span| self.common.windows.get(span.window).or(Err(Verdict::BadKey)));
         let counter = window.map(Window::counter);
         self.give_verdict(write.token, counter.err().unwrap_or(Verdict::Done));
         if let Ok(counter) = counter {
@@ -99,11 +118,11 @@ impl Turn<'_> {
     pub(super) fn on_read(&mut self, head: &Head) -> Result<(), Fault> {
         let Head { header, extension: [len, ..] } = *head;
         self.spend(0)?;
-        match self.common.windows.authorise(header.a, Access::READ, header.b, len) {
-            Ok(window) => {
-                let range = header.b as usize..(header.b + len) as usize;
+        match self.authorise(head, Access::READ)? {
+            Ok(span) => {
+                let range = 0..len as usize;
                 self.channel.streams.push_back(Stream {
-                    source: Source::Window(window),
+                    source: Source::Window(span),
                     token: header.token,
                     range,
                 });

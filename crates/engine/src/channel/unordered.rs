@@ -39,7 +39,8 @@ impl Turn<'_> {
 
     /// Writes the next frame of the write that is the first stream.
     pub(super) fn advance_streamed_write(&mut self, transport: &mut impl Transport, id: Id<Op>) -> Step {
-        let Op { header, phase, report, len, data, .. } = *self.op(id);
+        let Op { header, phase, report, len, .. } = *self.op(id);
+        let first = header.extend(self.op(id).extension());
         let start = self.channel.streams[0].range.start;
         let (head, end) = match (phase, report) {
             (Phase::Framing, Report::Nobody) => {
@@ -52,8 +53,8 @@ impl Turn<'_> {
             }
             (Phase::Framing, _) => (Header::bare(Kind::WriteMore).into(), start + self.link.path().chunk),
             // Its credit is spent, so even an abandoned one must be announced.
-            (_, Report::Nobody) => (header.extend([len as u64, data, 0]), 0),
-            _ => (header.extend([len as u64, data, 0]), self.link.path().chunk),
+            (_, Report::Nobody) => (first, 0),
+            _ => (first, self.link.path().chunk),
         };
         let last = end >= len;
         self.write_frame(transport, head, Source::Op { id, last }, start..end.min(len), |turn| {

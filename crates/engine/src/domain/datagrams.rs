@@ -55,13 +55,8 @@ impl Domain {
         packet.resize(HEADER, 0);
         match &contents {
             Contents::Injected(bytes) => packet.extend_from_slice(bytes),
-            Contents::Lent(memory) => {
-                for part in memory.parts().iter().filter(|part| !part.is_empty()) {
-                    // SAFETY: the contents are ours for the call, or the caller of `Memory::raw` keeps them still.
-                    packet
-                        .extend_from_slice(unsafe { std::slice::from_raw_parts(part.as_ptr(), part.len()) });
-                }
-            }
+            // SAFETY: the contents are ours for the call, or the caller of `Memory::raw` keeps them still.
+            Contents::Lent(memory) => unsafe { memory.gather(0, len, packet) },
         }
         let SendOptions { tag, data, context, silent, .. } = *options;
         datagram::close(packet, Label { tag, data }, common.config.datagram_key.as_ref());

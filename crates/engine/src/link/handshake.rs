@@ -127,7 +127,7 @@ impl Handshake {
 
     fn features(&self) -> u8 {
         let retiring = if self.identity.listens == Listens::Rdm { feature::RETIRING } else { 0 };
-        feature::GIVING_UP | feature::OVERDRAFT | retiring
+        feature::GIVING_UP | feature::OVERDRAFT | feature::STRIDES | retiring
     }
 
     fn proof(&self, side: Side, incarnation: u64, rest: &[u8]) -> blake3::Hash {

@@ -90,14 +90,9 @@ impl Receive {
 ///
 /// `from` is readable for `len` bytes, which fit the capacity, and the memory is writable.
 pub(crate) unsafe fn fill(memory: &mut Memory, from: *const u8, len: usize) {
-    let mut done = 0;
-    while done < len {
-        let segment = memory.destination(done);
-        let count = segment.len.min(len - done);
-        // SAFETY: the caller's promise, a segment at a time.
-        unsafe { segment.ptr.copy_from_nonoverlapping(from.add(done), count) };
-        done += count;
+    // SAFETY: the caller's promise, and they are then written.
+    unsafe {
+        memory.scatter(0, from, len);
+        memory.set_filled(len);
     }
-    // SAFETY: they were just written.
-    unsafe { memory.set_filled(len) };
 }

@@ -5,6 +5,7 @@
 
 mod atomic;
 mod sharing;
+mod span;
 
 use std::ptr::NonNull;
 
@@ -16,6 +17,7 @@ use ferrofab_os::internal::after_unlock;
 use hashbrown::HashMap;
 
 use self::sharing::Moved;
+pub(crate) use self::span::Span;
 use crate::completions::Counter;
 use crate::secrets::Secrets;
 use crate::slab::{Id, Slab, Weak};
