@@ -139,6 +139,12 @@ pub fn test(list: &mut Checklist, plugin: &Plugin, fabtest: &Path) {
             ["rdm", "msg"].into_iter().try_for_each(|endpoint| plugin.pingpong(transport, endpoint))
         });
     }
+    list.step("collectives on the plug-in", || {
+        let program = compile("collective", "collective", &["-lfabric".into(), "-pthread".into()])?;
+        // It kills the fifth member.
+        let run = |transport| plugin.carries(transport, 4, &mut Command::new(&program));
+        TRANSPORTS.into_iter().try_for_each(|transport| run(transport).map(|said| print!("{}", said.output)))
+    });
     list.step("a C program on the plug-in under libfabric 2.6", || {
         let Some(prefix) = conda_prefix(MPICH)? else { return Ok(()) };
         TRANSPORTS

@@ -59,8 +59,7 @@ macro_rules! lacking {
     )*};
 }
 lacking! {
-    no1(A) no3(A B C) no4(A B C D) no5(A B C D E) no6(A B C D E F) no9(A B C D E F G H I)
-    no10(A B C D E F G H I J) no11(A B C D E F G H I J K) no12(A B C D E F G H I J K L)
+    no1(A) no3(A B C) no4(A B C D) no5(A B C D E) no6(A B C D E F)
 }
 
 /// The part of an object that C reads and writes. It starts with a [`fid`].

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
 use ferrofab::settings::Value;
-use ferrofab::{AddressVector, Endpoint, Peer};
+use ferrofab::{Address, AddressVector, Endpoint, Peer};
 use ferrofab_ofi_sys::*;
 
 use crate::abi::*;
@@ -99,6 +99,17 @@ impl Vector {
         }))
     }
 
+    pub(crate) fn lookup(&self, address: fi_addr_t) -> Outcome<Address> {
+        Ok(self.inner.lookup(self.peer(address))?)
+    }
+
+    /// Those that are in use. In a shared vector, other processes may have added some.
+    pub(crate) fn addresses(&self) -> impl Iterator<Item = fi_addr_t> {
+        let known = locked(&self.entries).len() as fi_addr_t;
+        let is_used = |address: &fi_addr_t| self.inner.lookup(self.peer(*address)).is_ok();
+        (0..known).filter(is_used).chain((known..).take_while(is_used))
+    }
+
     pub(crate) fn serve(&self, endpoint: &Arc<dyn Endpoint>) {
         if let Some(mut endpoints) = self.aborting.as_ref().map(locked) {
             endpoints.retain(|other| other.strong_count() > 0);
@@ -185,7 +196,7 @@ static OPS: fi_ops_av = fi_ops_av {
     remove: Some(remove),
     lookup: Some(lookup),
     straddr: Some(straddr),
-    av_set: Some(no4),
+    av_set: Some(crate::collective::open_set),
     insert_auth_key: Some(no5),
     lookup_auth_key: Some(no4),
     set_user_id: Some(no4),
@@ -252,7 +263,7 @@ entry! {
         nth_node(&node, nodes.saturating_sub(1)).ok_or(INVALID)?;
         let of_node = |step| {
             let first = nth_node(&node, step).ok_or(INVALID).and_then(|node| vector.resolve(Some(&node), service.as_deref()));
-            (0..services).map(move |index| ferrofab::Address::from(first?).of_context(index)?.socket().ok_or(INVALID))
+            (0..services).map(move |index| Address::from(first?).of_context(index)?.socket().ok_or(INVALID))
         };
         vector.insert_all((0..nodes).flat_map(of_node), out, (flags, context))
     }
@@ -266,7 +277,7 @@ entry! {
 
     fn lookup(av: *mut fid_av, address: fi_addr_t, out: *mut c_void, len: *mut usize) -> c_int {
         let vector = Vector::at(av)?;
-        let found = vector.inner.lookup(vector.peer(address))?.socket().ok_or(INVALID)?;
+        let found = vector.lookup(address)?.socket().ok_or(INVALID)?;
         // A short buffer is no error here: the length says so.
         present(len)?;
         let _ = put_bytes(&sockaddr::encode(found), out, len);

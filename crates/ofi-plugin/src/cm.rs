@@ -157,7 +157,7 @@ pub(crate) static OPS: fi_ops_cm = fi_ops_cm {
     accept: Some(accept),
     reject: Some(reject),
     shutdown: Some(shutdown),
-    join: Some(no5),
+    join: Some(crate::collective::join),
 };
 
 /// # Safety

@@ -17,11 +17,12 @@ pub(crate) struct Counter {
     pub(crate) inner: Arc<dyn ferrofab::Counter>,
     /// The successes that the program last read, which `fi_trywait` waits to see exceeded.
     seen: AtomicU64,
-    _domain: Arc<Domain>,
+    domain: Arc<Domain>,
 }
 
 impl Counter {
     pub(crate) fn arm(&self) -> Outcome<bool> {
+        self.domain.left();
         let armed = self.inner.arm(self.seen.load(Relaxed).saturating_add(1))?;
         if !armed {
             self.seen.store(self.inner.read(), Relaxed);
@@ -71,11 +72,12 @@ entry! {
             return Err(UNSUPPORTED);
         }
         let head = Head::new(fid_cntr { fid: Counter::fid(context), ops: table(&OPS) });
-        Counter { head, inner: domain.inner.counter()?, seen: 0.into(), _domain: domain }.give(out)
+        Counter { head, inner: domain.inner.counter()?, seen: 0.into(), domain }.give(out)
     }
 
     fn read(counter: *mut fid_cntr) -> u64 {
         let counter = Counter::at(counter)?;
+        counter.domain.polled();
         let successes = counter.inner.read();
         counter.seen.store(successes, Relaxed);
         Ok(successes)
@@ -94,6 +96,7 @@ entry! {
 
     fn wait(counter: *mut fid_cntr, threshold: u64, milliseconds: c_int) -> c_int {
         let counter = Counter::at(counter)?;
+        counter.domain.left();
         let (reached, interrupted) = ferrofab::interruptible(|| counter.inner.wait(threshold, timeout(milliseconds)));
         reached.map(|_| 0).map_err(|error| if interrupted { Errno(libc::EINTR) } else { error.kind().into() })
     }

@@ -69,6 +69,7 @@ unsafe impl Object for Queue {
 
 impl Queue {
     pub(crate) fn arm(&self) -> Outcome<bool> {
+        self.domain.left();
         Ok(self.inner.arm()?)
     }
 
@@ -178,6 +179,7 @@ impl Queue {
             if signalled || interrupted || left.is_some_and(|left| left.is_zero()) {
                 return Err(AGAIN);
             }
+            self.domain.left();
             let (waited, by_signal) = interruptible(|| self.inner.wait_for_entry(left));
             waited?;
             interrupted = by_signal;
@@ -185,11 +187,11 @@ impl Queue {
     }
 }
 
-const fn ops<const WORDS: usize>() -> fi_ops_cq {
+const fn ops<const WORDS: usize>(collective: bool) -> fi_ops_cq {
     fi_ops_cq {
         size: size_of::<fi_ops_cq>(),
-        read: Some(read::<WORDS>),
-        readfrom: Some(readfrom::<WORDS>),
+        read: Some(if collective { polling_read::<WORDS> } else { read::<WORDS> }),
+        readfrom: Some(if collective { polling_readfrom::<WORDS> } else { readfrom::<WORDS> }),
         readerr: Some(readerr),
         sread: Some(sread::<WORDS>),
         sreadfrom: Some(sreadfrom::<WORDS>),
@@ -199,7 +201,12 @@ const fn ops<const WORDS: usize>() -> fi_ops_cq {
 }
 
 /// By format, from `FI_CQ_FORMAT_CONTEXT` on.
-static OPS: [fi_ops_cq; 4] = [ops::<1>(), ops::<3>(), ops::<5>(), ops::<6>()];
+const fn formats(collective: bool) -> [fi_ops_cq; 4] {
+    [ops::<1>(collective), ops::<3>(collective), ops::<5>(collective), ops::<6>(collective)]
+}
+
+/// A domain with collectives has reads of its own, so that the others need not ask.
+static OPS: [[fi_ops_cq; 4]; 2] = [formats(false), formats(true)];
 
 entry! {
     pub(crate) fn open(
@@ -211,7 +218,8 @@ entry! {
             return Err(UNSUPPORTED);
         }
         attr.format = attr.format.max(FI_CQ_FORMAT_CONTEXT);
-        let ops = OPS.get((attr.format - FI_CQ_FORMAT_CONTEXT) as usize).ok_or(UNSUPPORTED)?;
+        let formats = &OPS[usize::from(domain.collectives.is_some())];
+        let ops = formats.get((attr.format - FI_CQ_FORMAT_CONTEXT) as usize).ok_or(UNSUPPORTED)?;
         let head = Head::new(fid_cq { fid: Queue::fid(context), ops: table(ops) });
         let inner = domain.inner.completion_queue()?.in_place().ok_or(UNSUPPORTED)?;
         let (hidden, wanting_senders, error_data, signals) = Default::default();
@@ -224,6 +232,15 @@ entry! {
 
     fn readfrom<const WORDS: usize>(cq: *mut fid_cq, out: *mut c_void, count: usize, sources: *mut fi_addr_t) -> isize {
         Queue::at(cq)?.read::<WORDS>((out, sources), count)
+    }
+
+    fn polling_read<const WORDS: usize>(cq: *mut fid_cq, out: *mut c_void, count: usize) -> isize {
+        Ok(polling_readfrom::<WORDS>(cq, out, count, std::ptr::null_mut()))
+    }
+
+    fn polling_readfrom<const WORDS: usize>(cq: *mut fid_cq, out: *mut c_void, count: usize, sources: *mut fi_addr_t) -> isize {
+        Queue::at(cq)?.domain.polled();
+        Ok(readfrom::<WORDS>(cq, out, count, sources))
     }
 
     fn sread<const WORDS: usize>(cq: *mut fid_cq, out: *mut c_void, count: usize, until: *const c_void, milliseconds: c_int) -> isize {

@@ -11,7 +11,7 @@ use crate::abi::*;
 use crate::errors::say;
 use crate::fabric::Fabric;
 use crate::info::Description;
-use crate::{atomic, av, counter, cq, endpoint, mr, scalable, shared};
+use crate::{atomic, av, collective, counter, cq, endpoint, mr, scalable, shared};
 
 static STATISTICS: Setting = Setting::new(
     "plugin_statistics",
@@ -34,6 +34,20 @@ pub(crate) struct Domain {
     pub(crate) registrations: mr::Registrations,
     pub(crate) reports_peers: bool,
     prints_statistics: bool,
+    /// Only with `FI_COLLECTIVE`.
+    pub(crate) collectives: Option<collective::Driver>,
+}
+
+impl Domain {
+    /// The program polls, and so can move its collective calls along.
+    pub(crate) fn polled(&self) {
+        self.collectives.iter().for_each(collective::Driver::poll);
+    }
+
+    /// The program is about to sleep.
+    pub(crate) fn left(&self) {
+        self.collectives.iter().for_each(collective::Driver::hand_over);
+    }
 }
 
 // SAFETY: it starts with its head.
@@ -49,8 +63,9 @@ unsafe impl Object for Domain {
 
 impl Drop for Domain {
     fn drop(&mut self) {
-        if self.prints_statistics {
-            let statistics = self.inner.statistics();
+        let domains = [&self.inner].into_iter().chain(self.collectives.as_ref().map(|driver| &driver.domain));
+        for domain in domains.filter(|_| self.prints_statistics) {
+            let statistics = domain.statistics();
             let counts: String = statistics.iter().map(|(name, count)| format!(" {name}={count}")).collect();
             say(format_args!("statistics of {}:{counts}", self.inner.info().provider));
         }
@@ -68,7 +83,7 @@ static OPS: fi_ops_domain = fi_ops_domain {
     stx_ctx: Some(shared::open_transmit),
     srx_ctx: Some(shared::open_receive),
     query_atomic: Some(atomic::query),
-    query_collective: Some(no4),
+    query_collective: Some(collective::query),
     endpoint2: Some(no5),
 };
 
@@ -86,6 +101,7 @@ entry! {
             reports_peers: Settings::default().get(&PEER_EVENTS).inspect_err(|error| say(error))?,
             prints_statistics: Settings::default().get(&STATISTICS).inspect_err(|error| say(error))?,
             inner: fabric.inner.domain_with(&config)?,
+            collectives: (description.caps & FI_COLLECTIVE != 0).then(|| collective::Driver::start(&*fabric.inner)).transpose()?,
             fabric,
             description,
             registrations: mr::Registrations::default(),

@@ -11,6 +11,7 @@ use ferrofab_ofi_sys::*;
 use crate::abi::*;
 use crate::av::Vector;
 use crate::cm::{self, Passive, Request};
+use crate::collective::{self, Companion};
 use crate::counter::Counter;
 use crate::cq::Queue;
 use crate::domain::Domain;
@@ -62,6 +63,8 @@ pub(crate) struct Live {
     directed: bool,
     /// The flags that ask for more than a free buffer. A datagram has been transmitted once it has left.
     pub(crate) surer: u64,
+    /// Only with `FI_COLLECTIVE`.
+    pub(crate) companion: Option<Arc<Companion>>,
 }
 
 impl Live {
@@ -96,20 +99,6 @@ pub(crate) struct Endpoint {
 
 /// The head of an endpoint or of a shared receive context.
 pub(crate) fn head(fid: fid) -> Head<fid_ep> {
-    static COLLECTIVE: fi_ops_collective = fi_ops_collective {
-        size: size_of::<fi_ops_collective>(),
-        barrier: Some(no3),
-        broadcast: Some(no9),
-        alltoall: Some(no10),
-        allreduce: Some(no11),
-        allgather: Some(no10),
-        reduce_scatter: Some(no11),
-        reduce: Some(no12),
-        scatter: Some(no11),
-        gather: Some(no11),
-        msg: Some(no6),
-        barrier2: Some(no4),
-    };
     Head::new(fid_ep {
         fid,
         ops: table(&OPS),
@@ -118,7 +107,7 @@ pub(crate) fn head(fid: fid) -> Head<fid_ep> {
         tagged: table(&send::TAGGED_OPS),
         rma: table(&rma::OPS),
         atomic: table(&atomic::OPS),
-        collective: table(&COLLECTIVE),
+        collective: table(&collective::OPS),
     })
 }
 
@@ -151,11 +140,14 @@ unsafe impl Object for Endpoint {
         }
         let queues: Vec<&Queue> =
             [&live.transmit, &live.receive].iter().filter_map(|each| each.queue.as_deref()).collect();
-        Queue::discarding(&queues, live.inner.id(), || live.inner.close()).map_err(|lost| {
-            // Few programs look at what `fi_close` returns.
-            say(&lost);
-            lost.kind().into()
-        })
+        let closed = Queue::discarding(&queues, live.inner.id(), || live.inner.close());
+        closed.and(live.companion.as_ref().map_or(Ok(()), |companion| companion.inner.close())).map_err(
+            |lost| {
+                // Few programs look at what `fi_close` returns.
+                say(&lost);
+                lost.kind().into()
+            },
+        )
     }
 
     fn bind(&self, other: Fid, flags: u64) -> Outcome {
@@ -304,8 +296,29 @@ impl Endpoint {
 
     pub(crate) fn enable(&self) -> Outcome<&Live> {
         let Ok(setup) = self.setting_up() else { return self.live() };
-        let live = self.open(&setup, setup.address.filter(|_| setup.request.is_none()).map(Address::from))?;
+        let address = setup.address.filter(|_| setup.request.is_none());
+        let live = match self.caps & FI_COLLECTIVE {
+            0 => self.open(&setup, address.map(Address::from)),
+            _ => self.open_with_companion(&setup, address),
+        }?;
         Ok(self.live.get_or_init(|| live))
+    }
+
+    fn open_with_companion(&self, setup: &Setup, address: Option<SocketAddr>) -> Outcome<Live> {
+        let driver =
+            self.domain.collectives.as_ref().filter(|_| self.kind == FI_EP_RDM).ok_or(UNSUPPORTED)?;
+        let wanted = address.or(self.domain.inner.info().address.socket()).ok_or(INVALID)?;
+        let (live, inner) =
+            Companion::open_beside(driver, wanted, |address| self.open(setup, Some(address)))?;
+        let counter = setup.counters.iter().find(|(counted, _)| counted.contains(Counted::SEND));
+        let companion = Companion {
+            inner,
+            owner: live.inner.id(),
+            queue: setup.transmit.queue.clone(),
+            counter: counter.map(|(_, counter)| Arc::clone(&counter.inner)),
+            events: setup.events.clone(),
+        };
+        Ok(Live { companion: Some(Arc::new(companion)), ..live })
     }
 
     /// Opens a scalable endpoint's lane, which may yet be dropped. [`start`](Self::start) follows.
@@ -370,7 +383,7 @@ impl Endpoint {
         let (transmit, receive) = (setup.transmit.clone(), setup.receive.clone());
         let transmitted = if self.kind == FI_EP_DGRAM { 0 } else { FI_TRANSMIT_COMPLETE };
         let surer = transmitted | FI_DELIVERY_COMPLETE | FI_MATCH_COMPLETE;
-        Ok(Live { inner, transmit, receive, vector, directed, surer })
+        Ok(Live { inner, transmit, receive, vector, directed, surer, companion: None })
     }
 }
 

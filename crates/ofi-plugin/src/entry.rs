@@ -38,6 +38,7 @@ fn flags(done: &Completion) -> u64 {
         Operation::Release => FI_MULTI_RECV,
         Operation::Read => FI_RMA | FI_READ,
         Operation::Write => FI_RMA | FI_WRITE,
+        Operation::Atomic if done.tagged => FI_COLLECTIVE,
         Operation::Atomic if done.memory.capacity() > 0 => FI_ATOMIC | FI_READ,
         Operation::Atomic => FI_ATOMIC | FI_WRITE,
         _ => FI_RMA | FI_REMOTE_WRITE,

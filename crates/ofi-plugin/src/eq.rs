@@ -1,4 +1,4 @@
-//! `fid_eq`: connection events, and the program's own.
+//! `fid_eq`: connection events, the ends of joins, and the program's own.
 
 use std::collections::{HashMap, VecDeque};
 use std::ffi::{c_char, c_int, c_void};
@@ -15,11 +15,16 @@ use crate::errors::{self, AGAIN, Errno, ErrorData, Outcome};
 use crate::fabric::Fabric;
 use crate::info::Description;
 
-/// An endpoint whose events come here.
-pub(crate) struct Member {
-    /// Its `fid` and that one's context, as numbers.
+/// What an entry is about: a `fid` and its context, as numbers.
+#[derive(Clone, Copy)]
+struct Subject {
     handle: u64,
     context: u64,
+}
+
+/// An endpoint whose events come here.
+pub(crate) struct Member {
+    subject: Subject,
     /// A passive endpoint's description, on which those of its requests are modelled.
     model: Option<Description>,
 }
@@ -28,12 +33,12 @@ enum Entry {
     /// The bytes are a structure of `head` bytes, and then private data, which may be cut.
     Event {
         event: u32,
-        about: Option<EndpointId>,
+        about: Option<Subject>,
         head: usize,
         bytes: Vec<u8>,
     },
     Failure {
-        about: EndpointId,
+        about: Subject,
         fault: Fault,
         data: Vec<u8>,
     },
@@ -75,18 +80,41 @@ impl Events {
         let (id, opened) = open()?;
         // SAFETY: the head starts with a `fid`.
         let context = number(unsafe { (*head.fid()).context });
-        held.members.insert(id, Member { handle: number(head.fid().cast()), context, model });
+        held.members
+            .insert(id, Member { subject: Subject { handle: number(head.fid().cast()), context }, model });
         Ok(opened)
     }
 
     /// Forgets a member, and its events that have not been read.
     pub(crate) fn dismiss(&self, id: EndpointId) {
-        let mut held = locked(&self.held);
-        held.members.remove(&id);
-        held.ready.retain(|entry| match entry {
-            Entry::Event { about, .. } => *about != Some(id),
-            Entry::Failure { about, .. } => *about != id,
+        let member = locked(&self.held).members.remove(&id);
+        member.into_iter().for_each(|member| self.dismiss_handle(member.subject.handle));
+    }
+
+    /// Forgets the unread events about a `fid`.
+    pub(crate) fn dismiss_handle(&self, handle: u64) {
+        locked(&self.held).ready.retain(|entry| match entry {
+            Entry::Event { about: Some(about), .. } | Entry::Failure { about, .. } => about.handle != handle,
+            Entry::Event { about: None, .. } => true,
         });
+    }
+
+    /// Tells how the join of the `fid_mc` at `handle` has ended.
+    pub(crate) fn report_join(&self, handle: u64, context: u64, status: Result<(), Fault>) {
+        let about = Subject { handle, context };
+        locked(&self.held).ready.push_back(match status {
+            Ok(()) => {
+                let bytes = [handle, context, 0].map(u64::to_ne_bytes).concat();
+                Entry::Event {
+                    event: FI_JOIN_COMPLETE,
+                    about: Some(about),
+                    head: size_of::<fi_eq_entry>(),
+                    bytes,
+                }
+            }
+            Err(fault) => Entry::Failure { about, fault, data: Vec::new() },
+        });
+        self.inner.signal();
     }
 
     pub(crate) fn arm(&self) -> Outcome<bool> {
@@ -95,7 +123,8 @@ impl Events {
 
     fn keep(&self, held: &mut Held, event: Event) -> Option<()> {
         let connection = |event, about, info: u64, data: &[u8]| {
-            let bytes = [&held.members.get(&about)?.handle.to_ne_bytes(), &info.to_ne_bytes(), data].concat();
+            let about = held.members.get(&about)?.subject;
+            let bytes = [&about.handle.to_ne_bytes(), &info.to_ne_bytes(), data].concat();
             Some(Entry::Event { event, about: Some(about), head: size_of::<fi_eq_cm_entry>(), bytes })
         };
         let entry = match event {
@@ -104,7 +133,7 @@ impl Events {
                 let member = held.members.get(&listener)?;
                 let mut info =
                     Description { destination: request.peer_address.socket(), ..member.model.clone()? };
-                info.handle = Request::keep(member.handle, request);
+                info.handle = Request::keep(member.subject.handle, request);
                 let info = info.to_c(std::ptr::null_mut(), Some(self.fabric.api_version)).ok()?;
                 connection(FI_CONNREQ, listener, number(info.cast()), &data)?
             }
@@ -114,17 +143,13 @@ impl Events {
                 connection(FI_SHUTDOWN, endpoint, 0, &[])?
             }
             Event::Failed { endpoint, fault, data, .. } => {
-                held.members.get(&endpoint).map(|_| Entry::Failure { about: endpoint, fault, data })?
+                Entry::Failure { about: held.members.get(&endpoint)?.subject, fault, data }
             }
             Event::PeerGone { endpoint, address, fault, .. } => {
                 let data = sockaddr::encode(address.socket()?).to_vec();
                 match fault.kind() {
                     ErrorKind::PeerClosed => connection(FI_SHUTDOWN, endpoint, 0, &data)?,
-                    _ => held.members.get(&endpoint).map(|_| Entry::Failure {
-                        about: endpoint,
-                        fault,
-                        data,
-                    })?,
+                    _ => Entry::Failure { about: held.members.get(&endpoint)?.subject, fault, data },
                 }
             }
             Event::User { context, data, .. } => {
@@ -203,11 +228,10 @@ entry! {
 
     fn readerr(eq: *mut fid_eq, out: *mut fi_eq_err_entry, _: u64) -> isize {
         let (mut guard, out) = (Events::at(eq)?.refilled(), out.as_mut().ok_or(errors::INVALID)?);
-        let Held { members, ready, error_data } = &mut *guard;
+        let Held { ready, error_data, .. } = &mut *guard;
         let Some(Entry::Failure { about, fault, data }) = ready.front_mut() else { return Err(AGAIN) };
-        let member = members.get(about).ok_or(AGAIN)?;
-        out.fid = pointer(member.handle).cast();
-        out.context = pointer(member.context);
+        out.fid = pointer(about.handle).cast();
+        out.context = pointer(about.context);
         out.data = 0;
         out.err = Errno::from(fault.kind()).0;
         out.prov_errno = errors::record(*fault);

@@ -118,7 +118,9 @@ fn capabilities(offer: &Info, wanted: u64) -> Option<u64> {
     let source_errors = if wanted & FI_SOURCE == 0 { 0 } else { FI_SOURCE_ERR };
     // Each transmit context is a sender of its own, which has no place in the address vector.
     let contexts = if wanted & (FI_SOURCE | FI_DIRECTED_RECV) == 0 { FI_NAMED_RX_CTX } else { 0 };
-    (wanted & !(all | FI_REMOTE_CQ_DATA | source_errors | contexts) == 0)
+    // Collectives take a thread and the next port, which a scalable endpoint uses itself.
+    let collectives = if wanted & FI_NAMED_RX_CTX == 0 { FI_COLLECTIVE } else { 0 };
+    (wanted & !(all | FI_REMOTE_CQ_DATA | source_errors | contexts | collectives) == 0)
         .then_some(wanted | primary | ways | reach | FI_MULTI_RECV | FI_FENCE)
 }
 
@@ -138,7 +140,7 @@ fn describe(offer: &Info, ep_type: fi_ep_type, hints: &Description) -> Option<De
         caps &= !(FI_RMA | FI_ATOMIC | FI_RMA_EVENT | RMA_WAYS);
     }
     let longest = if is_datagram { limits.max_datagram } else { limits.max_message };
-    if longest == 0 || (caps & FI_NAMED_RX_CTX != 0 && ep_type != FI_EP_RDM) {
+    if longest == 0 || (caps & (FI_NAMED_RX_CTX | FI_COLLECTIVE) != 0 && ep_type != FI_EP_RDM) {
         return None;
     }
     let order = if is_datagram { 0 } else { ORDER };
@@ -161,7 +163,7 @@ fn describe(offer: &Info, ep_type: fi_ep_type, hints: &Description) -> Option<De
         fabric_name: Some(fabric_name(offer)),
         domain_name: None,
         tx: fi_tx_attr {
-            caps: caps & (TRANSMIT | FI_NAMED_RX_CTX),
+            caps: caps & (TRANSMIT | FI_NAMED_RX_CTX | FI_COLLECTIVE),
             op_flags: hints.tx.op_flags,
             msg_order: order,
             inject_size: limits.max_inject.min(longest),
@@ -171,7 +173,7 @@ fn describe(offer: &Info, ep_type: fi_ep_type, hints: &Description) -> Option<De
             ..Default::default()
         },
         rx: fi_rx_attr {
-            caps: caps & (RECEIVE | FI_SOURCE_ERR),
+            caps: caps & (RECEIVE | FI_SOURCE_ERR | FI_COLLECTIVE),
             op_flags: hints.rx.op_flags,
             msg_order: order,
             // Programs size arrays by this, so the whole depth is reported only to one who asks for it.

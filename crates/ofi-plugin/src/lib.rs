@@ -7,6 +7,7 @@ mod atomic;
 mod av;
 mod buffers;
 mod cm;
+mod collective;
 mod counter;
 mod cq;
 mod disguise;

@@ -15,7 +15,7 @@ macro_rules! constants {
 constants! {
     // Capabilities, and the flags of operations and completions.
     u64 {
-        FI_MSG = 1 << 1, FI_RMA = 1 << 2, FI_TAGGED = 1 << 3, FI_ATOMIC = 1 << 4,
+        FI_MSG = 1 << 1, FI_RMA = 1 << 2, FI_TAGGED = 1 << 3, FI_ATOMIC = 1 << 4, FI_COLLECTIVE = 1 << 6,
         FI_READ = 1 << 8, FI_WRITE = 1 << 9, FI_RECV = 1 << 10, FI_SEND = 1 << 11, FI_TRANSMIT = 1 << 11,
         FI_REMOTE_READ = 1 << 12, FI_REMOTE_WRITE = 1 << 13,
         FI_MULTI_RECV = 1 << 16, FI_REMOTE_CQ_DATA = 1 << 17, FI_MORE = 1 << 18, FI_PEEK = 1 << 19,
@@ -28,6 +28,8 @@ constants! {
         FI_DISCARD = 1 << 58, FI_CLAIM = 1 << 59, FI_SELECTIVE_COMPLETION = 1 << 59,
         FI_SYNC_ERR = 1 << 58, FI_SYMMETRIC = 1 << 59,
     }
+    // Flags of an address vector's sets.
+    u64 { FI_BARRIER_SET = 1 << 40, FI_GATHER_SET = 1 << 48, FI_UNIVERSE = 1 << 57 }
     // Modes.
     u64 { FI_CONTEXT2 = 1 << 52, FI_ASYNC_IOV = 1 << 57, FI_CONTEXT = 1 << 59 }
     u64 {
@@ -49,14 +51,14 @@ constants! {
         FI_CLASS_FABRIC = 1, FI_CLASS_DOMAIN = 2, FI_CLASS_EP = 3, FI_CLASS_SEP = 4,
         FI_CLASS_SRX_CTX = 6, FI_CLASS_STX_CTX = 8,
         FI_CLASS_PEP = 9, FI_CLASS_AV = 11, FI_CLASS_MR = 12, FI_CLASS_EQ = 13, FI_CLASS_CQ = 14,
-        FI_CLASS_CNTR = 15, FI_CLASS_CONNREQ = 18,
+        FI_CLASS_CNTR = 15, FI_CLASS_CONNREQ = 18, FI_CLASS_MC = 19, FI_CLASS_AV_SET = 21,
     }
     // Commands of `fi_control`.
     c_int { FI_ALIAS = 4 }
     c_int { FI_GETOPSFLAG = 2, FI_SETOPSFLAG = 3, FI_GETWAIT = 5, FI_ENABLE = 6, FI_BACKLOG = 7, FI_GETWAITOBJ = 16 }
     c_int { FI_OPT_ENDPOINT = 0, FI_OPT_MIN_MULTI_RECV = 0, FI_OPT_CM_DATA_SIZE = 1 }
     // Events.
-    u32 { FI_CONNREQ = 1, FI_CONNECTED = 2, FI_SHUTDOWN = 3 }
+    u32 { FI_CONNREQ = 1, FI_CONNECTED = 2, FI_SHUTDOWN = 3, FI_JOIN_COMPLETE = 6 }
     // The errors that are not Linux's own.
     c_int {
         FI_EOTHER = 256, FI_ETOOSMALL = 257, FI_EOPBADSTATE = 258, FI_EAVAIL = 259, FI_EBADFLAGS = 260,

@@ -56,6 +56,12 @@ fn offsets_and_constants_match_the_headers() {
         fi_ops_rma.injectdata,
         fi_ops_atomic.compwritevalid,
         fi_ops_collective.msg,
+        fi_ops_av_set.addr,
+        fi_av_set_attr.flags,
+        fi_collective_attr.mode,
+        fi_collective_addr.coll_addr,
+        fid_mc.fi_addr,
+        fi_eq_entry.data,
     );
     let mut source = include_str!("../headers.h").to_owned();
     let mut check = |claim: String| source += &format!("_Static_assert({claim}, \"{claim}\");\n");

@@ -14,6 +14,14 @@ pub mod sockaddr;
 pub use bindings::*;
 pub use constants::*;
 
+/// What `fi_join_collective` gives `fi_join` for an address. No table names it, so the bindings lack it.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct fi_collective_addr {
+    pub set: *const fid_av_set,
+    pub coll_addr: fi_addr_t,
+}
+
 /// `FI_VERSION`.
 pub const fn version(major: u32, minor: u32) -> u32 {
     major << 16 | minor
