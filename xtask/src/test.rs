@@ -120,7 +120,7 @@ pub fn shared_ctx_on_each_type(fabtest: &Path, provider: &str) -> Result<()> {
 /// Each checks its own results.
 fn examples(built: &Built) -> Result<()> {
     for (provider, ranks) in [("tcp", "3"), ("shm", "2"), ("auto", "7")] {
-        for example in ["job", "allreduce", "kv"] {
+        for example in ["job", "jacobi", "kv"] {
             let mut job = command!("mpiexec.hydra", "-launcher", "fork", "-hosts", "127.0.0.1", "-n", ranks);
             job.arg(built.binary(example)?)
                 .envs([("FERROFAB_PROVIDER", provider), ("FERROFAB_TCP_INTERFACE", "lo")]);

@@ -228,6 +228,13 @@ impl Collective {
         self.failure.get_or_insert(Failure::Lost(rank));
     }
 
+    /// Hands out no more transfers, and fails the call once those in flight have ended. Other ranks may wait for this
+    /// one, so the driver tells them.
+    pub fn abandon(&mut self, failure: Failure) {
+        self.failure.get_or_insert(failure);
+        self.next = self.plan.steps().len();
+    }
+
     #[inline]
     fn end(&mut self, id: usize) -> (usize, Span) {
         let (Step::Send(rank, span) | Step::Recv(rank, span)) = self.plan.steps()[id] else {

@@ -1,8 +1,8 @@
-//! What middleware keeps rewriting, once and for every provider of ferrofab: [job start-up](job), a
+//! What middleware keeps rewriting, once and for every provider of ferrofab: [parallel jobs](job), a
 //! [stream socket](stream) and [published memory](published).
 //!
-//! All of it uses ferrofab's public, safe API and nothing else.
-#![forbid(unsafe_code)]
+//! Its API is safe. Only jobs use `unsafe` inside, to work on borrowed memory.
+#![deny(unsafe_code)]
 #![warn(missing_debug_implementations)]
 
 pub mod job;

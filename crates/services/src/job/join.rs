@@ -1,14 +1,18 @@
 //! The ways into a job.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
+use ferrofab::settings::Setting;
 use ferrofab::{EndpointConfig, Error, ErrorKind, Hints, Result};
 
 use super::exchange::Exchange;
+use super::hub::{Hub, Members, tags};
 use super::launcher::Launcher;
 use super::mesh::Mesh;
+use super::placement::{self, Placement};
 use super::roster::Roster;
-use super::{Job, Options};
+use super::{Group, Job, Options, exchange_addresses};
 
 impl Job {
     /// Joins the job that this process was launched in, on the best fabric that fits `hints`. With no
@@ -59,23 +63,37 @@ impl Job {
             let domain = fabric.domain_with(&options.domain)?;
             let (peers, queue) = (domain.address_vector()?, domain.completion_queue()?);
             let endpoint = domain.endpoint(&EndpointConfig::rdm(&peers, &queue))?;
-            let mesh = Mesh::open(Arc::clone(&domain), rank, size)?;
-            Ok((mesh, hints, key, fabric, domain, peers, queue, endpoint))
+            let hub = Hub::open(&*fabric, Arc::clone(&domain), size, spin(&hints))?;
+            Ok((hub.address()?, hub, hints, key, fabric, domain, peers, queue, endpoint))
         });
         // A rank that could not open says so too, or the others would wait for it.
-        let shared = roster.share_address(opened.as_ref().ok().map(|(mesh, ..)| mesh.address()));
-        let (mesh, hints, key, fabric, domain, peers, queue, endpoint) = opened?;
+        let shared = roster.share_address(opened.as_ref().ok().map(|(address, ..)| address));
+        let (address, hub, hints, key, fabric, domain, peers, queue, endpoint) = opened?;
         shared?;
-        let mesh = Mutex::new(mesh);
-        let mut job =
-            Self { mesh, launcher: None, rank, size, hints, key, fabric, domain, peers, queue, endpoint };
-        job.meet(roster).inspect_err(|_| job.mesh().linger())?;
-        Ok(job)
+        let mut mesh = Mesh::new(Arc::clone(&hub), rank, size);
+        let placement = mesh
+            .find_neighbours(|rank| roster.address_of(rank))
+            .and_then(|()| exchange_addresses(&mut mesh, &*endpoint, &*peers, &placement::trailer(&address)))
+            .and_then(|all| Placement::learn(&hub, &all))
+            .inspect_err(|_| mesh.linger())?;
+        let world = Group::open(&hub, (tags::WORLD, rank), Arc::new(Members::All(size)), Arc::new(placement));
+        Ok(Self {
+            mesh: Mutex::new(mesh),
+            world,
+            launcher: None,
+            hints,
+            key,
+            fabric,
+            domain,
+            peers,
+            queue,
+            endpoint,
+        })
     }
+}
 
-    fn meet(&mut self, roster: &mut dyn Roster) -> Result<()> {
-        let mesh = self.mesh.get_mut().unwrap_or_else(PoisonError::into_inner);
-        mesh.find_neighbours(|rank| roster.address_of(rank))?;
-        self.exchange_addresses(&*self.endpoint, &*self.peers)
-    }
+/// A rank usually has a core to itself, and a sleep would slow every long transfer. The setting overrides that.
+fn spin(hints: &Hints) -> Duration {
+    let is_set = !hints.settings.text(&Setting::new("spin_time", "", "")).is_empty();
+    if is_set { Duration::ZERO } else { Duration::from_millis(1) }
 }

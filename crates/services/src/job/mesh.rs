@@ -1,4 +1,5 @@
-//! The job's collectives, over links to a few of its ranks.
+//! The job's own collectives, over links to a few of its ranks. They work before any rank knows every address, and
+//! with ranks of the first release.
 //!
 //! In round k, a rank sends to the rank 2^k below it and hears from the one 2^k above, wrapping round. After
 //! log2(size) rounds each has heard from all, at some remove. So a rank asks the launcher for only that many
@@ -9,23 +10,13 @@
 
 use std::sync::Arc;
 
-use ferrofab::{
-    Address, AddressVector, CompletionLevel, CompletionQueue, Domain, Endpoint, EndpointConfig, Error,
-    ErrorKind, Fault, Memory, Operation, Peer, RecvOptions, Result, SendOptions,
-};
+use ferrofab::{Address, CompletionLevel, Error, ErrorKind, Post, RecvOptions, Result, SendOptions};
+
+use super::hub::{Hub, Key, Owner, Party, State, tags};
 
 const STEP: u8 = 0;
 const ALARM: u8 = 1;
 const ALARM_LEN: usize = 9;
-
-/// The tag of every message.
-const TAG: u64 = 0;
-/// The tag of none. A receive for it ends only with its link.
-const NEVER: u64 = 1;
-
-/// A receive's context is its round plus one of these, and a send's is its round.
-const HEARING: u64 = 1 << 8;
-const WATCHING: u64 = 2 << 8;
 
 const LONGEST_SHARE: usize = 64 << 10;
 /// Before each share in a gathering.
@@ -43,35 +34,31 @@ pub enum Call {
 pub struct Mesh {
     rank: usize,
     size: usize,
-    address: Address,
-    domain: Arc<dyn Domain>,
-    endpoint: Arc<dyn Endpoint>,
-    queue: Arc<dyn CompletionQueue>,
-    peers: Arc<dyn AddressVector>,
-    /// Whom each round sends to.
-    listeners: Vec<Peer>,
-    /// Whom each round hears from.
-    speakers: Vec<Peer>,
-    /// Why each speaker's link ended, if it has. A receive that was posted later would dial again, and wait out
-    /// `connect_timeout` for a peer that might only be starting.
-    lost: Vec<Option<Fault>>,
-    /// The sends that have not completed.
-    sending: usize,
+    hub: Arc<Hub>,
+    /// The operations that have not been taken, each with its round if it is a receive, and its rank.
+    posted: Vec<(Key, Option<usize>, usize)>,
+    /// The sends that carry this rank's alarm.
+    alarms: Vec<Key>,
     failure: Option<(usize, Error)>,
 }
 
-/// Every rank's share, each in a cell of one size.
+/// Every rank's share and its trailer, each in a cell of one size.
 pub struct Gathered {
     cells: Vec<u8>,
     cell: usize,
 }
 
 impl Gathered {
-    pub fn shares(&self) -> impl Iterator<Item = &[u8]> {
+    /// A trailer comes with the zeros that fill its cell.
+    pub fn shares_and_trailers(&self) -> impl Iterator<Item = (&[u8], &[u8])> {
         self.cells.chunks_exact(self.cell).map(|cell| {
-            let (len, share) = cell.split_at(LENGTH);
-            &share[..number(len).min(share.len())]
+            let (len, rest) = cell.split_at(LENGTH);
+            rest.split_at(number(len).min(rest.len()))
         })
+    }
+
+    pub fn shares(&self) -> impl Iterator<Item = &[u8]> {
+        self.shares_and_trailers().map(|(share, _)| share)
     }
 }
 
@@ -85,28 +72,8 @@ fn word(number: usize) -> [u8; LENGTH] {
 }
 
 impl Mesh {
-    pub fn open(domain: Arc<dyn Domain>, rank: usize, size: usize) -> Result<Self> {
-        let (peers, queue) = (domain.address_vector()?, domain.completion_queue()?);
-        let endpoint = domain.endpoint(&EndpointConfig::rdm(&peers, &queue))?;
-        let (address, listeners, speakers) = (endpoint.address()?, Vec::new(), Vec::new());
-        Ok(Self {
-            rank,
-            size,
-            address,
-            domain,
-            endpoint,
-            queue,
-            peers,
-            listeners,
-            speakers,
-            lost: Vec::new(),
-            sending: 0,
-            failure: None,
-        })
-    }
-
-    pub fn address(&self) -> &Address {
-        &self.address
+    pub fn new(hub: Arc<Hub>, rank: usize, size: usize) -> Self {
+        Self { rank, size, hub, posted: Vec::new(), alarms: Vec::new(), failure: None }
     }
 
     pub fn failed_rank(&self) -> Option<usize> {
@@ -128,15 +95,10 @@ impl Mesh {
     pub fn find_neighbours(&mut self, mut address_of: impl FnMut(usize) -> Result<Address>) -> Result<()> {
         // The others are still found after a failure, so that they can be told of it.
         let mut failure = None;
-        for round in 0..self.rounds() {
-            let [listener, speaker] = [self.listener(round), self.speaker(round)].map(|rank| {
-                let peer = address_of(rank).and_then(|address| self.peers.insert(&address));
-                peer.map_err(|error| failure = Some((rank, error))).ok()
-            });
-            let watch = RecvOptions::new().peer(speaker).tag(NEVER).context(WATCHING + round as u64);
-            self.lost.push(self.endpoint.recv(Memory::empty(), &watch).err().map(|refused| refused.fault));
-            self.listeners.extend(listener);
-            self.speakers.extend(speaker);
+        for rank in (0..self.rounds()).flat_map(|round| [self.listener(round), self.speaker(round)]) {
+            let found =
+                address_of(rank).and_then(|at| self.hub.lock().operations.directory.insert(rank, &at));
+            failure = found.err().map(|error| (rank, error)).or(failure);
         }
         failure.map_or(Ok(()), |(rank, error)| Err(self.fail(rank, error)))
     }
@@ -145,15 +107,16 @@ impl Mesh {
         self.agree(call, 0).map(drop)
     }
 
-    pub fn all_gather(&mut self, call: Call, share: &[u8]) -> Result<Gathered> {
-        let longest = self.agree(call, share.len().min(u32::MAX as usize))?;
+    /// The first release takes a `trailer` for padding, and gives none.
+    pub fn all_gather(&mut self, call: Call, share: &[u8], trailer: &[u8]) -> Result<Gathered> {
+        let longest = self.agree(call, (share.len() + trailer.len()).min(u32::MAX as usize))?;
         // Every rank comes to the same answer, so they stay in step.
         if longest > LONGEST_SHARE {
             let why = format!("a rank gave all_gather {longest} bytes; the limit is {LONGEST_SHARE}");
             return Err(Error::new(ErrorKind::TooLarge, why));
         }
         let (cell, size) = (LENGTH + longest, self.size);
-        let mut cells = [&word(share.len()), share].concat();
+        let mut cells = [&word(share.len()), share, trailer].concat();
         cells.resize(cell, 0);
         // Each round doubles the run of cells, which starts at this rank's own.
         let len = |round: usize| cell * (size - (1 << round)).min(1 << round);
@@ -197,18 +160,11 @@ impl Mesh {
         // All are posted at once, so that any speaker's loss or alarm is seen in whichever round it comes.
         for round in 0..self.rounds() {
             let room = Vec::with_capacity(ALARM_LEN.max(1 + len(round)));
-            let from = RecvOptions::new().peer(self.speakers[round]).tag(TAG).context(HEARING + round as u64);
-            let posted = self.endpoint.recv(room.into(), &from);
-            posted.map_err(|refused| self.fail(self.speaker(round), refused.into()))?;
-            self.give_up_if_lost(round);
+            self.post(self.speaker(round), Some(round), room)?;
         }
         let mut heard = vec![None; self.rounds()];
         for round in 0..self.rounds() {
-            // A message that is lost with its link must fail its sender, since its listener may never know.
-            let to = SendOptions::to(self.listeners[round]).context(round as u64);
-            let sent =
-                self.send([&[STEP], &state[..len(round)]].concat(), to.level(CompletionLevel::Delivered));
-            sent.map_err(|error| self.fail(self.listener(round), error))?;
+            self.post(self.listener(round), None, [&[STEP], &state[..len(round)]].concat())?;
             let payload = loop {
                 match heard[round].take() {
                     Some(payload) => break payload,
@@ -221,65 +177,52 @@ impl Mesh {
             };
             merged.map_err(|error| self.fail(self.speaker(round), error))?;
         }
-        while self.sending > 0 {
+        while !self.posted.is_empty() {
             self.wait(&mut heard)?;
         }
         Ok(state)
     }
 
-    fn send(&mut self, message: Vec<u8>, options: SendOptions) -> Result<()> {
-        let mut memory = message.into();
-        loop {
-            match self.endpoint.send(memory, &options.tag(TAG)) {
-                Ok(()) => break,
-                // Only a provider that dials before it accepts a post, or a tiny transmit depth, leads here.
-                Err(refused) if refused.fault.would_block() && self.failure.is_none() => {
-                    memory = refused.memory
-                }
-                Err(refused) => return Err(refused.into()),
+    /// Posts the receive of a round, or else a send.
+    fn post(&mut self, rank: usize, hearing: Option<usize>, bytes: Vec<u8>) -> Result<()> {
+        let party = if hearing.is_some() { Party::From(rank) } else { Party::To(rank) };
+        let posted = self.hub.lock().operations.post(Owner::Caller, party, |peer, context| match hearing {
+            Some(_) => {
+                Post::Recv(bytes.into(), RecvOptions::new().peer(peer).tag(tags::MESH).context(context))
             }
-            self.domain.progress();
-            std::thread::yield_now();
-        }
-        self.sending += 1;
+            // A message that is lost with its link must fail its sender, since its listener may never know.
+            None => {
+                let to = SendOptions::to(peer).tag(tags::MESH).context(context);
+                Post::Send(bytes.into(), to.level(CompletionLevel::Delivered))
+            }
+        });
+        let key = posted.map_err(|fault| self.fail(rank, fault.into()))?;
+        self.posted.push((key, hearing, rank));
         Ok(())
     }
 
-    /// A speaker may have left in good order after its last message, so only a receive that is unmatched fails.
-    fn give_up_if_lost(&self, round: usize) {
-        if self.lost[round].is_some() {
-            self.endpoint.cancel(HEARING + round as u64);
-        }
-    }
-
-    /// Takes one completion.
+    /// Takes one result.
     fn wait(&mut self, heard: &mut [Option<Vec<u8>>]) -> Result<()> {
-        let done = self.queue.next(None).map_err(|error| self.fail(self.rank, error))?;
-        let Some(done) = done else { return Ok(()) };
-        let round = (done.context % HEARING) as usize;
-        if done.context >= WATCHING {
-            self.lost[round] = done.status.err();
-            self.give_up_if_lost(round);
-            return Ok(());
-        }
-        if done.operation == Operation::Send {
-            self.sending -= 1;
-            return done.status.map_err(|fault| self.fail(self.listener(round), fault.into()));
-        }
-        let error = match (done.status, done.bytes()) {
-            (Err(fault), _) => self.lost[round].unwrap_or(fault).into(),
-            (_, [STEP, payload @ ..]) => {
+        let any = |state: &mut State| {
+            self.posted.iter().enumerate().find_map(|(index, it)| Some((index, state.operations.take(it.0)?)))
+        };
+        let (index, ended) = self.hub.wait(self.hub.lock(), any);
+        let (_, hearing, rank) = self.posted.remove(index);
+        let error = match (ended.status, hearing, ended.memory.as_slice().unwrap_or_default()) {
+            (Err(error), ..) => error,
+            (_, None, _) => return Ok(()),
+            (_, Some(round), [STEP, payload @ ..]) => {
                 heard[round] = Some(payload.to_vec());
                 return Ok(());
             }
-            (_, [ALARM, ranks @ ..]) if done.len == ALARM_LEN => {
+            (.., [ALARM, ranks @ ..]) if ended.len == ALARM_LEN => {
                 let (failed, witness) = (number(ranks), number(&ranks[LENGTH..]));
                 let why = format!("rank {failed} has failed, as rank {witness} found");
                 return Err(self.raise(failed, witness, Error::new(ErrorKind::PeerLost, why)));
             }
             _ => Error::new(ErrorKind::Protocol, "its message is of no known kind"),
         };
-        Err(self.fail(self.speaker(round), error))
+        Err(self.fail(rank, error))
     }
 
     fn fail(&mut self, rank: usize, cause: Error) -> Error {
@@ -290,23 +233,27 @@ impl Mesh {
     fn raise(&mut self, failed: usize, witness: usize, error: Error) -> Error {
         self.failure = Some((failed, error.clone()));
         let alarm = [&[ALARM][..], &word(failed), &word(witness)].concat();
-        for listener in self.listeners.clone() {
-            // An inject needs no room in the transmit context, and a send no link. A listener that neither
-            // reaches has no link to this rank, and finds that out.
-            if self.endpoint.inject(&alarm, &SendOptions::to(listener).tag(TAG)).is_err() {
-                let _ = self.send(alarm.clone(), SendOptions::to(listener));
-            }
-        }
-        self.endpoint.flush();
+        let mut state = self.hub.lock();
+        // A listener that it does not reach has no link to this rank, and finds that out.
+        let tell = |round| state.operations.tell(self.listener(round), tags::MESH, &alarm);
+        self.alarms = (0..self.rounds()).filter_map(tell).collect();
         error
     }
 
     /// Waits for the alarms to leave. While a job starts, they may have to wait for a dial.
-    pub fn linger(&mut self) {
-        while self.sending > 0
-            && let Ok(done) = self.queue.next(None)
-        {
-            self.sending -= usize::from(done.is_some_and(|done| done.operation == Operation::Send));
-        }
+    pub fn linger(&self) {
+        self.hub.wait(self.hub.lock(), |State { operations, .. }| {
+            let has_left = |key: &Key| !operations.is_open(*key) || operations.is_backlogged(*key);
+            let sends = self.posted.iter().filter(|(_, hearing, _)| hearing.is_none()).map(|(key, ..)| key);
+            sends.chain(&self.alarms).all(has_left).then_some(())
+        });
+    }
+}
+
+/// Groups and windows may outlive the job, but its endpoint does not.
+impl Drop for Mesh {
+    fn drop(&mut self) {
+        // `finish` has reported any failure.
+        let _ = self.hub.close();
     }
 }

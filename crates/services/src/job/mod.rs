@@ -1,30 +1,50 @@
-//! Job start-up under the launchers that clusters already have, or beside MPI.
+//! Parallel programs: start-up under the launchers that clusters already have, and typed messages, RMA and collectives.
+//!
+//! [`Job::join`] starts, and [`Job::world`] gives the [`Group`] of all ranks.
 //!
 //! ```
-#![doc = include_str!("../../examples/job.rs")]
+#![doc = include_str!("../../examples/jacobi.rs")]
 //! ```
 
+mod awaited;
+mod collectives;
+mod data;
 mod exchange;
+mod group;
+mod hub;
 mod join;
 mod launcher;
 mod mesh;
+#[cfg(doctest)]
+mod misuse;
 mod options;
+mod placement;
 mod pmi;
 mod pmix;
+mod request;
 mod roster;
+mod scope;
 mod store;
+mod window;
 
 use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+pub use awaited::Pending;
+pub use data::{Column, Data, DataMut, Strided};
 use ferrofab::{
     Address, AddressVector, CompletionQueue, Domain, Endpoint, Error, ErrorKind, Fabric, Hints, Peer, Result,
 };
+pub use group::Group;
 use launcher::Launcher;
-use mesh::{Call, Mesh};
+use mesh::{Call, Gathered, Mesh};
 pub use options::Options;
+pub use request::{Request, Status};
+pub use scope::Scope;
+pub use window::{Target, Window};
 
-/// This process's place in a parallel job, and an RDM endpoint that reaches every rank.
+/// This process's place in a parallel job. A program works on its [`world`](Self::world), and middleware on its RDM
+/// [`endpoint`](Self::endpoint), which reaches every rank. Neither takes the other's messages or completions.
 ///
 /// End it with [`finish`](Self::finish). To the launcher, a rank that ends without that has crashed.
 ///
@@ -36,10 +56,9 @@ pub use options::Options;
 /// the others, and so does every later one. The job's endpoint still reaches the ranks that are left.
 pub struct Job {
     mesh: Mutex<Mesh>,
+    world: Group,
     /// Whom to tell of the end. A job that was joined by an exchange has nobody.
     launcher: Option<Launcher>,
-    rank: usize,
-    size: usize,
     hints: Hints,
     key: Option<String>,
     fabric: Arc<dyn Fabric>,
@@ -56,12 +75,17 @@ impl Job {
 
     /// This process's number, from 0.
     pub fn rank(&self) -> usize {
-        self.rank
+        self.world.rank()
     }
 
     /// The number of ranks.
     pub fn size(&self) -> usize {
-        self.size
+        self.world.size()
+    }
+
+    /// All the ranks, for typed messages, windows and collectives.
+    pub fn world(&self) -> &Group {
+        &self.world
     }
 
     /// What posts on the [endpoint](Self::endpoint) call `rank`. Its [`index`](Peer::index) is the rank.
@@ -114,36 +138,19 @@ impl Job {
     /// Gives every rank the `bytes` of each, in rank order. It is collective. Lengths may differ, up to 64 KiB,
     /// but each rank's costs as much as the longest.
     pub fn all_gather(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
-        Ok(self.mesh().all_gather(Call::Gather, bytes)?.shares().map(<[u8]>::to_vec).collect())
+        Ok(self.mesh().all_gather(Call::Gather, bytes, &[])?.shares().map(<[u8]>::to_vec).collect())
     }
 
     /// Fills the empty `peers` with a further `endpoint` of every rank, so that [`peer`](Self::peer) holds
     /// for it too. It is collective. Use it for an endpoint with counters, shared contexts or its own domain.
     pub fn exchange_addresses(&self, endpoint: &dyn Endpoint, peers: &dyn AddressVector) -> Result<()> {
-        // A rank without an address takes part all the same, and fails every rank.
-        let own = endpoint.address();
-        let all = self
-            .mesh()
-            .all_gather(Call::Addresses, &own.as_ref().map(Address::to_bytes).unwrap_or_default())?;
-        own?;
-        for (rank, bytes) in all.shares().enumerate() {
-            let named = |error: Error| Error::new(error.kind(), format!("rank {rank}: {}", error.message()));
-            let address = Address::from_bytes(bytes).map_err(named)?;
-            let peer = peers.insert(&address).map_err(named)?;
-            if peer != self.peer(rank) {
-                let why = format!("rank {rank}'s address {address} became entry {}", peer.index());
-                return Err(Error::new(ErrorKind::InUse, why).advise(
-                    "start with an empty address vector, and choose a network on which hosts' addresses differ",
-                ));
-            }
-        }
-        Ok(())
+        exchange_addresses(&mut self.mesh(), endpoint, peers, &[]).map(drop)
     }
 
     /// After a collective call has failed, the first rank that was found gone. Ranks may differ on that once some
     /// have left because of the failure.
     pub fn failed_rank(&self) -> Option<usize> {
-        self.mesh().failed_rank()
+        self.mesh().failed_rank().or_else(|| self.world.failed_rank())
     }
 
     /// Waits for every rank, closes the endpoint, and tells the launcher that this rank has ended in good
@@ -152,6 +159,32 @@ impl Job {
         let met = self.mesh().barrier(Call::Finish);
         met.and(self.endpoint.close()).and(self.launcher.as_mut().map_or(Ok(()), Launcher::finish))
     }
+}
+
+/// Also gathers a `trailer` from each rank.
+fn exchange_addresses(
+    mesh: &mut Mesh,
+    endpoint: &dyn Endpoint,
+    peers: &dyn AddressVector,
+    trailer: &[u8],
+) -> Result<Gathered> {
+    // A rank without an address takes part all the same, and fails every rank.
+    let own = endpoint.address();
+    let all =
+        mesh.all_gather(Call::Addresses, &own.as_ref().map(Address::to_bytes).unwrap_or_default(), trailer)?;
+    own?;
+    for (rank, bytes) in all.shares().enumerate() {
+        let named = |error: Error| Error::new(error.kind(), format!("rank {rank}: {}", error.message()));
+        let address = Address::from_bytes(bytes).map_err(named)?;
+        let peer = peers.insert(&address).map_err(named)?;
+        if peer != Peer::from_index(rank as u32) {
+            let why = format!("rank {rank}'s address {address} became entry {}", peer.index());
+            return Err(Error::new(ErrorKind::InUse, why).advise(
+                "start with an empty address vector, and choose a network on which hosts' addresses differ",
+            ));
+        }
+    }
+    Ok(all)
 }
 
 impl fmt::Debug for Job {

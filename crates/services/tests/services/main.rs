@@ -1,12 +1,15 @@
 //! The services, on `FERROFAB_PROVIDER` or else on tcp and shm.
 
+mod collectives;
 #[path = "../../examples/rpc/crowd.rs"]
 mod crowd;
 mod join;
+mod messages;
 mod published;
 #[path = "../../examples/rpc/server.rs"]
 mod server;
 mod stream;
+mod windows;
 #[path = "../../examples/rpc/wire.rs"]
 mod wire;
 

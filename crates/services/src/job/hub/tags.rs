@@ -1,0 +1,30 @@
+//! The tags on the job's own endpoint. They take 60 bits, which every libfabric provider has.
+//!
+//! | bits | meaning |
+//! |---|---|
+//! | 33 to 59 | The group. In group 0, the tag is [`MESH`] or [`NOTICE`]. |
+//! | 32 | Set for a collective call. |
+//! | 0 to 31 | The program's tag, or the call's stamp. |
+
+/// The tag of the mesh's messages. The first release also keeps 1 for itself.
+pub const MESH: u64 = 0;
+/// The tag of a notice that a group has failed, and of an empty probe.
+pub const NOTICE: u64 = 2;
+
+/// The group in which ranks agree on the number of a new one.
+pub const FOUNDING: u32 = 1;
+pub const WORLD: u32 = 2;
+pub const LAST_GROUP: u32 = (1 << 27) - 1;
+
+/// The bits of the program's tag, or of a stamp.
+pub const LOW: u64 = u32::MAX as u64;
+
+#[inline]
+pub fn message(group: u32, tag: u32) -> u64 {
+    u64::from(group) << 33 | u64::from(tag)
+}
+
+#[inline]
+pub fn collective(group: u32, stamp: u32) -> u64 {
+    message(group, stamp) | 1 << 32
+}
