@@ -61,6 +61,7 @@ Usage: cargo xtask CHORE
 
   bench PROVIDER [OPTION...]  Time ferrofab beside libfabric and UCX. See `cargo xtask bench --help`.
   bench services              Time the stream socket beside TcpStream, and fabcp beside rsync.
+  bench job PROVIDER          Time a job's collectives and messages beside Open MPI and MPICH.
 
   vm [OPTION...] COMMAND...   Run a command in a QEMU guest that has a Soft-RoCE device. Exits with
                               the command's status, 124 on a timeout, or 125 if the guest failed.

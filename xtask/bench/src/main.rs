@@ -5,6 +5,7 @@
 mod copies;
 mod daemon;
 mod host;
+mod job;
 mod machine;
 mod plot;
 mod remote;
@@ -41,7 +42,8 @@ const NOT_FROM_THE_GUEST: &str = "timings from the emulated guest are not publis
 
 /// Times ferrofab beside libfabric, UCX and the bare machine, interleaved, and writes a table and plots.
 ///
-/// `cargo xtask bench services`, with no options, times the stream socket and fabcp instead.
+/// `cargo xtask bench services`, with no options, times the stream socket and fabcp instead, and
+/// `cargo xtask bench job PROVIDER` the typed calls of a job beside Open MPI and MPICH.
 #[derive(Parser)]
 #[command(name = "cargo xtask bench", bin_name = "cargo xtask bench")]
 struct Options {
@@ -99,9 +101,12 @@ fn cores(text: &str) -> Result<(usize, usize), &'static str> {
 }
 
 fn main() -> ExitCode {
-    let services =
-        matches!(&env::args_os().collect::<Vec<_>>()[..], [_, only] if only.eq_ignore_ascii_case("services"));
-    let outcome = if services { services::run() } else { run(Options::parse()) };
+    let words: Vec<_> = env::args_os().skip(1).map(|word| word.to_string_lossy().to_lowercase()).collect();
+    let outcome = match &words[..] {
+        [only] if only == "services" => services::run(),
+        [first, rest @ ..] if first == "job" => job::run(&rest.join(" ")),
+        _ => run(Options::parse()),
+    };
     let outcome = outcome.inspect_err(|error| eprintln!("error: {error:#}"));
     if outcome.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
