@@ -5,7 +5,7 @@ use std::ffi::{c_char, c_int, c_void};
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use ferrofab::{Completion, EndpointId, InPlaceQueue, interruptible};
 use ferrofab_ofi_sys::*;
@@ -15,6 +15,9 @@ use crate::domain::Domain;
 use crate::entry::{self, Out, UNKNOWN_SENDER};
 use crate::errors::{self, AGAIN, Errno, ErrorData, INVALID, Outcome, UNSUPPORTED};
 use crate::hidden::Hidden;
+
+/// How long a wait moves collective calls along itself. A short call ends sooner than two threads can wake.
+const COLLECTIVE_SPIN: Duration = Duration::from_micros(200);
 
 #[repr(C)]
 pub(crate) struct Queue {
@@ -178,6 +181,9 @@ impl Queue {
             let signalled = self.signals.1.swap(false, SeqCst) || self.signals.0.load(SeqCst) != signals;
             if signalled || interrupted || left.is_some_and(|left| left.is_zero()) {
                 return Err(AGAIN);
+            }
+            if self.domain.polled() && start.elapsed() < COLLECTIVE_SPIN {
+                continue;
             }
             self.domain.left();
             let (waited, by_signal) = interruptible(|| self.inner.wait_for_entry(left));

@@ -39,9 +39,9 @@ pub(crate) struct Domain {
 }
 
 impl Domain {
-    /// The program polls, and so can move its collective calls along.
-    pub(crate) fn polled(&self) {
-        self.collectives.iter().for_each(collective::Driver::poll);
+    /// The program polls, and so can move its collective calls along. Returns whether it had any.
+    pub(crate) fn polled(&self) -> bool {
+        self.collectives.as_ref().is_some_and(collective::Driver::poll)
     }
 
     /// The program is about to sleep.

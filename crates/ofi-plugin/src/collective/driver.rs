@@ -123,14 +123,16 @@ impl Driver {
         Ok(self.peers.insert(address)?)
     }
 
-    /// For a program that will soon call again.
-    pub(crate) fn poll(&self) {
-        if self.shared.busy.load(Relaxed) {
+    /// For a program that will soon call again. Returns whether there was work.
+    pub(crate) fn poll(&self) -> bool {
+        let is_busy = self.shared.busy.load(Relaxed);
+        if is_busy {
             self.shared.attend();
             if let Ok(mut groups) = self.shared.groups.try_lock() {
                 self.shared.drive(&mut groups);
             }
         }
+        is_busy
     }
 
     /// For a program that is about to sleep.
