@@ -23,14 +23,14 @@ pub fn test(list: &mut Checklist, built: &Built) {
                 job.env("FERROFAB_TCP_INTERFACE", "lo");
                 job
             };
-            // Four jobs of one would succeed too.
-            let said = launcher()
-                .args(["-n", "4"])
-                .arg(built.binary("fabtest")?)
-                .arg("multinode")
-                .bounded(LIMIT)
-                .tee()?;
-            ensure!(said.contains("ranks 4,"), "multinode did not run as a job of 4");
+            // Each checks its own results, but four jobs of one would succeed too.
+            for (program, argument, proof) in
+                [("fabtest", Some("multinode"), "ranks 4,"), ("jacobi", None, "a job of 4")]
+            {
+                let mut job = launcher();
+                job.args(["-n", "4"]).arg(built.binary(program)?).args(argument);
+                ensure!(job.bounded(LIMIT).tee()?.contains(proof), "{program} did not run as a job of 4");
+            }
             if kind == Kind::OpenMpi { failed_joins(launcher, &built.test("faults")?) } else { Ok(()) }
         });
     }
