@@ -13,7 +13,7 @@ use xtask::{command, vm};
 use crate::checklist::Checklist;
 use crate::plugin::Plugin;
 use crate::test::{LIMIT, shared_ctx_on_each_type, suite};
-use crate::{ofi, tally};
+use crate::{mpi, ofi, tally};
 
 /// The hidden chore that runs [`run`] in a guest.
 pub const ON_DEVICE: &str = "test-on-device";
@@ -44,6 +44,7 @@ pub fn start<'scope>(
     plugin: &Plugin,
 ) -> Result<Started<'scope>> {
     let mut programs = vec![built.binary("fabtest")?, plugin.folder.clone(), plugin.calls.clone(), quirks()?];
+    programs.extend(mpi::for_guest()?.unwrap_or_default());
     for name in ON_ANY_PROVIDER {
         programs.push(built.test(name)?);
     }
@@ -95,15 +96,16 @@ impl Started<'_> {
     }
 }
 
-/// Runs one of the [`HALVES`]. `programs` is fabtest, the plug-in and its test, the quirks, the tests
+/// Runs one of the [`HALVES`]. `programs` is fabtest, the plug-in and its test, the quirks, an MPI job, the tests
 /// [on any provider](ON_ANY_PROVIDER), and the provider's own.
 pub fn run(half: &str, programs: &[PathBuf]) -> Result<()> {
     ensure!(has_active_port(Path::new(DEVICES)), "no RDMA device has an active port");
-    let ([fabtest, folder, calls, quirks], rest) =
+    let ([fabtest, folder, calls, quirks, mpiexec, endure], rest) =
         programs.split_first_chunk().context("too few programs were named")?;
     let (general, tests) =
         rest.split_at_checked(ON_ANY_PROVIDER.len()).context("too few tests were named")?;
     let mut list = Checklist::default();
+    let plugin = Plugin { folder: folder.clone(), calls: calls.clone(), on_device: true };
     let on_verbs = |list: &mut Checklist, index: usize| {
         list.step(format!("{} on verbs", ON_ANY_PROVIDER[index]), || {
             let mut test = Command::new(&general[index]);
@@ -131,6 +133,16 @@ pub fn run(half: &str, programs: &[PathBuf]) -> Result<()> {
             tally::all_ran(&imitating("iwarp", &["-p", "verbs", "--exact", SAMPLE]).tee()?)
         });
         on_verbs(&mut list, 0);
+        list.step("a part of the suite with resumption", || {
+            let mut suite = imitating("", &["-p", "verbs", "--exact", SAMPLE]);
+            tally::all_ran(&suite.env("FERROFAB_RESUME_TIMEOUT", "10s").tee()?)
+        });
+        // It makes devices of its own.
+        if vm::inside() && mpiexec.exists() {
+            list.step("MPICH while a port goes down", || {
+                mpi::outlives_a_port(&plugin, &[mpiexec.clone(), endure.clone()])
+            });
+        }
         return list.finish();
     }
     list.step("suite on verbs without rdma_cm, and with a small inline size", || {
@@ -151,7 +163,6 @@ pub fn run(half: &str, programs: &[PathBuf]) -> Result<()> {
         )
     });
     (1..general.len()).for_each(|index| on_verbs(&mut list, index));
-    let plugin = Plugin { folder: folder.clone(), calls: calls.clone(), on_device: true };
     list.step("the plug-in on verbs, alone and under auto", || {
         ["verbs", "auto"].into_iter().try_for_each(|transport| plugin.try_calls(transport, None))
     });

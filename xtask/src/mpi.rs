@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Result, ensure};
-use xtask::command;
+use xtask::{command, workspace};
 
 use crate::checklist::Checklist;
 use crate::plugin::{self, Plugin, TRANSPORTS};
@@ -54,6 +54,7 @@ struct Mpi {
     prefix: PathBuf,
     calls: PathBuf,
     halo: PathBuf,
+    endure: PathBuf,
 }
 
 impl Mpi {
@@ -63,7 +64,13 @@ impl Mpi {
         let flags = ["-I{}/include", "-L{}/lib", "-Wl,-rpath,{}/lib", "-lmpi"];
         let flags = flags.map(|flag| flag.replace("{}", &prefix.to_string_lossy()));
         let compile = |name| plugin::compile(name, &format!("{name}-{}", package.replace('=', "")), &flags);
-        Ok(Some(Self { kind, calls: compile("mpi")?, halo: compile("halo")?, prefix }))
+        Ok(Some(Self {
+            kind,
+            calls: compile("mpi")?,
+            halo: compile("halo")?,
+            endure: compile("endure")?,
+            prefix,
+        }))
     }
 
     fn launcher(&self) -> Command {
@@ -109,6 +116,56 @@ impl Mpi {
         print!("{diagnostics}");
         statistics::senders(&diagnostics, transport).iter().try_for_each(Statistics::took_the_fast_path)
     }
+
+    fn outlives_resets(&self, plugin: &Plugin) -> Result<()> {
+        let launcher = self.launcher();
+        let mut job = command!("unshare", "--net", "--map-root-user", "bash", script("resets.sh"));
+        job.arg(launcher.get_program())
+            .args(launcher.get_args())
+            .args(["-n", "3"])
+            .arg(&self.endure)
+            .arg("3");
+        job.envs(launcher.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        endures(plugin, "tcp", 3, &mut job, &["links_resumed"])
+    }
+}
+
+fn script(name: &str) -> PathBuf {
+    workspace::root().join("xtask/guest").join(name)
+}
+
+/// Runs a job of the program `endure`, with resumption. Each of `counts` must be above zero on some rank.
+fn endures(plugin: &Plugin, transport: &str, ranks: usize, job: &mut Command, counts: &[&str]) -> Result<()> {
+    let said = plugin.carries(transport, ranks, job.env("FERROFAB_RESUME_TIMEOUT", "10s"))?;
+    ensure!(
+        said.output.contains(&format!("{ranks} ranks passed")),
+        "the program did not finish\n{}",
+        said.output
+    );
+    print!("{}", said.diagnostics);
+    let domains = statistics::senders(&said.diagnostics, transport);
+    for name in counts {
+        ensure!(
+            domains.iter().any(|domain| domain.count(name).is_ok_and(|count| count > 0)),
+            "no rank has {name}"
+        );
+    }
+    Ok(())
+}
+
+/// MPICH's launcher and the program for [`outlives_a_port`], unless that cannot be installed.
+pub fn for_guest() -> Result<Option<[PathBuf; 2]>> {
+    Ok(Mpi::prepare(Kind::Mpich)?.map(|mpi| [mpi.prefix.join("bin/mpiexec"), mpi.endure]))
+}
+
+/// In the guest: one of two RDMA ports goes down, and then the only one, which leaves tcp.
+pub fn outlives_a_port(plugin: &Plugin, [mpiexec, endure]: &[PathBuf; 2]) -> Result<()> {
+    for (number, transport, rails) in [("1", "verbs", "rxeaE,rxebE"), ("2", "auto", "rxeaE")] {
+        let mut job = command!("bash", script("rails.sh"), number, rails, mpiexec, endure, "3");
+        job.envs([("MPIR_CVAR_CH4_NETMOD", "ofi"), ("MPIR_CVAR_NOLOCAL", "1")]);
+        endures(plugin, transport, 2, &mut job, &["rail0_bytes_sent", "rail1_bytes_sent", "bytes_resent"])?;
+    }
+    Ok(())
 }
 
 pub fn test(list: &mut Checklist, plugin: &Plugin) {
@@ -116,6 +173,7 @@ pub fn test(list: &mut Checklist, plugin: &Plugin) {
         let Some(mpi) = list.step(format!("building for {name}"), || Mpi::prepare(kind)).flatten() else {
             continue;
         };
+        list.step(format!("{name} while its connections are reset"), || mpi.outlives_resets(plugin));
         // Open MPI refuses a provider that reaches no other host.
         for transport in TRANSPORTS.into_iter().filter(|it| kind == Kind::Mpich || *it != "shm") {
             list.step(format!("{name} on the plug-in over {transport}"), || {

@@ -53,18 +53,26 @@ pub fn build(workspace: &Workspace) -> Result<PathBuf> {
 
 pub fn test(list: &mut Checklist, released: &Path, fabtest: &Path) {
     let old = released.join("fabtest");
-    list.step("a client of this build, and a server of the release", || converse(fabtest, &old));
-    list.step("a client of the release, and a server of this build", || converse(&old, fabtest));
+    // The release knows no such setting.
+    for (resume, with) in [("", ""), ("10s", ", with resumption on")] {
+        let step = |client, server| converse(client, server, resume);
+        list.step(format!("a client of this build, and a server of the release{with}"), || {
+            step(fabtest, &old)
+        });
+        list.step(format!("a client of the release, and a server of this build{with}"), || {
+            step(&old, fabtest)
+        });
+    }
 }
 
-fn side(fabtest: &Path, place: &[&str]) -> Command {
+fn side(fabtest: &Path, place: &[&str], resume: &str) -> Command {
     // With a timeout, a server also gives up on a client that never comes.
     let mut run = command!(fabtest, "run", "--exact", CASES.join(","), "-p", "tcp", "--timeout", "60");
-    run.args(["-s", "127.0.0.1"]).args(place).bounded(LIMIT)
+    run.args(["-s", "127.0.0.1"]).args(place).env("FERROFAB_RESUME_TIMEOUT", resume).bounded(LIMIT)
 }
 
-fn converse(client: &Path, server: &Path) -> Result<()> {
-    let mut server = side(server, &["--server", "-B", "0"]);
+fn converse(client: &Path, server: &Path, resume: &str) -> Result<()> {
+    let mut server = side(server, &["--server", "-B", "0"], resume);
     let mut server = server.stdout(Stdio::null()).stderr(Stdio::piped()).spawn()?;
     let mut notes = BufReader::new(server.stderr.take().expect("piped"));
     let mut banner = String::new();
@@ -72,7 +80,7 @@ fn converse(client: &Path, server: &Path) -> Result<()> {
     let said = thread::scope(|scope| {
         scope.spawn(|| io::copy(&mut notes, &mut io::stderr()));
         let address = banner.trim().strip_prefix("fabtest: waiting for a client at ");
-        side(client, &[address.with_context(|| format!("the server said {banner:?}"))?]).tee()
+        side(client, &[address.with_context(|| format!("the server said {banner:?}"))?], resume).tee()
     });
     let status = server.wait()?;
     tally::all_ran(&said?)?;

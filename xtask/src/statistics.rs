@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 pub struct Statistics<'a>(&'a str);
 
 impl Statistics<'_> {
-    fn count(&self, name: &str) -> Result<u64> {
+    pub fn count(&self, name: &str) -> Result<u64> {
         let found = self.0.split_whitespace().find_map(|word| word.strip_prefix(name)?.strip_prefix('='));
         found.and_then(|count| count.parse().ok()).with_context(|| format!("no {name} in {:?}", self.0))
     }

@@ -70,6 +70,11 @@ fn on_host(
             list.step(format!("suite on {provider}"), || suite(&fabtest, provider));
             list.step(format!("shared_ctx on {provider}"), || shared_ctx_on_each_type(&fabtest, provider));
         }
+        list.step("suite on tcp, with links that are bonds of two connections", || {
+            let mut suite = command!(&fabtest, "run", "-p", "tcp");
+            suite.envs([("FERROFAB_RESUME_TIMEOUT", "10s"), ("FERROFAB_TCP_CONNECTIONS", "2")]);
+            tally::all_ran_but(&suite.bounded(LIMIT).tee()?, &tally::NO_LOCAL_WINDOWS)
+        });
     }
     if let Some(released) = released.filter(|_| parts.contains(&"release")) {
         release::test(list, &released, &fabtest);

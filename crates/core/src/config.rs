@@ -1,6 +1,5 @@
 //! What domains and endpoints are opened with.
 
-use std::fmt;
 use std::sync::Arc;
 
 use crate::{
@@ -18,16 +17,6 @@ pub enum EndpointType {
     Rdm,
     /// Short messages to any peer in an address vector, with no link. They may be lost, doubled or reordered.
     Dgram,
-}
-
-impl fmt::Display for EndpointType {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Msg => "msg",
-            Self::Rdm => "rdm",
-            Self::Dgram => "dgram",
-        })
-    }
 }
 
 /// How to open a domain.

@@ -11,7 +11,6 @@ mod config;
 mod discovery;
 mod error;
 mod event;
-#[allow(missing_debug_implementations, reason = "`Contents` is for providers")]
 mod memory;
 mod options;
 mod post;

@@ -48,6 +48,7 @@ macro_rules! words {
 }
 
 words! {
+    EndpointType, "endpoint type": Msg "msg" Rdm "rdm" Dgram "dgram";
     CompletionLevel, "completion level": Reusable "reusable" Delivered "delivered" Matched "matched";
     Peek, "way to peek": Look "look" Claim "claim" Discard "discard";
     Operation, "operation":
@@ -59,15 +60,6 @@ words! {
         BitOr "bit_or" BitAnd "bit_and" BitXor "bit_xor" MaskedSwap "masked_swap"
         CompareSwap "compare_swap" CompareSwapNe "compare_swap_ne" CompareSwapLe "compare_swap_le"
         CompareSwapLt "compare_swap_lt" CompareSwapGe "compare_swap_ge" CompareSwapGt "compare_swap_gt";
-}
-
-/// `msg`, `rdm` or `dgram`.
-impl FromStr for EndpointType {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        choose(text, "endpoint type", &[("msg", Self::Msg), ("rdm", Self::Rdm), ("dgram", Self::Dgram)])
-    }
 }
 
 fn parse_flags<F: Flags + Copy>(text: &str, what: &str) -> Result<F>

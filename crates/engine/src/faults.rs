@@ -28,6 +28,12 @@ const SILENT_BUFFER: Fault = invalid(
 
 const ENFILE: i32 = 23;
 const EMFILE: i32 = 24;
+const ECONNREFUSED: i32 = 111;
+
+/// Whether a dial has reached a host at which nobody listens.
+pub(crate) fn is_refusal(fault: Fault) -> bool {
+    fault.os_code() == Some(ECONNREFUSED)
+}
 
 /// Whether descriptors were lacking.
 pub fn is_shortage(fault: Fault) -> bool {

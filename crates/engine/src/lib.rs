@@ -10,6 +10,7 @@
 
 mod amount;
 mod bindings;
+mod bond;
 mod channel;
 mod completions;
 mod datagram;
@@ -51,7 +52,8 @@ pub use transport::{
 // For ferrofab's own providers. They may change in any release.
 #[doc(hidden)]
 pub use {
-    datagram::DatagramSocket, datagram::HEADER as DATAGRAM_HEADER, datagram::Received, faults::is_shortage,
-    local::Fetched, local::Local, local::SharedWindow, settings::has_job_key, transport::ENQUIRY,
+    bond::Medium, bond::Rail, datagram::DatagramSocket, datagram::HEADER as DATAGRAM_HEADER,
+    datagram::Received, faults::is_shortage, handles::offer_with_rails, local::Fetched, local::Local,
+    local::SharedWindow, settings::has_job_key, settings::rail_names, transport::ENQUIRY,
     wire::HEADER as FRAME_HEADER,
 };

@@ -9,6 +9,7 @@ use ferrofab_core::{Error, ErrorKind, Result};
 
 use crate::Profile;
 use crate::amount::Amount;
+use crate::bond::{MAX_RAILS, MAX_WINDOW, MIN_WINDOW};
 use crate::limits::{MAX_DEPTH, MAX_KEY_FILE, MAX_PAYLOAD, MAX_PRIVATE_DATA};
 use crate::ports::PortRange;
 
@@ -36,6 +37,9 @@ declare! {
     CONNECT_TIMEOUT = "connect_timeout", "30s", "How long a dial may go unanswered by the peer's host, and a stranger may stay silent.";
     PEER_TIMEOUT = "peer_timeout", "30s", "How long a peer's host may be silent before its link fails.";
     CLOSE_TIMEOUT = "close_timeout", "10s", "How long closing an endpoint waits for its completed sends to leave.";
+    RESUME_TIMEOUT = "resume_timeout", "", "How long a link that has broken may take to connect again, with nothing lost. By default it fails at once.";
+    RAILS = "rails", "", "The network interfaces or RDMA ports to spread each link over, such as eth0,eth1 or mlx5_0,mlx5_1:1.";
+    REPLAY_BUFFER = "replay_buffer", "8MiB", "With resume_timeout or rails: the unacknowledged bytes that each link may have.";
     ACCEPT_TIMEOUT = "accept_timeout", "", "How long the peer of an accepted MSG request may take to finish connecting. By default it is waited for.";
     CANCEL_TIMEOUT = "cancel_timeout", "1s", "How long an operation that is too far on to be undone may take to finish, once it is cancelled.";
     MAX_LINKS = "max_links", "", "The links that a domain keeps before it closes idle RDM ones. By default it does so when descriptors run short.";
@@ -62,6 +66,26 @@ pub fn has_job_key(settings: &Settings) -> bool {
     [&JOB_KEY, &JOB_KEY_FILE].iter().any(|setting| !settings.text(setting).is_empty())
 }
 
+/// The rails that the settings name, in order.
+pub fn rail_names(settings: &Settings) -> Result<Vec<String>> {
+    let text = settings.text(&RAILS);
+    let names = text.split(|each: char| each == ',' || each == ';' || each.is_whitespace());
+    let names = Vec::from_iter(names.filter(|name| !name.is_empty()).map(String::from));
+    let twice =
+        (1..names.len()).find(|at| names[..*at].iter().any(|name| name.eq_ignore_ascii_case(&names[*at])));
+    let why = match twice {
+        Some(at) => format!(
+            "{:?} is named twice; for several connections on one interface, set tcp_connections",
+            names[at]
+        ),
+        None if names.len() > MAX_RAILS => {
+            format!("{} rails are named, and the most is {MAX_RAILS}", names.len())
+        }
+        None => return Ok(names),
+    };
+    Err(Error::new(ErrorKind::InvalidArgument, format!("setting rails: {why}")))
+}
+
 const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
 
 impl Timeouts {
@@ -86,6 +110,10 @@ pub(crate) struct Config {
     pub(crate) reserve: Amount,
     pub(crate) timeouts: Timeouts,
     pub(crate) close_timeout: Duration,
+    /// Zero without resumption.
+    pub(crate) resume_timeout: Duration,
+    pub(crate) names_rails: bool,
+    pub(crate) replay_buffer: usize,
     pub(crate) accept_timeout: Option<Duration>,
     pub(crate) cancel_timeout: Duration,
     pub(crate) max_links: usize,
@@ -118,6 +146,11 @@ impl Config {
             },
             timeouts: Timeouts::read(settings)?,
             close_timeout: settings.get_within(&CLOSE_TIMEOUT, Duration::ZERO, YEAR)?,
+            resume_timeout: settings
+                .get_optional_within(&RESUME_TIMEOUT, Duration::ZERO, YEAR)?
+                .unwrap_or_default(),
+            names_rails: !rail_names(settings)?.is_empty(),
+            replay_buffer: settings.get_within(&REPLAY_BUFFER, MIN_WINDOW, MAX_WINDOW)?,
             accept_timeout: settings.get_optional_within(&ACCEPT_TIMEOUT, Duration::from_millis(1), YEAR)?,
             cancel_timeout: settings.get_within(&CANCEL_TIMEOUT, Duration::ZERO, YEAR)?,
             max_links: settings.get_optional_within(&MAX_LINKS, 1, usize::MAX)?.unwrap_or(usize::MAX),

@@ -20,6 +20,7 @@ use std::time::Duration;
 
 use ferrofab_core::{Access, Address, Error, ErrorKind, Fault, Registration, Result, Segment, Statistics};
 
+use crate::bond::Bonding;
 use crate::datagram::DatagramSocket;
 use crate::local::Local;
 
@@ -187,7 +188,7 @@ pub unsafe trait Sink {
     ///
     /// While dialling, [`PeerLost`](ErrorKind::PeerLost) means that somebody was there but
     /// the attempt came to nothing, so the engine dials again. Nobody there is
-    /// [`Unreachable`](ErrorKind::Unreachable).
+    /// [`Unreachable`](ErrorKind::Unreachable), with the [code](Fault::os_code) `ECONNREFUSED` if the peer's host said so.
     fn closed(&mut self, link: LinkId, fault: Fault);
 }
 
@@ -367,6 +368,13 @@ pub unsafe trait Transport: Send + 'static {
     #[doc(hidden)]
     #[inline(always)]
     fn local(&mut self) -> Option<&mut dyn Local> {
+        None
+    }
+
+    /// For the engine's own transport over rails.
+    #[doc(hidden)]
+    #[inline(always)]
+    fn bonding(&mut self) -> Option<&mut Bonding> {
         None
     }
 

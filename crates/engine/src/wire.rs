@@ -37,11 +37,13 @@ pub(crate) enum Kind {
     /// The listener says no: `a` is a [`Refusal`], and the payload is private data. It is the same in every
     /// version.
     Refuse = 1,
-    /// The listener's nonce.
+    /// The listener's nonce. `a` is 1 if the link can be a bond.
     Challenge,
-    /// An [`Introduction`] and the dialler's address. `a` is its features.
+    /// An [`Introduction`] and the dialler's address. `a` is its features. The last `b` bytes are a card, which asks
+    /// for a bond.
     Hello,
-    /// An [`Introduction`] and the listener's private data. `a` is its features.
+    /// An [`Introduction`] and the listener's private data. `a` is its features. The last `b` bytes are a card, and all
+    /// that follows is then a bond's segments.
     Welcome,
     /// Credit alone. The dialler's first one ends the handshake.
     Credit,

@@ -9,6 +9,7 @@ use std::sync::{LazyLock, Mutex};
 
 use ferrofab::{Error, ErrorKind, Fault, Refused};
 use ferrofab_ofi_sys::*;
+use tracing::Level;
 
 use crate::abi::{locked, put_text};
 
@@ -85,6 +86,16 @@ pub(crate) fn log(message: impl Display) {
     static WANTED: LazyLock<bool> = LazyLock::new(|| std::env::var_os("FI_LOG_LEVEL").is_some());
     if *WANTED {
         say(message);
+    }
+}
+
+/// Has the library's own events, such as a link that changes its path, printed from the level in `FI_LOG_LEVEL` up.
+pub(crate) fn show_events() {
+    if let Ok(level) = std::env::var("FI_LOG_LEVEL") {
+        // libfabric's `trace` lies between `warn` and `info`.
+        let level = level.trim().parse().ok().filter(|level| *level != Level::TRACE).unwrap_or(Level::WARN);
+        // The plug-in has its own copy of `tracing`, so only an earlier call of this can have set one.
+        let _ = tracing_subscriber::fmt().with_max_level(level).with_writer(std::io::stderr).try_init();
     }
 }
 

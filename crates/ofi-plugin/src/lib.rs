@@ -44,6 +44,7 @@ static mut PROVIDER: fi_provider = fi_provider {
 /// What libfabric calls once it has loaded the library.
 #[unsafe(no_mangle)]
 pub extern "C" fn fi_prov_ini() -> *mut fi_provider {
+    errors::show_events();
     let provider = &raw mut PROVIDER;
     if let Some(disguise) = disguise::get() {
         // SAFETY: libfabric calls this under its own lock, before it uses the structure.

@@ -14,6 +14,7 @@ mod network;
 mod parting;
 mod peers;
 mod process;
+mod rails;
 mod rdma;
 mod resources;
 mod signals;
@@ -101,7 +102,10 @@ fn applies(scenario: &str, provider: &str, endpoint_type: EndpointType) -> bool 
         Some(only @ ("auto" | "tcp" | "verbs")) => provider == only,
         _ => true,
     };
-    fits && (!rdm_only || endpoint_type == EndpointType::Rdm)
+    // Below the engine, neither the provider nor the endpoint type changes much.
+    let is_sampled = !rails::SCENARIOS.iter().any(|(name, _)| *name == scenario)
+        || (provider == "tcp") == (endpoint_type == EndpointType::Msg);
+    fits && is_sampled && (!rdm_only || endpoint_type == EndpointType::Rdm)
 }
 
 fn providers() -> Vec<String> {
@@ -139,6 +143,7 @@ fn main() -> ExitCode {
             job::PEERS,
             hosts::SCENARIOS,
             hosts::PEERS,
+            rails::SCENARIOS,
         ]
         .into_iter()
         .flatten()
@@ -150,8 +155,12 @@ fn main() -> ExitCode {
     }
     let mut trials = Vec::new();
     let providers = providers();
-    for (scenario, _) in
-        SCENARIOS.iter().chain(local::SCENARIOS).chain(job::SCENARIOS).chain(hosts::SCENARIOS)
+    for (scenario, _) in SCENARIOS
+        .iter()
+        .chain(local::SCENARIOS)
+        .chain(job::SCENARIOS)
+        .chain(hosts::SCENARIOS)
+        .chain(rails::SCENARIOS)
     {
         for provider in &providers {
             for endpoint_type in [EndpointType::Rdm, EndpointType::Msg]

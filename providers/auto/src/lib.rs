@@ -9,6 +9,7 @@ mod transport;
 
 use ferrofab_core::settings::Setting;
 use ferrofab_core::{Capabilities, Error, ErrorKind, Hints, Info, Provider, Result};
+use ferrofab_engine::{Rail, rail_names};
 use ferrofab_shm::{Shm, ShmTransport};
 use ferrofab_tcp::{Device as Home, Tcp};
 use ferrofab_verbs::{Device as Port, Verbs};
@@ -23,6 +24,24 @@ static VERBS: Setting = Setting::new("auto_verbs", "yes", "Whether auto uses an 
 /// The auto provider.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Auto;
+
+/// The rails that the settings name, or else the offer's own port. tcp stands by wherever all of those are RDMA.
+fn rails(hints: &Hints, tcp: &Home, rdma: Option<&Port>) -> Result<Vec<Rail>> {
+    let names = rail_names(&hints.settings)?;
+    let may_be_rdma = !names.is_empty() && hints.settings.get(&VERBS)?;
+    let ports = if may_be_rdma { Verbs::ports(hints).unwrap_or_default() } else { Vec::new() };
+    let port = |name: &String| ports.iter().find(|port| port.is_named(name));
+    let advise = |error: Error| error.advise("nor is it an active RDMA port");
+    let rail = |name| port(name).map_or_else(|| tcp.rail_at(name).map_err(advise), |port| Ok(port.rail()));
+    let mut rails = names.iter().map(rail).collect::<Result<Vec<_>>>()?;
+    rails.extend(rdma.filter(|_| names.is_empty()).map(Port::rail));
+    if names.iter().all(|name| port(name).is_some()) {
+        let mut last = tcp.rail();
+        last.spare = !rails.is_empty();
+        rails.push(last);
+    }
+    Ok(rails)
+}
 
 /// An offer at the address of `tcp`. It has an RDMA port, or perhaps a reason to give why not.
 fn offer(hints: &Hints, tcp: &Home, rdma: Result<&Port, Option<String>>) -> Result<Info> {
@@ -41,13 +60,15 @@ fn offer(hints: &Hints, tcp: &Home, rdma: Result<&Port, Option<String>>) -> Resu
     profile.max_packet = tcp.profile().max_packet;
     let device = rdma.as_ref().map_or(&*home.name, |rdma| rdma.name()).to_owned();
     let (address, network) = (home.listen_address().into(), home.network.clone());
+    let rails = rails(hints, tcp, rdma.as_ref().ok().copied())?;
     let (tcp, rdma) = (tcp.clone(), rdma.cloned());
     let open = move || {
         rdma.as_ref().err().into_iter().flatten().for_each(|reason| reasons::warn_of_tcp(reason));
         let rdma = rdma.as_ref().ok().map(|device| Rdma::open(device, home.address.ip())).transpose()?;
         AutoTransport::new(ShmTransport::new(NAME, home.clone(), options)?, uses_shm, tcp.open()?, rdma)
     };
-    let mut info = ferrofab_engine::offer(NAME, &device, address, profile, &hints.settings, open)?;
+    let mut info =
+        ferrofab_engine::offer_with_rails((NAME, &device, address), profile, &hints.settings, rails, open)?;
     info.fabric = network;
     // Peers by verbs do reach one-sided windows without their owner, but the others need it for raw memory.
     info.capabilities -= Capabilities::ONE_SIDED;

@@ -11,7 +11,7 @@ use crate::memory::Request;
 use crate::world::{DeviceId, Event, World, cut};
 
 pub(crate) const RESET: Fault = Fault::new(ErrorKind::PeerLost, &"the peer's side has ended the connection");
-const REFUSED: Fault = Fault::new(ErrorKind::Unreachable, &"nobody listens at that address");
+const ECONNREFUSED: i32 = 111;
 
 /// One in this many calls finds no room although there is some.
 const STUMBLE: u8 = 16;
@@ -50,6 +50,7 @@ pub(crate) enum Owner {
 
 pub(crate) struct End {
     pub(crate) address: SocketAddrV4,
+    pub(crate) cable: u8,
     pub(crate) owner: Owner,
     pub(crate) timeouts: Timeouts,
     /// What it has sent and the other end has not read: first `arrived` bytes, then those on the wire, and
@@ -73,9 +74,10 @@ pub(crate) struct End {
 }
 
 impl End {
-    fn new(address: SocketAddrV4, owner: Owner, timeouts: Timeouts) -> Self {
+    fn new(address: SocketAddrV4, cable: u8, owner: Owner, timeouts: Timeouts) -> Self {
         Self {
             address,
+            cable,
             owner,
             timeouts,
             stream: VecDeque::new(),
@@ -134,12 +136,12 @@ impl World {
     pub(crate) fn dial(
         &mut self,
         owner: Owner,
-        [from, to]: [SocketAddrV4; 2],
+        ([from, to], cable): ([SocketAddrV4; 2], u8),
         timeouts: Timeouts,
         greeting: &[u8],
     ) -> EndId {
         let id = EndId(self.number(), 0);
-        let ends = [End::new(from, owner, timeouts), End::new(to, Owner::Unborn, timeouts)];
+        let ends = [End::new(from, cable, owner, timeouts), End::new(to, cable, Owner::Unborn, timeouts)];
         self.connections.insert(id.0, Box::new(ends));
         self.transmit(id, Packet::Dial);
         self.force(id, greeting);
@@ -214,7 +216,11 @@ impl World {
             self.end(id).owner = Owner::Listener(device, listener);
         } else {
             self.end(id).owner = Owner::Gone;
-            self.transmit(id, Packet::End(REFUSED));
+            let refused = Fault::os(
+                &"nobody listens at that address",
+                &std::io::Error::from_raw_os_error(ECONNREFUSED),
+            );
+            self.transmit(id, Packet::End(refused.with_kind(ErrorKind::Unreachable)));
         }
     }
 

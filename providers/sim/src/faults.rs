@@ -1,11 +1,11 @@
-//! Partitions, kills and pauses, and how a kernel finds out about them.
+//! Partitions, resets, kills and pauses, and how a kernel finds out about them.
 
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use ferrofab_core::{ErrorKind, Fault};
 
-use crate::connection::{End, EndId, Owner, RESET};
+use crate::connection::{End, EndId, Owner, Packet, RESET};
 use crate::world::{Event, World};
 
 const UNANSWERED: Fault =
@@ -27,10 +27,12 @@ impl World {
         self.select(|end, other| pair(*end.address.ip(), *other.address.ip()) == hosts)
     }
 
-    /// When the partition that cuts the connection began.
+    /// When the partition or the unplugging that cuts the connection began.
     pub(crate) fn cut_since(&self, id: EndId) -> Option<Duration> {
-        let [one, other] = self.connections.get(&id.0)?.each_ref().map(|end| *end.address.ip());
-        self.partitions.get(&pair(one, other)).copied()
+        let ends = self.connections.get(&id.0)?;
+        let [one, other] = ends.each_ref().map(|end| *end.address.ip());
+        let cables = [one, other].into_iter().filter_map(|ip| self.unplugged.get(&(ip, ends[0].cable)));
+        cables.filter(|_| one != other).chain(self.partitions.get(&pair(one, other))).min().copied()
     }
 
     /// How long the end's kernel bears silence, and what it says then.
@@ -77,6 +79,33 @@ impl World {
         for id in self.between(hosts) {
             self.travel(id);
             self.probe_later(id);
+        }
+    }
+
+    pub(crate) fn plug(&mut self, ip: Ipv4Addr, cable: u8, plugged: bool) {
+        if plugged {
+            self.unplugged.remove(&(ip, cable));
+        } else {
+            self.unplugged.entry((ip, cable)).or_insert(self.now);
+        }
+        for id in self
+            .select(|end, other| end.cable == cable && [end, other].iter().any(|it| *it.address.ip() == ip))
+        {
+            self.travel(id);
+            self.probe_later(id);
+        }
+    }
+
+    pub(crate) fn reset(&mut self, ip: Ipv4Addr, cable: u8) {
+        let is_open = |end: &End| end.owner != Owner::Unborn && !end.is_dead();
+        for id in self.select(|end, _| *end.address.ip() == ip && end.cable == cable && is_open(end)) {
+            self.fail(id, RESET);
+            self.report(id);
+            if self.rng.u8(..4) == 0 {
+                self.probe_later(id.other());
+            } else {
+                self.transmit(id, Packet::End(RESET));
+            }
         }
     }
 

@@ -39,7 +39,7 @@ use std::time::Duration;
 
 use ferrofab_core::settings::Setting;
 use ferrofab_core::{Address, Capabilities, Error, ErrorKind, Fabric, Hints, Info, Provider, Result};
-use ferrofab_engine::{Profile, Timeouts};
+use ferrofab_engine::{Medium, Profile, Rail, Timeouts, rail_names};
 use transport::SimTransport;
 use world::Shared;
 
@@ -186,6 +186,22 @@ impl Host {
         self.world.enter(|world| world.pause(self.ip, false));
     }
 
+    /// Resets the connections on one of its cables, and what is on its way is lost. Cable 0 is `sim0`, by which links are
+    /// made, and the setting `rails` can name `sim0`, `sim1` and so on. A peer may find out only when it next sends.
+    pub fn reset(&self, cable: u8) {
+        self.world.enter(|world| world.reset(self.ip, cable));
+    }
+
+    /// Has one of its cables drop everything, as a [partition](Network::partition) does.
+    pub fn unplug(&self, cable: u8) {
+        self.world.enter(|world| world.plug(self.ip, cable, false));
+    }
+
+    /// Has a cable carry packets again.
+    pub fn plug(&self, cable: u8) {
+        self.world.enter(|world| world.plug(self.ip, cable, true));
+    }
+
     /// Where endpoints listen, given the source in the hints. No name is looked up.
     fn source(&self, hints: &Hints) -> Result<Address> {
         let Some(text) = hints.source.as_deref().map(str::trim) else { return Ok(self.address(0)) };
@@ -219,10 +235,24 @@ impl Provider for Host {
         profile.device_atomics = conditions.one_sided;
         profile.max_packet = datagrams::MAX_PACKET;
         profile.thresholds = vec![conditions.queue];
-        let (Self { world, ip }, timeouts) = (self.clone(), Timeouts::read(&hints.settings)?);
-        let open = move || SimTransport::open(&world, ip, timeouts);
+        let (timeouts, address) = (Timeouts::read(&hints.settings)?, self.source(hints)?);
+        let on_cable = |cable: u8| {
+            let Self { world, ip } = self.clone();
+            move || SimTransport::open(&world, (ip, cable), timeouts)
+        };
+        let rail = |name: &String| match name.to_ascii_lowercase().strip_prefix("sim").map(str::parse) {
+            Some(Ok(cable)) => Ok(Rail::new(name, Medium::Own, &address, on_cable(cable))),
+            _ => Err(Error::new(
+                ErrorKind::Unsupported,
+                format!("the rail {name:?} is none of sim0 to sim255"),
+            )),
+        };
+        let mut names = rail_names(&hints.settings)?;
+        names.extend(names.is_empty().then(|| "sim0".into()));
+        let rails = names.iter().map(rail).collect::<Result<_>>()?;
+        let place = ("sim", "sim0", address);
         let mut info =
-            ferrofab_engine::offer("sim", "sim0", self.source(hints)?, profile, &hints.settings, open)?;
+            ferrofab_engine::offer_with_rails(place, profile, &hints.settings, rails, on_cable(0))?;
         info.fabric = "10.0.0.0/8".into();
         Ok(vec![info])
     }

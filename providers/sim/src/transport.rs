@@ -29,6 +29,7 @@ pub(crate) struct SimTransport {
     world: Shared,
     id: DeviceId,
     ip: Ipv4Addr,
+    cable: u8,
     timeouts: Timeouts,
     /// Zero without one-sided access.
     issuer: u64,
@@ -58,7 +59,7 @@ impl Drop for Pending {
 }
 
 impl SimTransport {
-    pub(crate) fn open(world: &Shared, ip: Ipv4Addr, timeouts: Timeouts) -> Result<Self> {
+    pub(crate) fn open(world: &Shared, (ip, cable): (Ipv4Addr, u8), timeouts: Timeouts) -> Result<Self> {
         let poller = Arc::new(Poller::new().map_err(|error| Error::os("making a descriptor", error))?);
         let device =
             Device { ip, ready: Vec::new(), signalled: false, armed: false, poller: Arc::clone(&poller) };
@@ -69,7 +70,7 @@ impl SimTransport {
         });
         let issuer = if one_sided { LAST_ISSUER.fetch_add(1, Ordering::Relaxed) } else { 0 };
         let (world, links) = (world.clone(), Table::default());
-        Ok(Self { world, id, ip, timeouts, issuer, poller, links, rng, bytes: Vec::new() })
+        Ok(Self { world, id, ip, cable, timeouts, issuer, poller, links, rng, bytes: Vec::new() })
     }
 
     /// Runs `step` unless the host has been killed.
@@ -180,7 +181,7 @@ unsafe impl Transport for SimTransport {
         };
         let dial = |world: &mut World| {
             let from = self.bind(world, from)?;
-            Ok(world.dial(Owner::Link(self.id, link), [from, to], self.timeouts, greeting))
+            Ok(world.dial(Owner::Link(self.id, link), ([from, to], self.cable), self.timeouts, greeting))
         };
         let end = self.enter(dial).flatten()?;
         self.links.insert(link.0, end);

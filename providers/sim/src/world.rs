@@ -62,6 +62,8 @@ pub(crate) struct World {
     pub(crate) regions: BTreeMap<u64, Region>,
     /// The pairs of hosts that are cut off, the lower first, and since when.
     pub(crate) partitions: BTreeMap<[Ipv4Addr; 2], Duration>,
+    /// The hosts' cables that drop everything, and since when.
+    pub(crate) unplugged: BTreeMap<(Ipv4Addr, u8), Duration>,
     pub(crate) paused: BTreeSet<Ipv4Addr>,
 }
 
@@ -87,6 +89,7 @@ impl Shared {
             connections: BTreeMap::new(),
             regions: BTreeMap::new(),
             partitions: BTreeMap::new(),
+            unplugged: BTreeMap::new(),
             paused: BTreeSet::new(),
         })))
     }

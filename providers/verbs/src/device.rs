@@ -1,7 +1,7 @@
 //! A port that links can be made on.
 
 use ferrofab_core::{Capabilities, Result};
-use ferrofab_engine::Profile;
+use ferrofab_engine::{Medium, Profile, Rail};
 use ferrofab_os::interfaces::Interface;
 
 use crate::VerbsTransport;
@@ -84,6 +84,22 @@ impl Device {
         profile.device_atomics = self.limits.atomics;
         profile.bad_access_breaks_link = true;
         profile
+    }
+
+    /// Whether `name` is its device, alone or with its port, as in `mlx5_0:1`.
+    pub fn is_named(&self, name: &str) -> bool {
+        let (device, port) =
+            name.split_once([':', '/']).map_or((name, None), |(device, port)| (device, Some(port)));
+        self.name.eq_ignore_ascii_case(device) && port.is_none_or(|port| port.parse() == Ok(self.port))
+    }
+
+    /// This port as a rail.
+    pub fn rail(&self) -> Rail {
+        let medium = if self.connects_over_tcp() { Medium::VerbsOverTcp } else { Medium::Verbs };
+        let (device, name) = (self.clone(), format!("{}:{}", self.name, self.port));
+        let mut rail = Rail::new(&name, medium, &self.interface.address.into(), move || device.open());
+        rail.interface = Some(self.interface.clone());
+        rail
     }
 
     /// A new transport. It locks no memory until its first link or registration.

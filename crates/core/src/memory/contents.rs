@@ -9,6 +9,7 @@ use crate::{ErrorKind, Fault, Memory, WordOp};
 const STORED_ONCE: usize = 256;
 
 /// For providers: the copies and word atomics of a [`Window`](crate::Window).
+#[derive(Debug)]
 pub struct Contents<'a>(&'a Memory);
 
 impl<'a> Contents<'a> {

@@ -245,8 +245,8 @@ impl Turn<'_> {
         let body = match source {
             Source::Answer => still(&self.channel.answers[0].1[range.start..]),
             Source::Op { id, .. } => still(ops[id].payload(range.clone(), gathered)),
-            // SAFETY: the range was authorised.
             Source::Window(span) => {
+                // SAFETY: the range was authorised.
                 match unsafe { span.source(&self.common.windows, range.clone(), gathered) } {
                     Some(bytes) => Body::Shared(bytes),
                     None => still(&ZEROS),

@@ -6,6 +6,7 @@ use ferrofab_core::{Address, Error, ErrorKind, Fault, Peer, Result};
 
 use super::Domain;
 use crate::amount::Amount;
+use crate::bond::Bonding;
 use crate::channel::Accepted;
 use crate::endpoint::{Endpoint, Role};
 use crate::faults::CLOSED;
@@ -44,6 +45,7 @@ impl Domain {
                 everywhere,
                 incarnation,
                 key,
+                card: None,
             };
             Endpoint::new(role, identity)
         });
@@ -59,6 +61,16 @@ impl Domain {
             let bound = listen_within(self.common.config.port_range, &address, incarnation, listen);
             self.endpoints[endpoint].identity.address =
                 Some(bound.inspect_err(|_| self.remove_endpoint(endpoint))?);
+        }
+        let is_active = matches!(self.endpoints[endpoint].identity.listens, Listens::Rdm)
+            || self.endpoints[endpoint].is_msg();
+        match transport.bonding().filter(|_| is_active).map(Bonding::card).transpose() {
+            Ok(card) => self.endpoints[endpoint].identity.card = card,
+            Err(error) => {
+                let _ = self.close(transport, endpoint);
+                self.remove_endpoint(endpoint);
+                return Err(error);
+            }
         }
         Ok(endpoint)
     }

@@ -13,6 +13,7 @@ use super::domain::DomainHandle;
 use super::events::{EventHandle, ListenerHandle};
 use super::network::Network;
 use super::shared::Shared;
+use crate::bond::{Bonding, Medium, Plan, Rail};
 use crate::limits::{MAX_ATOMIC, MAX_INJECT, MAX_MESSAGE, MAX_PARTS};
 use crate::settings::Config;
 use crate::{Profile, Transport};
@@ -29,7 +30,42 @@ pub fn offer<T: Transport>(
     settings: &Settings,
     open: impl Fn() -> Result<T> + Send + Sync + 'static,
 ) -> Result<Info> {
+    let open = Arc::new(open);
+    let for_rail = Arc::clone(&open);
+    let is_remote = profile.capabilities.contains(Capabilities::REMOTE_COMM);
+    let rail = is_remote.then(|| Rail::new(device, Medium::Own, &address, move || for_rail()));
+    offer_with_rails((provider, device, address), profile, settings, Vec::from_iter(rail), move || open())
+}
+
+/// For ferrofab's own providers: as [`offer`], with the rails by which links resume and spread if the settings say so.
+pub fn offer_with_rails<T: Transport>(
+    place: (&str, &str, Address),
+    profile: Profile,
+    settings: &Settings,
+    rails: Vec<Rail>,
+    open: impl Fn() -> Result<T> + Send + Sync + 'static,
+) -> Result<Info> {
     let config = Config::read(settings, profile)?;
+    match Plan::is_wanted(&config, &rails) {
+        true => Ok(describe_bonded(place, Plan::new(&config, rails, open), config)),
+        false => Ok(describe(place, config, open)),
+    }
+}
+
+/// It has no type parameter, so every provider shares this copy of the engine.
+fn describe_bonded(place: (&str, &str, Address), plan: Arc<Plan>, mut config: Config) -> Info {
+    // A bond carries only frames, so windows must not leave anything to the device.
+    config.profile.capabilities -= Capabilities::ONE_SIDED;
+    config.profile.device_atomics = false;
+    config.profile.bad_access_breaks_link = false;
+    describe(place, config, move || Bonding::open(&plan))
+}
+
+fn describe<T: Transport>(
+    (provider, device, address): (&str, &str, Address),
+    config: Config,
+    open: impl Fn() -> Result<T> + Send + Sync + 'static,
+) -> Info {
     let open_transport = Arc::new(open);
     let for_fabric = config.clone();
     let mut info = Info::new(provider, device, address, move |info| {
@@ -67,7 +103,7 @@ pub fn offer<T: Transport>(
     limits.thresholds.extend([config.reserve.bytes].into_iter().chain(config.chunk_size));
     limits.thresholds.sort_unstable();
     limits.thresholds.dedup();
-    Ok(info)
+    info
 }
 
 struct FabricHandle<T>(Arc<Network<T>>);

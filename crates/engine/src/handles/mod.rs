@@ -15,7 +15,7 @@ mod yielding;
 
 use std::any::Any;
 
-pub use fabric::offer;
+pub use fabric::{offer, offer_with_rails};
 use ferrofab_core::{Error, ErrorKind, Result};
 
 /// The handle behind a trait object, if this provider made it and `ours` says that it belongs here.

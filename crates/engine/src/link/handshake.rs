@@ -11,12 +11,14 @@
 //!
 //! No operation starts before the end, so a link that is lost or outrun on the way costs only another dial.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use ferrofab_core::{Address, ErrorKind, Fault};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::{Agenda, Link, Stage};
+use crate::bond::{Secret, Terms};
 use crate::faults::{CLOSED, shortage, violation};
 use crate::limits::MAX_PAYLOAD;
 use crate::names::EndpointKey;
@@ -28,7 +30,7 @@ use crate::wire::{
 use crate::{ENQUIRY, GREETING_OVERHEAD, Transport};
 
 /// The longest payload before a link is established.
-const MAX_HANDSHAKE: usize = 512;
+const MAX_HANDSHAKE: usize = 1024;
 
 /// What kind of dialler an endpoint listens for.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -51,6 +53,8 @@ pub(crate) struct Identity {
     pub(crate) incarnation: u64,
     /// Derived from the job key.
     pub(crate) key: [u8; 32],
+    /// How to reach its domain's rails, if its links can be bonds.
+    pub(crate) card: Option<Arc<[u8]>>,
 }
 
 /// A step of the handshake that is not the link's alone to take.
@@ -78,6 +82,10 @@ pub(super) struct Handshake {
     data: Vec<u8>,
     /// The private data of the greeting, whichever side sent it.
     greeting: Vec<u8>,
+    /// Whether the listener has offered a bond, and the dialler can make one.
+    bonds: bool,
+    /// The card of the dialler's hello.
+    card: Vec<u8>,
     /// Private data that came with a refusal.
     pub(super) refusal_data: Vec<u8>,
     /// When the first dial started.
@@ -101,6 +109,8 @@ enum Side {
     Listener,
     /// A dialler whose proof covers its greeting.
     Greeter,
+    /// Both, for a secret that neither ever sends.
+    Bond,
 }
 
 impl Handshake {
@@ -114,6 +124,8 @@ impl Handshake {
             heard: Vec::new(),
             data: Vec::new(),
             greeting: Vec::new(),
+            bonds: false,
+            card: Vec::new(),
             refusal_data: Vec::new(),
             since: None,
             dialled_at: Duration::ZERO,
@@ -137,6 +149,20 @@ impl Handshake {
             hasher.update(blake3::hash(&self.greeting).as_bytes());
         }
         hasher.update(&incarnation.to_le_bytes()).update(rest).finalize()
+    }
+
+    fn secret(&self) -> Secret {
+        Secret(self.proof(Side::Bond, 0, &[]).into())
+    }
+
+    /// What to add to a hello or a welcome.
+    fn own_card(&self) -> &[u8] {
+        self.identity.card.as_deref().filter(|_| self.bonds).unwrap_or_default()
+    }
+
+    /// Cuts the card from the end of what a hello or a welcome has after its introduction.
+    fn split_card<'a>(&self, header: &Header, rest: &'a [u8]) -> (&'a [u8], &'a [u8]) {
+        rest.split_at(rest.len().saturating_sub(if self.bonds { header.b as usize } else { 0 }))
     }
 
     /// The payload of a hello or a welcome.
@@ -215,6 +241,14 @@ impl Link {
             Stage::Refusing => self.send_refusal(transport, agenda),
             _ => {}
         }
+        if let Some(bonding) = transport.bonding().filter(|_| self.stage != Stage::Ended)
+            && let Some(terms) = self.terms.take()
+        {
+            let plain = if self.handshake.is_none() { 0 } else { self.output.prelude.len() };
+            if let Err(fault) = bonding.agree(self.id(), *terms, &self.address, plain) {
+                self.end(fault, agenda);
+            }
+        }
         if !std::mem::take(&mut self.to_admit) || self.stage == Stage::Ended {
             return None;
         }
@@ -281,7 +315,9 @@ impl Link {
             nonce[..NONCE_MARK.len()].copy_from_slice(&NONCE_MARK);
         }
         self.handshake().listener_nonce = nonce;
-        self.say(Header::bare(Kind::Challenge), &nonce, Stage::Challenged, agenda);
+        let bonds = self.attached && transport.bonding().is_some_and(|bonding| bonding.may_bond(self.id()));
+        self.handshake().bonds = bonds;
+        self.say(Header::new(Kind::Challenge, 0, 0, bonds.into(), 0), &nonce, Stage::Challenged, agenda);
         if let Err(fault) = accepted {
             self.end(fault, agenda);
         }
@@ -373,12 +409,20 @@ impl Link {
                 let flags = (u8::from(handshake.identity.everywhere) * flag::EVERYWHERE)
                     | (u8::from(covers) * flag::COVERS_GREETING);
                 handshake.greeting = handshake.data.clone();
-                let hello = handshake.introduce(if covers { Side::Greeter } else { Side::Dialler }, &address);
-                let header = Header::new(Kind::Hello, flags, 0, handshake.features().into(), 0);
+                handshake.bonds = header.a == 1 && handshake.identity.card.is_some();
+                let card = handshake.own_card();
+                let side = if covers { Side::Greeter } else { Side::Dialler };
+                let hello = handshake.introduce(side, &[&address, card].concat());
+                let header =
+                    Header::new(Kind::Hello, flags, 0, handshake.features().into(), card.len() as u64);
+                self.terms = handshake.bonds.then(|| Box::new(Terms::Proposed(handshake.secret())));
                 self.say(header, &hello, Stage::Introduced, agenda);
             }
             (Stage::Challenged, Some(Kind::Hello)) => match handshake.verify(dialler, payload) {
-                Some(address) => {
+                Some(rest) => {
+                    let (address, card) = handshake.split_card(&header, rest);
+                    handshake.card = card.to_vec();
+                    handshake.bonds = !card.is_empty();
                     self.stage = Stage::Parked;
                     if self.stranger {
                         self.stop_timing(agenda);
@@ -389,7 +433,14 @@ impl Link {
                 None => self.refuse(Refusal::JobKey, &[], agenda),
             },
             (Stage::Introduced, Some(Kind::Welcome)) => {
-                let data = handshake.verify(Side::Listener, payload).ok_or(explain(Some(Refusal::JobKey)))?;
+                let rest = handshake.verify(Side::Listener, payload).ok_or(explain(Some(Refusal::JobKey)))?;
+                let (data, card) = handshake.split_card(&header, rest);
+                let terms = if card.is_empty() {
+                    Terms::Declined
+                } else {
+                    Terms::Agreed(handshake.secret(), card.to_vec())
+                };
+                self.terms = handshake.bonds.then(|| Box::new(terms));
                 return Ok(Some(Heard::Welcome(header, data.to_vec())));
             }
             (Stage::Welcomed, Some(Kind::Credit)) => return Ok(Some(Heard::Credit(header))),
@@ -405,9 +456,17 @@ impl Link {
 
     /// Answers a hello. `credit` is a header with the channel's first grant.
     pub(crate) fn welcome(&mut self, credit: Header, agenda: &mut Agenda) {
-        let data = std::mem::take(&mut self.handshake().data);
-        let welcome = self.handshake().introduce(Side::Listener, &data);
-        let header = Header { kind: Kind::Welcome as u8, a: self.handshake().features().into(), ..credit };
+        let handshake = self.handshake();
+        let (data, theirs) = (std::mem::take(&mut handshake.data), std::mem::take(&mut handshake.card));
+        let card = handshake.own_card();
+        let welcome = handshake.introduce(Side::Listener, &[&data, card].concat());
+        let header = Header {
+            kind: Kind::Welcome as u8,
+            a: handshake.features().into(),
+            b: card.len() as u64,
+            ..credit
+        };
+        self.terms = handshake.bonds.then(|| Box::new(Terms::Agreed(handshake.secret(), theirs)));
         self.say(header, &welcome, Stage::Welcomed, agenda);
         self.to_admit = true;
     }

@@ -26,6 +26,7 @@ pub(crate) use self::output::Body;
 use self::output::Output;
 pub(crate) use self::redial::Interest;
 use self::retiring::Retirement;
+use crate::bond::Terms;
 use crate::names::{ChannelKey, EndpointKey, LinkKey, LinkKind};
 use crate::slab::Weak;
 use crate::{LinkId, Path};
@@ -92,6 +93,8 @@ pub(crate) struct Link {
     handshake: Option<Box<Handshake>>,
     /// The peer has proved the job key, and the transport is yet to be told.
     to_admit: bool,
+    /// What the handshake has agreed about a bond, until the transport has been told.
+    terms: Option<Box<Terms>>,
     closing_since: Option<Duration>,
     /// Why it ends.
     fault: Option<Box<Fault>>,
@@ -126,6 +129,7 @@ impl Link {
             deadline: None,
             handshake: Some(Box::new(Handshake::new(identity, seed))),
             to_admit: false,
+            terms: None,
             closing_since: None,
             fault: None,
         }

@@ -80,6 +80,7 @@ impl Link {
             self.output = Default::default();
             self.stage = Stage::Resting;
             self.to_admit = false;
+            self.terms = None;
             self.set_deadline(Some(now + rest), agenda);
         }
         again

@@ -10,8 +10,15 @@ struct End(Link, Pipe, Agenda);
 impl End {
     fn new(key: u8) -> Self {
         let (endpoint, listens) = (Id::new(1).unwrap(), Listens::Rdm);
-        let identity =
-            Identity { endpoint, listens, address: None, everywhere: false, incarnation: 1, key: [key; 32] };
+        let identity = Identity {
+            endpoint,
+            listens,
+            address: None,
+            everywhere: false,
+            incarnation: 1,
+            key: [key; 32],
+            card: None,
+        };
         let mut links = Slab::default();
         let id = links.insert_with(|weak| Link::new(weak, identity, address(1), [key; 32]));
         Self(links.remove(id), Pipe { gathers: true, ..Pipe::default() }, Agenda::default())

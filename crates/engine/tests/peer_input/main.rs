@@ -41,6 +41,11 @@ fn no_handshake_breaks_a_dialler() {
 }
 
 #[test]
+fn nothing_on_its_connections_breaks_a_bond_s_engine() {
+    assert_among(&["Truncated", "resumed", "Protocol", "PeerLost"], &reached(1000, targets::segments));
+}
+
+#[test]
 fn an_address_is_refused_or_survives_a_round_trip() {
     assert_among(&["refused", "read"], &reached(5000, targets::address));
 }

@@ -18,6 +18,7 @@ impl Run {
 
     /// A partition becomes a fault only once it has lasted for the timeout.
     pub fn notice_partitions(&mut self) {
+        self.notice_cables();
         for (&hosts, &since) in &self.partitions {
             if self.network.now() >= since + TIMEOUT {
                 self.ledger.severed.insert(hosts);
@@ -135,7 +136,11 @@ impl Run {
         assert!(left.is_none(), "a hang: closing left {:?}", left.map(|id| (id, &self.ledger.ops[id])));
         self.close_window(window);
         let program = self.programs[host].take().unwrap();
-        program.domain.statistics().iter().for_each(|(name, count)| self.counts.add(name, count));
+        let statistics = program.domain.statistics();
+        let (kept, most) =
+            (statistics.get("replay_peak"), self.cables.as_ref().map(|it| it.replay_buffer as u64));
+        assert!(kept.is_some() == most.is_some() && kept <= most, "a link kept {kept:?} bytes for replay");
+        statistics.iter().for_each(|(name, count)| self.counts.add(name, count));
     }
 
     /// Starts the programs and opens the RDM endpoints that are missing.
@@ -153,6 +158,7 @@ impl Run {
     pub fn stop_faults(&mut self) {
         (0..self.hosts.len()).for_each(|host| self.pause(host, false));
         Vec::from_iter(self.partitions.keys().copied()).into_iter().for_each(|hosts| self.heal(hosts));
+        self.mend_cables();
         self.revive();
     }
 }

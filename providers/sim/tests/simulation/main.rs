@@ -13,6 +13,7 @@ macro_rules! note {
 }
 
 mod audit;
+mod cables;
 mod completions;
 mod datagrams;
 mod faults;
@@ -85,6 +86,9 @@ fn every_promise_holds_under_random_workloads_and_faults() {
             "credit_stalls",
             "links_lost",
             "links_retired",
+            "links_resumed",
+            "bytes_resent",
+            "rail1_bytes_sent",
             "aborts",
             "timeouts",
             "peer_gave_up",

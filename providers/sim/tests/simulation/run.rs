@@ -9,6 +9,7 @@ use fastrand::Rng;
 use ferrofab_core::{Completion, Hints, Peek, Statistics};
 use ferrofab_sim::{Conditions, Host, Network};
 
+use crate::cables::Cables;
 use crate::ledger::{LONGEST, Ledger, Place, Wanted};
 use crate::program::{Exposed, Program};
 
@@ -55,6 +56,8 @@ pub struct Run {
     pub contexts: usize,
     /// When each began.
     pub partitions: BTreeMap<[usize; 2], Duration>,
+    /// Runs with an odd seed have them.
+    pub cables: Option<Cables>,
     pub ledger: Ledger,
     pub digest: DefaultHasher,
     pub counts: Statistics,
@@ -98,6 +101,8 @@ impl Run {
         let hints = settings.iter().fold(Hints::new(), |hints, (name, value)| hints.set(name, value));
         let hints = hints.set("connect_timeout", TIMEOUT.as_secs()).set("peer_timeout", TIMEOUT.as_secs());
         let (hosts, slots) = (pick(&[2, 2, 3, 4]), pick(&[1, 1, 2]) as u16);
+        let mut hints = hints;
+        let cables = (seed % 2 == 1).then(|| Cables::new(&mut rng, &mut hints));
         let network = Network::with(seed, conditions.clone());
         let run = Self {
             verbose,
@@ -117,13 +122,14 @@ impl Run {
             windows: Vec::new(),
             contexts: 0,
             partitions: BTreeMap::new(),
+            cables,
             ledger: Ledger::default(),
             digest: DefaultHasher::new(),
             counts: Statistics::default(),
             network,
             rng,
         };
-        note!(run, "{conditions:?} {settings:?}");
+        note!(run, "{conditions:?} {settings:?} {:?}", run.cables);
         run
     }
 
@@ -162,6 +168,7 @@ impl Run {
                 let host = self.rng.usize(..self.hosts.len());
                 self.read_completions(host, usize::MAX);
                 self.advance(self.max_delay / 2);
+                self.meddle();
             }
         }
         // Each round has a mix of its own, in which some kinds of step are missing.
@@ -172,6 +179,7 @@ impl Run {
         for _ in 0..self.rng.usize(10..250) {
             let step = steps[self.rng.usize(..steps.len())];
             self.step(step, harsh);
+            self.meddle();
         }
         self.impatient = false;
         self.calm();
@@ -292,6 +300,11 @@ impl Run {
         note!(self, "the calm begins");
         self.stop_faults();
         self.settle();
+        // A bond passes over a dead member, and dials again, in several steps.
+        for _ in 0..if self.cables.is_some() { 12 } else { 0 } {
+            self.advance(Duration::from_millis(600));
+            self.settle();
+        }
         // First the rests between dials run out, and then the timeouts.
         for (turn, time) in [TIMEOUT / 100; 3].into_iter().chain([TIMEOUT; 3]).enumerate() {
             self.advance(time);

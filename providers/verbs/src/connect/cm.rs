@@ -44,8 +44,6 @@ const PATIENCE: u32 = 2;
 /// A probe names a queue pair that no connection has. A real one's would be taken for stale and disconnected.
 const PROBE_QUEUE_PAIR: u32 = 1;
 
-const NOBODY_LISTENS: Fault = Fault::new(ErrorKind::Unreachable, &"nobody listens on that RDMA port number");
-
 const TOO_OLD: Fault = Fault::new(
     ErrorKind::TooLarge,
     &"the listener runs the first release, which takes 44 bytes of private data on verbs",
@@ -347,6 +345,11 @@ fn no_route(error: io::Error) -> Fault {
     Fault::os(reason, &error).with_kind(ErrorKind::Unreachable)
 }
 
+fn nobody_listens() -> Fault {
+    let refused = io::Error::from_raw_os_error(libc::ECONNREFUSED);
+    Fault::os(&"nobody listens on that RDMA port number", &refused).with_kind(ErrorKind::Unreachable)
+}
+
 fn abandoned(error: io::Error) -> Fault {
     Fault::os(&"completing the connection, which the peer may have given up", &error)
         .with_kind(ErrorKind::PeerLost)
@@ -364,7 +367,7 @@ fn on_rejection(
         (event.status == BY_THE_PROGRAM || event.status < 0) && event.data.iter().any(|byte| *byte != 0);
     match (message, Part::decode(&event.data, REJECTION_DATA)) {
         (Message::Parting(_), _) if !said => Err(CUT_SHORT),
-        _ if !said && (event.status == NO_LISTENER || event.status < 0) => Err(NOBODY_LISTENS),
+        _ if !said && (event.status == NO_LISTENER || event.status < 0) => Err(nobody_listens()),
         // A full backlog, a dropped request and a listener that ends all reject with no data.
         _ if !said => Err(ABANDONED),
         (Message::Greeting(part, whole), _) if event.data[0] == MORE => {

@@ -14,6 +14,7 @@ use ferrofab_core::{
 };
 use script::Script;
 use side::{EAGER_LIMIT, Side};
+use tap::Wire;
 
 /// Names for what an input led to.
 pub type Reached = Vec<String>;
@@ -132,6 +133,50 @@ fn handshake(input: &[u8], dials: bool) -> Reached {
     assert!(shares_key || !(established || victim.wire().admitted), "a peer got in without the job key");
     let verdict = if established { "established" } else { "not established" };
     [victim.finish(), other.finish(), vec![verdict.into()]].concat()
+}
+
+/// The segments of a bond, and the handshakes on its rail. A real engine plays the other side, and the input tampers.
+pub fn segments(input: &[u8]) -> Reached {
+    let mut script = Script(input);
+    let mut sides = Side::pair(script.byte() | 8);
+    sides.iter_mut().for_each(|side| (0..POSTS - 1).for_each(|kind| post(side, kind)));
+    while !script.0.is_empty() {
+        let [victim, other] = &mut sides;
+        let (step, on_rail) = (script.byte(), script.byte() & 1 == 0);
+        let wire = |side: &Side, change: &mut dyn FnMut(&mut Wire)| {
+            let mut wire = if on_rail { side.rail() } else { side.wire() };
+            change(&mut wire)
+        };
+        let mut pass = |from: &Side, to: &Side, tampers: bool| {
+            let mut bytes = Vec::new();
+            wire(from, &mut |from| bytes = std::mem::take(&mut from.output));
+            if let Some(byte) = bytes.get_mut(usize::from(script.byte())).filter(|_| tampers) {
+                *byte ^= script.byte();
+            }
+            wire(to, &mut |to| to.input.extend(bytes.chunks(usize::from(step) + 1).map(Vec::from)));
+        };
+        match step {
+            0..160 => {
+                pass(victim, other, false);
+                pass(other, victim, step >= 128);
+            }
+            160..192 => {
+                // A head with a small length, offset and acknowledgement, any flags, and then its payload.
+                let [len, flags, offset, acknowledged] = [(); 4].map(|()| u64::from(script.byte()));
+                let head = [len | flags << 24, 4 * offset, acknowledged].map(u64::to_le_bytes).concat();
+                wire(victim, &mut |wire| wire.input.push([&head[..], &vec![0; len as usize]].concat()));
+            }
+            192..200 => wire(victim, &mut |wire| wire.input.push(script.bytes().to_vec())),
+            200..224 => wire(victim, &mut |wire| wire.ends = true),
+            224..232 => wire(other, &mut |wire| wire.ends = true),
+            232..240 => wire(victim, &mut |wire| wire.room = usize::from(script.byte())),
+            240..248 => victim.wire().now += Duration::from_millis(1 << (script.byte() % 12)),
+            248.. => post(victim, script.byte() % POSTS),
+        }
+        sides.iter_mut().for_each(Side::progress);
+    }
+    let resumed = sides[0].domain.statistics().get("links_resumed") != Some(0);
+    sides.into_iter().flat_map(Side::finish).chain(resumed.then(|| "resumed".into())).collect()
 }
 
 /// An address that a peer sent.

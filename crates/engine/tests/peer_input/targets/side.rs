@@ -8,7 +8,7 @@ use ferrofab_core::{
     Address, AddressVector, CompletionQueue, Domain, Endpoint, EndpointConfig, Event, EventQueue, Operation,
     PassiveEndpoint, Peer, RecvOptions, Refused,
 };
-use ferrofab_engine::{Profile, offer};
+use ferrofab_engine::{Medium, Profile, Rail, offer_with_rails};
 
 use super::Reached;
 use super::tap::{Tap, Wire};
@@ -24,6 +24,7 @@ pub struct Side {
     events: Arc<dyn EventQueue>,
     _listener: Option<Arc<dyn PassiveEndpoint>>,
     wire: Arc<Mutex<Wire>>,
+    rail: Arc<Mutex<Wire>>,
     /// Whether it may post yet. An RDM endpoint that posted before it was dialled would dial too.
     posts: bool,
     posted: u64,
@@ -33,7 +34,7 @@ pub struct Side {
 }
 
 impl Side {
-    /// Bit 0 of `mode` chooses MSG, and bit 1 one-sided access.
+    /// Bit 0 of `mode` chooses MSG, bit 1 one-sided access, and bit 3 resumption.
     pub fn open(mode: u8, dials: bool, key: &str) -> Self {
         let name = |dials: bool| Address::opaque(if dials { b"dialler" } else { b"listener" }).unwrap();
         let mut wire = Wire::default();
@@ -50,9 +51,22 @@ impl Side {
             ("credit_messages", 16),
         ];
         limits.into_iter().chain([("close_timeout", 0)]).for_each(|(name, value)| settings.set(name, value));
-        let tapped = Arc::clone(&wire);
-        let info =
-            offer("tap", "tap", name(dials), Profile::default(), &settings, move || Ok(Tap::new(&tapped)));
+        settings.set("resume_timeout", if mode & 8 == 0 { "" } else { "1s" });
+        settings.set("replay_buffer", 512);
+        let rail = Arc::new(Mutex::new(Wire::default()));
+        rail.lock().unwrap().room = usize::MAX;
+        let opener = |wire: &Arc<Mutex<Wire>>| {
+            let wire = Arc::clone(wire);
+            move || Ok(Tap::new(&wire))
+        };
+        let rails = vec![Rail::new("rail", Medium::Own, &name(dials), opener(&rail))];
+        let info = offer_with_rails(
+            ("tap", "tap", name(dials)),
+            Profile::default(),
+            &settings,
+            rails,
+            opener(&wire),
+        );
         let fabric = info.unwrap().open().unwrap();
         let (domain, events) = (fabric.domain().unwrap(), fabric.event_queue().unwrap());
         let (queue, vector) = (domain.completion_queue().unwrap(), domain.address_vector().unwrap());
@@ -71,6 +85,7 @@ impl Side {
             events,
             _listener,
             wire,
+            rail,
             posts: dials || msg,
             posted,
             pending,
@@ -89,6 +104,12 @@ impl Side {
 
     /// A side whose link is up, and whose peer has gone quiet. Bit 2 of `mode` says that it listened.
     pub fn established(mode: u8) -> Self {
+        let [side, _] = Self::pair(mode & !8);
+        side
+    }
+
+    /// Such a side, and its peer.
+    pub fn pair(mode: u8) -> [Self; 2] {
         let [mut side, mut other] = [mode & 4 == 0, mode & 4 != 0].map(|dials| Self::open(mode, dials, ""));
         for _ in 0..3 {
             other.feed(&side.output(), 0);
@@ -96,11 +117,16 @@ impl Side {
         }
         assert!(side.endpoint.path(Some(side.peer)).is_some(), "the handshake did not end");
         side.posts = true;
-        side
+        other.posts = true;
+        [side, other]
     }
 
     pub fn wire(&self) -> MutexGuard<'_, Wire> {
         self.wire.lock().unwrap()
+    }
+
+    pub fn rail(&self) -> MutexGuard<'_, Wire> {
+        self.rail.lock().unwrap()
     }
 
     /// `call` is given the context to post with.

@@ -1,7 +1,7 @@
 //! A transport with one link, whose other end is the test.
 
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use ferrofab_core::{Address, ErrorKind, Fault, Result};
@@ -34,13 +34,19 @@ pub struct Tap {
     wire: Arc<Mutex<Wire>>,
     number: usize,
     listener: Option<ListenerId>,
+    silent: Bell,
 }
 
 impl Tap {
     pub fn new(wire: &Arc<Mutex<Wire>>) -> Self {
         let mut shared = wire.lock().unwrap();
         shared.transports += 1;
-        Self { wire: Arc::clone(wire), number: shared.transports, listener: None }
+        Self {
+            wire: Arc::clone(wire),
+            number: shared.transports,
+            listener: None,
+            silent: Bell::new().unwrap(),
+        }
     }
 
     fn wire(&self) -> MutexGuard<'_, Wire> {
@@ -48,7 +54,7 @@ impl Tap {
     }
 }
 
-// SAFETY: it touches posted memory only during the post, lets no peer at any, and its descriptor is static.
+// SAFETY: it touches posted memory only during the post, lets no peer at any, and it owns its descriptor.
 unsafe impl Transport for Tap {
     type Pending = ();
 
@@ -136,8 +142,7 @@ unsafe impl Transport for Tap {
     }
 
     fn descriptor(&self) -> BorrowedFd<'_> {
-        static SILENT: LazyLock<Bell> = LazyLock::new(|| Bell::new().unwrap());
-        SILENT.as_fd()
+        self.silent.as_fd()
     }
 
     fn admit(&mut self, _: LinkId) -> Result<(), Fault> {

@@ -1,0 +1,25 @@
+# In the guest: runs a job of two ranks with two Soft-RoCE cables between them, and takes the first down under way.
+# Its arguments are a number for the cables' names, the rails with E for a rank's end, mpiexec, and the program.
+set -eo pipefail
+export PATH=$PATH:/usr/sbin:/sbin
+number=$1 rails=$2 mpiexec=$3
+shift 3
+for cable in a b; do
+    name=$cable$number
+    network=198.19.$((2 * number + 0x$cable))
+    ip link add ff${name}1 mtu 9000 type veth peer name ff${name}2 mtu 9000
+    for end in 1 2; do
+        echo 1 >/proc/sys/net/ipv4/conf/ff$name$end/accept_local
+        ip address add $network.$end/24 dev ff$name$end
+        ip link set ff$name$end up
+    done
+    for end in 1 2; do rdma link add rxe$name$end type rxe netdev ff$name$end; done
+done
+until [[ $(rdma link | grep -c "rxe[ab]$number[12]/1 state ACTIVE") == 4 ]]; do sleep 0.1; done
+rank() { echo -n 1 -env FERROFAB_RAILS "${rails//E/$number$1}" -env FERROFAB_VERBS_DEVICE "rxea$number$1"; }
+"$mpiexec" -launcher fork -hosts 127.0.0.1 $(rank 1) "$@" : $(rank 2) "$@" | while read -r line; do
+    echo "$line"
+    if [[ $line == "under way" ]]; then ip link set "ffa${number}1" down; fi
+done
+ip link delete "ffa${number}1"
+ip link delete "ffb${number}1"
