@@ -16,10 +16,10 @@ for cable in a b; do
     for end in 1 2; do rdma link add rxe$name$end type rxe netdev ff$name$end; done
 done
 until [[ $(rdma link | grep -c "rxe[ab]$number[12]/1 state ACTIVE") == 4 ]]; do sleep 0.1; done
-rank() { echo -n 1 -env FERROFAB_RAILS "${rails//E/$number$1}" -env FERROFAB_VERBS_DEVICE "rxea$number$1"; }
+# auto has its address on an interface that stays up.
+export FERROFAB_TCP_INTERFACE=rdma0
+rank() { echo -np 1 -env FERROFAB_RAILS "${rails//E/$number$1}" -env FERROFAB_VERBS_DEVICE "rxea$number$1"; }
 "$mpiexec" -launcher fork -hosts 127.0.0.1 $(rank 1) "$@" : $(rank 2) "$@" | while read -r line; do
     echo "$line"
-    if [[ $line == "under way" ]]; then ip link set "ffa${number}1" down; fi
+    if [[ $line == "under way" ]]; then sleep 3 && ip link set "ffa${number}1" down; fi
 done
-ip link delete "ffa${number}1"
-ip link delete "ffb${number}1"

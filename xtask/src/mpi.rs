@@ -161,7 +161,7 @@ pub fn for_guest() -> Result<Option<[PathBuf; 2]>> {
 /// In the guest: one of two RDMA ports goes down, and then the only one, which leaves tcp.
 pub fn outlives_a_port(plugin: &Plugin, [mpiexec, endure]: &[PathBuf; 2]) -> Result<()> {
     for (number, transport, rails) in [("1", "verbs", "rxeaE,rxebE"), ("2", "auto", "rxeaE")] {
-        let mut job = command!("bash", script("rails.sh"), number, rails, mpiexec, endure, "3");
+        let mut job = command!("bash", script("rails.sh"), number, rails, mpiexec, endure, "6");
         job.envs([("MPIR_CVAR_CH4_NETMOD", "ofi"), ("MPIR_CVAR_NOLOCAL", "1")]);
         endures(plugin, transport, 2, &mut job, &["rail0_bytes_sent", "rail1_bytes_sent", "bytes_resent"])?;
     }

@@ -25,11 +25,9 @@ static VERBS: Setting = Setting::new("auto_verbs", "yes", "Whether auto uses an 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Auto;
 
-/// The rails that the settings name, or else the offer's own port. tcp stands by wherever all of those are RDMA.
-fn rails(hints: &Hints, tcp: &Home, rdma: Option<&Port>) -> Result<Vec<Rail>> {
+/// The rails that the settings name, among `ports` and the interfaces, or else the offer's own port. tcp stands by wherever all of those are RDMA.
+fn rails((hints, ports): (&Hints, &[Port]), tcp: &Home, rdma: Option<&Port>) -> Result<Vec<Rail>> {
     let names = rail_names(&hints.settings)?;
-    let may_be_rdma = !names.is_empty() && hints.settings.get(&VERBS)?;
-    let ports = if may_be_rdma { Verbs::ports(hints).unwrap_or_default() } else { Vec::new() };
     let port = |name: &String| ports.iter().find(|port| port.is_named(name));
     let advise = |error: Error| error.advise("nor is it an active RDMA port");
     let rail = |name| port(name).map_or_else(|| tcp.rail_at(name).map_err(advise), |port| Ok(port.rail()));
@@ -44,7 +42,7 @@ fn rails(hints: &Hints, tcp: &Home, rdma: Option<&Port>) -> Result<Vec<Rail>> {
 }
 
 /// An offer at the address of `tcp`. It has an RDMA port, or perhaps a reason to give why not.
-fn offer(hints: &Hints, tcp: &Home, rdma: Result<&Port, Option<String>>) -> Result<Info> {
+fn offer((hints, ports): (&Hints, &[Port]), tcp: &Home, rdma: Result<&Port, Option<String>>) -> Result<Info> {
     let (options, uses_shm) = (ferrofab_shm::Options::read(&hints.settings)?, hints.settings.get(&SHM)?);
     let home = tcp.interface().clone();
     let mut profile = rdma.as_ref().map_or_else(|_| tcp.profile(), |rdma| rdma.profile());
@@ -60,7 +58,7 @@ fn offer(hints: &Hints, tcp: &Home, rdma: Result<&Port, Option<String>>) -> Resu
     profile.max_packet = tcp.profile().max_packet;
     let device = rdma.as_ref().map_or(&*home.name, |rdma| rdma.name()).to_owned();
     let (address, network) = (home.listen_address().into(), home.network.clone());
-    let rails = rails(hints, tcp, rdma.as_ref().ok().copied())?;
+    let rails = rails((hints, ports), tcp, rdma.as_ref().ok().copied())?;
     let (tcp, rdma) = (tcp.clone(), rdma.cloned());
     let open = move || {
         rdma.as_ref().err().into_iter().flatten().for_each(|reason| reasons::warn_of_tcp(reason));
@@ -140,8 +138,10 @@ impl Provider for Auto {
             Err(error) => (Vec::new(), hints.settings.get::<bool>(&VERBS)?.then(|| reasons::for_tcp(&error))),
         };
         let reason_for = |tcp: &Home| reason.clone().filter(|_| !tcp.interface().address.ip().is_loopback());
-        let with_rdma = pairs.iter().map(|(tcp, port)| offer(hints, tcp, Ok(port)));
-        with_rdma.chain(tcp.iter().map(|tcp| offer(hints, tcp, Err(reason_for(tcp))))).collect()
+        let may_be_named = !rail_names(&hints.settings)?.is_empty() && hints.settings.get(&VERBS)?;
+        let ports = if may_be_named { Verbs::ports(hints).unwrap_or_default() } else { Vec::new() };
+        let with_rdma = pairs.iter().map(|(tcp, port)| offer((hints, &ports), tcp, Ok(port)));
+        with_rdma.chain(tcp.iter().map(|tcp| offer((hints, &ports), tcp, Err(reason_for(tcp))))).collect()
     }
 
     fn notes(&self, hints: &Hints) -> Vec<String> {
