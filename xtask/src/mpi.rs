@@ -120,11 +120,7 @@ impl Mpi {
     fn outlives_resets(&self, plugin: &Plugin) -> Result<()> {
         let launcher = self.launcher();
         let mut job = command!("unshare", "--net", "--map-root-user", "bash", script("resets.sh"));
-        job.arg(launcher.get_program())
-            .args(launcher.get_args())
-            .args(["-n", "3"])
-            .arg(&self.endure)
-            .arg("3");
+        job.arg(launcher.get_program()).args(launcher.get_args()).args(["-n", "3"]).arg(&self.endure);
         job.envs(launcher.get_envs().filter_map(|(name, value)| Some((name, value?))));
         endures(plugin, "tcp", 3, &mut job, &["links_resumed"])
     }
@@ -161,9 +157,9 @@ pub fn for_guest() -> Result<Option<[PathBuf; 2]>> {
 /// In the guest: one of two RDMA ports goes down, and then the only one, which leaves tcp.
 pub fn outlives_a_port(plugin: &Plugin, [mpiexec, endure]: &[PathBuf; 2]) -> Result<()> {
     for (number, transport, rails) in [("1", "verbs", "rxeaE,rxebE"), ("2", "auto", "rxeaE")] {
-        let mut job = command!("bash", script("rails.sh"), number, rails, mpiexec, endure, "6");
+        let mut job = command!("bash", script("rails.sh"), number, rails, mpiexec, endure);
         job.envs([("MPIR_CVAR_CH4_NETMOD", "ofi"), ("MPIR_CVAR_NOLOCAL", "1")]);
-        endures(plugin, transport, 2, &mut job, &["rail0_bytes_sent", "rail1_bytes_sent", "bytes_resent"])?;
+        endures(plugin, transport, 2, &mut job, &["rail0_bytes_sent", "rail1_bytes_sent", "rail0_failures"])?;
     }
     Ok(())
 }

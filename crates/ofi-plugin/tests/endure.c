@@ -1,9 +1,9 @@
 /* Messages of every size around a ring, with every byte checked, and a shared counter that must come out exact. It goes
- * on for as many seconds as its argument says, so that the network can fail meanwhile. */
+ * on until a little after the file that its argument names exists, so that the network can fail meanwhile. */
 #include <mpi.h>
 #include <stdint.h>
 #include <stdio.h>
-#include <stdlib.h>
+#include <unistd.h>
 
 #define CHECK(claim)                                                                      \
 	do {                                                                              \
@@ -15,7 +15,7 @@
 
 #define WORLD MPI_COMM_WORLD
 
-enum { LONGEST = 300000, SIZES = 5, ADDS = 4 };
+enum { LONGEST = 300000, SIZES = 5, ADDS = 4, LAST_ROUNDS = 3 };
 
 static const int words[SIZES] = {1, 100, 5000, 40000, LONGEST};
 static uint64_t out[SIZES][LONGEST], in[SIZES][LONGEST];
@@ -56,21 +56,19 @@ int main(int argc, char **argv)
 	CHECK(argc == 2);
 	MPI_Win_create(&counter, sizeof counter, 8, MPI_INFO_NULL, WORLD, &window);
 	MPI_Win_lock_all(0, window);
-	double end = 0;
-	for (int more = 1; more; rounds++) {
+	for (int left = LAST_ROUNDS; left > 0; rounds++) {
 		pass_on(rounds);
 		for (int add = 0; add < ADDS; add++) {
 			MPI_Fetch_and_op(&one, &ticket, MPI_LONG, 0, 0, MPI_SUM, window);
 			MPI_Win_flush(0, window);
 			tickets += ticket;
 		}
-		if (rounds == 1 && rank == 0) {
-			end = MPI_Wtime() + atof(argv[1]);
+		if (rounds == 0 && rank == 0) {
 			printf("under way\n");
 			fflush(stdout);
 		}
-		more = end == 0 || MPI_Wtime() < end;
-		MPI_Bcast(&more, 1, MPI_INT, 0, WORLD);
+		left -= access(argv[1], F_OK) == 0;
+		MPI_Bcast(&left, 1, MPI_INT, 0, WORLD);
 	}
 	MPI_Allreduce(&tickets, &all_tickets, 1, MPI_LONG, MPI_SUM, WORLD);
 	MPI_Fetch_and_op(&one, &ticket, MPI_LONG, 0, 0, MPI_NO_OP, window);

@@ -18,7 +18,7 @@ use crate::LinkId;
 use crate::faults::is_refusal;
 
 /// A dial that has not reached the peer's host by then starts again, since a kernel would wait ever longer.
-const UNANSWERED: Duration = Duration::from_secs(1);
+pub(super) const UNANSWERED: Duration = Duration::from_secs(1);
 /// The rest between dials doubles, from a millisecond up to this.
 const LONGEST_REST: Duration = Duration::from_secs(1);
 
@@ -141,25 +141,26 @@ impl Lane {
         self.dial.as_ref().is_some_and(|Dial { place, .. }| rails.ways[place.way].in_transit(place.link) == 0)
     }
 
-    /// Goes on with its dial. `delivered` is how much of the peer's stream has arrived.
+    /// Goes on with its dial. `delivered` is how much of the peer's stream has arrived, and `peer_polls` whether it is heard from.
     pub(super) fn go_on(
         &mut self,
         rails: &mut Rails,
         secret: &Secret,
-        delivered: u64,
+        (delivered, peer_polls): (u64, bool),
         now: Duration,
     ) -> Option<Outcome> {
         let Dial { place, greeting, since, heard } = self.dial.as_ref()?;
         let outcome =
             match (heard.bytes.first().copied(), Challenge::read_from_bytes(&heard.bytes), heard.fault) {
-                (Some(answer::UNKNOWN), ..) => Outcome::Gone,
                 (Some(answer::KNOWN), ..) if greeting.joins == 0 => Outcome::Known,
+                // Another program may have the port by now.
+                (Some(first), ..) if first != answer::CHALLENGE || greeting.joins == 0 => Outcome::Gone,
                 (_, _, Some(fault)) if is_refusal(fault) => Outcome::Gone,
                 (_, _, Some(fault)) if fault.kind() == ErrorKind::PeerLost => {
                     Outcome::Dropped(now.saturating_sub(*since))
                 }
                 (_, _, Some(fault)) => Outcome::Failed(fault),
-                (Some(answer::CHALLENGE), Ok(Challenge { nonce, proof, .. }), _) if greeting.joins == 1 => {
+                (Some(answer::CHALLENGE), Ok(Challenge { nonce, proof, .. }), _) => {
                     let response = Response {
                         proof: secret.proof(true, greeting, &nonce).into(),
                         acknowledged: delivered,
@@ -181,6 +182,11 @@ impl Lane {
                 _ if now >= *since + UNANSWERED && !self.has_reached(rails) => Outcome::Failed(Fault::new(
                     ErrorKind::TimedOut,
                     &"the peer's host does not answer on a rail",
+                )),
+                // An RDMA dial does not say how far it has got.
+                _ if peer_polls && now >= *since + 2 * UNANSWERED => Outcome::Failed(Fault::new(
+                    ErrorKind::TimedOut,
+                    &"the peer answers on other rails, and not on this",
                 )),
                 _ => return None,
             };

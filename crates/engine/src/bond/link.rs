@@ -6,7 +6,7 @@ use ferrofab_core::{Address, ErrorKind, Fault};
 use ferrofab_os::internal::after_unlock;
 
 use super::MAX_LANES;
-use super::lane::{Lane, Outcome, lanes};
+use super::lane::{Lane, Outcome, UNANSWERED, lanes};
 use super::member::{Health, Member, Rank, STALL};
 use super::rails::{Place, Rails};
 use super::stream::{Hindrance, Stream};
@@ -16,8 +16,12 @@ use crate::faults::violation;
 
 /// How often a bond that is not at rest looks at its members, and acknowledges what no traffic has.
 const TICK: Duration = Duration::from_millis(100);
-/// How often it looks for room under its members' limits.
+/// How often it looks for what no descriptor announces.
 const PACE: Duration = Duration::from_millis(1);
+
+/// For this long after a member has broken, a refused dial means that the peer has gone, even if stalled ones are left.
+/// Otherwise it may only be a firewall, and the stall a peer that is busy.
+const SUSPICION: Duration = Duration::from_secs(5);
 
 const GONE: Fault =
     Fault::new(ErrorKind::PeerLost, &"the connection broke, and the peer has ended or restarted");
@@ -43,6 +47,7 @@ pub(super) struct Bond {
     interrupted: bool,
     /// A dial has found the peer gone, since a member last worked.
     refused: bool,
+    suspicious_until: Duration,
     /// Why its last member or dial ended.
     cause: Fault,
     /// Why it has ended.
@@ -60,11 +65,12 @@ pub(super) struct Bond {
 impl Bond {
     /// Makes a bond of a link. The leader has no `plain` bytes left, and the other side has its welcome.
     pub(super) fn new(
-        rails: &Rails,
+        rails: &mut Rails,
         link: LinkId,
         (secret, card, peer): (Secret, &Card, Address),
         plain: usize,
     ) -> Self {
+        rails.books.tallies[0].connections += 1;
         let (plan, leads) = (&rails.plan, plain == 0);
         let window = plan.window.min(card.window as usize);
         let mut stream = Stream::new(link, window);
@@ -86,6 +92,7 @@ impl Bond {
             outage: None,
             interrupted: false,
             refused: false,
+            suspicious_until: Duration::ZERO,
             cause: CLOSED,
             fault: None,
             last_look: rails.now(),
@@ -103,11 +110,11 @@ impl Bond {
 
     /// Writes what it can. Returns whether it is to try again after the next poll.
     pub(super) fn write(&mut self, rails: &mut Rails) -> bool {
-        let hindrance = if self.fault.is_none() { self.stream.write(rails, &[]) } else { Hindrance::None };
-        if self.is_at_rest() || hindrance == Hindrance::Pacing {
+        let hindrance = if self.fault.is_none() { self.stream.write(rails) } else { Hindrance::None };
+        if self.is_at_rest() || hindrance == Hindrance::Time {
             let now = rails.now();
             let tick = *self.next_tick.get_or_insert(now + TICK);
-            self.wake_at(if hindrance == Hindrance::Pacing { now + PACE } else { tick });
+            self.wake_at(if hindrance == Hindrance::Time { now + PACE } else { tick });
         }
         hindrance != Hindrance::None
     }
@@ -123,7 +130,7 @@ impl Bond {
         // A program that has not polled has not tried to resume either.
         let elapsed =
             now.saturating_sub(std::mem::replace(&mut self.last_look, now)).min(self.resume_timeout / 4);
-        self.outage = self.outage.map(|outage| outage + elapsed);
+        self.outage = self.outage.filter(|_| self.stream.members.is_empty()).map(|outage| outage + elapsed);
         self.drop_ended(rails, now);
         let at_rest = self.next_tick.take_if(|tick| *tick <= now).is_some() && self.tick(rails, now);
         let greeting = self.fill_lanes(rails, now);
@@ -144,7 +151,7 @@ impl Bond {
         self.stream.unload(index);
         let member = self.stream.members.remove(index);
         rails.close(member.place);
-        rails.books.tallies[member.place.way].connections -= u64::from(member.place.way > 0);
+        rails.books.tallies[member.place.way].connections -= 1;
         member
     }
 
@@ -166,11 +173,12 @@ impl Bond {
                 after_unlock(move || tracing::warn!(%peer, %rail, %fault, "a connection of a link broke"));
             }
             self.interrupted |= self.stream.rank().is_none();
-            if self.stream.members.is_empty() && self.outage.is_none() {
-                // A host that has died is not waited for twice.
-                let silent = (fault.kind() == ErrorKind::TimedOut).then_some(rails.plan.peer_timeout);
-                self.outage =
-                    member.stuck_for(now).filter(|_| silent.is_some()).or(silent).or(Some(Duration::ZERO));
+            self.suspicious_until = now + SUSPICION;
+            if self.stream.members.is_empty() {
+                // A host that has died is not waited for twice, but every lane gets to dial.
+                let silence = member.stuck_for(now).unwrap_or(rails.plan.peer_timeout);
+                let spent = if fault.kind() == ErrorKind::TimedOut { silence } else { Duration::ZERO };
+                self.outage = Some(spent.min(self.resume_timeout.saturating_sub(UNANSWERED)));
             }
         }
     }
@@ -199,7 +207,7 @@ impl Bond {
                 _ => {}
             }
         }
-        at_rest && self.stream.replay.next(&[]).is_none()
+        at_rest && self.stream.replay.next().is_none()
     }
 
     /// Whether a member works, or is about to.
@@ -210,6 +218,7 @@ impl Bond {
     /// Starts, follows and gives up dials. Returns whether a greeting has yet to leave.
     fn fill_lanes(&mut self, rails: &mut Rails, now: Duration) -> bool {
         let mut greeting = false;
+        let peer_polls = self.stamp.1 != self.stream.delivered();
         for index in 0..self.lanes.len() {
             let number = Some(index as u16).filter(|_| self.leads);
             let members = &self.stream.members;
@@ -224,7 +233,7 @@ impl Bond {
                 }
                 continue;
             }
-            let outcome = lane.go_on(rails, &self.secret, self.stream.delivered(), now);
+            let outcome = lane.go_on(rails, &self.secret, (self.stream.delivered(), peer_polls), now);
             let joined = matches!(outcome, Some(Outcome::Joined(_)));
             outcome.into_iter().for_each(|outcome| self.on_dial(rails, index, outcome));
             let hopeless =
@@ -264,7 +273,13 @@ impl Bond {
             }
             // The leader has a deadline of its own.
             Outcome::Known => self.outage = self.outage.and(Some(Duration::ZERO)),
-            Outcome::Gone => self.refused = !self.stream.members.iter().any(Self::works),
+            Outcome::Gone => {
+                let members = &self.stream.members;
+                let is_lost = !members.iter().any(Self::works) && rails.now() < self.suspicious_until;
+                self.refused |= members.is_empty() || is_lost;
+                let (peer, rail) = (self.peer.clone(), rails.name(self.lanes[lane].way));
+                after_unlock(move || tracing::debug!(%peer, %rail, "a dial on a rail was refused"));
+            }
             Outcome::Dropped(time) => self.outage = self.outage.map(|outage| outage.saturating_sub(time)),
             Outcome::Failed(fault) => {
                 let (peer, rail) = (self.peer.clone(), rails.name(self.lanes[lane].way));

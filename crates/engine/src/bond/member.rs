@@ -94,6 +94,11 @@ impl Member {
         }
     }
 
+    /// Whether the transport may hold some of what it has been given.
+    pub(super) fn may_hold(&self) -> bool {
+        self.unflushed || !self.owed.is_empty()
+    }
+
     pub(super) fn is_good(&self) -> bool {
         self.health == Health::Good && self.fault.is_none()
     }
@@ -115,12 +120,11 @@ impl Member {
         way: &mut dyn Way,
         (range, flags, acknowledged): (Range<u64>, u32, u64),
         replay: &Replay,
-        tail: &[u8],
     ) -> bool {
         let len = (range.end - range.start) as u32;
         let head =
             Segment { len_and_flags: len | flags, heard: self.heard, offset: range.start, acknowledged };
-        let Some(taken) = self.write(way, head.as_bytes(), replay.bytes(range.clone(), tail)) else {
+        let Some(taken) = self.write(way, head.as_bytes(), replay.bytes(range.clone())) else {
             return false;
         };
         self.answer_due = false;
@@ -131,15 +135,14 @@ impl Member {
             Some(last) if last.end == range.start => last.end = range.end,
             _ => self.carried.push_back(range),
         }
-        self.finish(way, replay, tail);
+        self.finish(way, replay);
         true
     }
 
     /// Writes what it can of the segment that it has started.
-    pub(super) fn finish(&mut self, way: &mut dyn Way, replay: &Replay, tail: &[u8]) {
+    pub(super) fn finish(&mut self, way: &mut dyn Way, replay: &Replay) {
         while !self.owed.is_empty() && !self.blocked {
-            self.owed.start +=
-                self.write(way, &[], replay.bytes(self.owed.clone(), tail)).unwrap_or(0) as u64;
+            self.owed.start += self.write(way, &[], replay.bytes(self.owed.clone())).unwrap_or(0) as u64;
         }
     }
 

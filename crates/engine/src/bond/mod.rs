@@ -10,6 +10,7 @@
 mod joining;
 mod lane;
 mod link;
+mod loan;
 mod member;
 mod pacing;
 mod rail;
@@ -28,6 +29,7 @@ use std::time::Duration;
 
 use ferrofab_core::Result;
 
+pub(crate) use self::loan::Loan;
 pub use self::rail::{Medium, Rail};
 use self::rail::{Opener, opener};
 pub use self::transport::Bonding;

@@ -84,16 +84,17 @@ pub(super) struct Rails {
 }
 
 macro_rules! names {
-    ($($rail:literal)*) => {[$([
-        concat!("rail", $rail, "_bytes_sent"),
-        concat!("rail", $rail, "_bytes_received"),
-        concat!("rail", $rail, "_connections"),
-        concat!("rail", $rail, "_failures"),
+    ($($way:literal)*) => {[$([
+        concat!($way, "_bytes_sent"),
+        concat!($way, "_bytes_received"),
+        concat!($way, "_connections"),
+        concat!($way, "_failures"),
     ]),*]};
 }
 
-/// auto may add a spare to those that are named.
-const NAMES: [[&str; 4]; MAX_RAILS + 1] = names!(0 1 2 3 4 5 6 7 8);
+/// By way. auto may add a spare to the rails that are named.
+const NAMES: [[&str; 4]; MAX_RAILS + 2] =
+    names!("first" "rail0" "rail1" "rail2" "rail3" "rail4" "rail5" "rail6" "rail7" "rail8");
 
 impl Rails {
     pub(super) fn new(plan: &Arc<Plan>, usual: Box<dyn Way>, seed: [u8; 32]) -> Self {
@@ -159,7 +160,7 @@ impl Rails {
         into.add("links_resumed", self.books.links_resumed);
         into.add("bytes_resent", self.books.bytes_resent);
         into.add("replay_peak", self.books.replay_peak as u64);
-        for (names, tally) in NAMES.iter().zip(&self.books.tallies[1..]) {
+        for (names, tally) in NAMES.iter().zip(&self.books.tallies) {
             let RailTally { bytes_sent, bytes_received, connections, failures } = *tally;
             let counts = [bytes_sent, bytes_received, connections, failures];
             names.iter().zip(counts).for_each(|(name, count)| into.add(name, count));

@@ -3,26 +3,46 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
+use super::loan::Borrowed;
+
 /// Stands in for the rest of a segment that has arrived by another way. The peer drops it unread.
 static ZEROS: [u8; 4096] = [0; 4096];
 
 /// What an idle link keeps of its buffer.
 const IDLE_CAPACITY: usize = 4096;
 
-/// Positions count from the start of the stream. A `tail` is bytes that follow those kept, and are about to be appended.
+/// A stretch of the stream that is borrowed, and not among the copies.
+struct Stretch {
+    range: Range<u64>,
+    /// All the bytes that were copied before it.
+    copied: u64,
+    bytes: Borrowed,
+}
+
+/// Positions count from the start of the stream.
 #[derive(Default)]
 pub(super) struct Replay {
-    kept: VecDeque<u8>,
+    copies: VecDeque<u8>,
+    /// The most that it is ever given to keep.
+    window: usize,
+    /// All the bytes that were ever among the copies.
+    copied: u64,
+    borrowed: VecDeque<Stretch>,
     acknowledged: u64,
     /// Everything before this has been given to a connection at least once.
     sent: u64,
+    end: u64,
     /// What a connection may have lost, first things first.
     again: VecDeque<Range<u64>>,
 }
 
 impl Replay {
+    pub(super) fn new(window: usize) -> Self {
+        Self { window, ..Self::default() }
+    }
+
     pub(super) fn len(&self) -> usize {
-        self.kept.len()
+        (self.end - self.acknowledged) as usize
     }
 
     pub(super) fn acknowledged(&self) -> u64 {
@@ -34,11 +54,24 @@ impl Replay {
     }
 
     pub(super) fn end(&self) -> u64 {
-        self.acknowledged + self.kept.len() as u64
+        self.end
     }
 
+    #[inline]
     pub(super) fn append(&mut self, bytes: &[u8]) {
-        self.kept.extend(bytes);
+        let (len, needed) = (self.copies.len(), self.copies.len() + bytes.len());
+        if needed > self.copies.capacity() {
+            self.copies.reserve_exact(needed.next_power_of_two().min(self.window).max(needed) - len);
+        }
+        self.copies.extend(bytes);
+        self.copied += bytes.len() as u64;
+        self.end += bytes.len() as u64;
+    }
+
+    pub(super) fn append_borrowed(&mut self, bytes: Borrowed) {
+        let range = self.end..self.end + bytes.bytes().len() as u64;
+        self.end = range.end;
+        self.borrowed.push_back(Stretch { range, copied: self.copied, bytes });
     }
 
     /// # Safety
@@ -55,9 +88,8 @@ impl Replay {
     }
 
     /// The range that is to be sent next, if there is one.
-    pub(super) fn next(&self, tail: &[u8]) -> Option<Range<u64>> {
-        let new = self.sent..self.end() + tail.len() as u64;
-        Some(self.again.front().cloned().unwrap_or(new)).filter(|range| !range.is_empty())
+    pub(super) fn next(&self) -> Option<Range<u64>> {
+        Some(self.again.front().cloned().unwrap_or(self.sent..self.end)).filter(|range| !range.is_empty())
     }
 
     /// The first `len` bytes of the next range have been given to a connection. Returns whether they had been before.
@@ -73,23 +105,37 @@ impl Replay {
         true
     }
 
+    /// The first borrowed stretch that ends past `position`, and how many of the copies precede that position.
+    fn locate(&self, position: u64) -> (Option<&Stretch>, usize) {
+        let next = self.borrowed.get(self.borrowed.partition_point(|stretch| stretch.range.end <= position));
+        let (start, copied) =
+            next.map_or((self.end, self.copied), |stretch| (stretch.range.start, stretch.copied));
+        (next, self.copies.len() - (self.copied - copied + start.saturating_sub(position)) as usize)
+    }
+
     /// The first contiguous bytes of `range`.
-    pub(super) fn bytes<'a>(&'a self, range: Range<u64>, tail: &'a [u8]) -> &'a [u8] {
-        let (front, back) = self.kept.as_slices();
-        let bytes = match range.start.checked_sub(self.acknowledged).map(|offset| offset as usize) {
-            None => &ZEROS[..ZEROS.len().min((self.acknowledged - range.start) as usize)],
-            Some(offset) if offset < front.len() => &front[offset..],
-            Some(offset) if offset < self.kept.len() => &back[offset - front.len()..],
-            Some(offset) => &tail[offset - self.kept.len()..],
+    pub(super) fn bytes(&self, range: Range<u64>) -> &[u8] {
+        let (bytes, end) = if range.start < self.acknowledged {
+            (&ZEROS[..], self.acknowledged)
+        } else {
+            let ((front, back), (next, index)) = (self.copies.as_slices(), self.locate(range.start));
+            let copies = if index < front.len() { &front[index..] } else { &back[index - front.len()..] };
+            match next {
+                Some(Stretch { range: Range { start, end }, bytes, .. }) if *start <= range.start => {
+                    (&bytes.bytes()[(range.start - start) as usize..], *end)
+                }
+                next => (copies, next.map_or(self.end, |stretch| stretch.range.start)),
+            }
         };
-        &bytes[..bytes.len().min((range.end - range.start) as usize)]
+        &bytes[..bytes.len().min((range.end.min(end) - range.start) as usize)]
     }
 
     /// Returns whether so much has been sent.
     #[must_use]
     pub(super) fn acknowledge(&mut self, position: u64) -> bool {
         if position > self.acknowledged && position <= self.sent {
-            self.kept.drain(..(position - self.acknowledged) as usize);
+            self.copies.drain(..self.locate(position).1);
+            self.borrowed.drain(..self.borrowed.partition_point(|stretch| stretch.range.end <= position));
             self.acknowledged = position;
             trim(&mut self.again, position);
         }
@@ -106,8 +152,8 @@ impl Replay {
 
     /// Gives back the memory of a burst that is over. Returns whether none is left.
     pub(super) fn shrink(&mut self) -> bool {
-        self.kept.shrink_to(IDLE_CAPACITY);
-        self.kept.capacity() <= IDLE_CAPACITY.max(self.kept.len())
+        self.copies.shrink_to(IDLE_CAPACITY);
+        self.copies.capacity() <= IDLE_CAPACITY.max(self.copies.len())
     }
 }
 
@@ -122,19 +168,45 @@ pub(super) fn trim(ranges: &mut VecDeque<Range<u64>>, position: u64) {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::bond::Loan;
 
     #[test]
     fn lost_ranges_go_first_and_only_while_unacknowledged() {
         let mut replay = Replay::default();
         replay.append(b"abcdefgh");
-        assert_eq!((replay.next(b"ij"), replay.advance(7)), (Some(0..10), false));
+        assert_eq!((replay.next(), replay.advance(7)), (Some(0..8), false));
         replay.repeat([5..7, 0..3]);
         assert!(replay.acknowledge(2) && replay.acknowledge(1) && !replay.acknowledge(8));
-        assert_eq!((replay.next(&[]), replay.advance(1)), (Some(2..3), true));
-        assert_eq!(replay.next(&[]), Some(5..7));
+        assert_eq!((replay.next(), replay.advance(1)), (Some(2..3), true));
+        assert_eq!(replay.next(), Some(5..7));
         assert!(replay.acknowledge(7));
-        assert_eq!((replay.next(&[]), replay.len()), (Some(7..8), 1));
-        let pieces = [5..10, 7..10, 8..10].map(|range| replay.bytes(range, b"ij"));
-        assert_eq!(pieces, [&b"\0\0"[..], b"h", b"ij"]);
+        assert_eq!((replay.next(), replay.len()), (Some(7..8), 1));
+        assert_eq!([5..8, 7..8].map(|range| replay.bytes(range)), [&b"\0\0"[..], b"h"]);
+    }
+
+    #[test]
+    fn borrowed_bytes_keep_their_place_and_outlive_a_recall() {
+        let (mut replay, mut loans) = (Replay::default(), Vec::new());
+        let originals = [b"CDE".to_vec(), b"FG".to_vec(), b"JK".to_vec()];
+        for (before, original) in [&b"ab"[..], b"", b"hi"].into_iter().zip(&originals) {
+            replay.append(before);
+            // SAFETY: each is recalled before the originals go.
+            let (loan, borrowed) = unsafe { Loan::new(original) };
+            replay.append_borrowed(borrowed);
+            loans.push(loan);
+        }
+        replay.append(b"l");
+        replay.advance(12);
+        loans.iter().for_each(Loan::recall);
+        drop(originals);
+        for position in 0..=12 {
+            assert!(replay.acknowledge(position));
+            let mut rest = Vec::<u8>::new();
+            while position + (rest.len() as u64) < 12 {
+                rest.extend(replay.bytes(position + rest.len() as u64..12));
+            }
+            assert_eq!(rest, b"abCDEFGhiJKl"[position as usize..]);
+            assert_eq!(loans[0].is_out(), position < 5);
+        }
     }
 }

@@ -1,9 +1,12 @@
 //! A bond's stream of bytes: cutting it into segments for its members, and putting the peer's together.
 
+use std::collections::VecDeque;
 use std::ops::Range;
+use std::time::Duration;
 
 use ferrofab_core::Fault;
 
+use super::loan::Loan;
 use super::member::{Health, Member, Rank};
 use super::rails::{Books, Place, Rails};
 use super::reorder::Reorder;
@@ -14,8 +17,14 @@ use crate::{LinkId, Sink};
 
 /// The longest segment.
 const LONGEST: usize = 2 << 20;
-/// So much is gathered before it is written unasked. From this size on, a payload is written before it is copied.
-const BURST: usize = 64 << 10;
+/// So much is gathered before it is written unasked.
+const BURST: usize = 128 << 10;
+/// A payload this long is borrowed, and so written before it is copied.
+const BORROWED: usize = 64 << 10;
+/// One this long, behind as much, is worth a wait for its acknowledgement, after which it needs no copy at all.
+const AWAITED: usize = 256 << 10;
+/// A peer that takes longer is far away or not polling, and the copy is made.
+const PATIENCE: Duration = Duration::from_millis(3);
 /// Less than this keeps to the first rail that has room, and is never cut.
 const SHORT: usize = 16 << 10;
 /// So much is acknowledged without waiting for other traffic, or a quarter of the window if that is less.
@@ -27,8 +36,8 @@ pub(super) enum Hindrance {
     None,
     /// A transport's descriptor will say when that is over.
     Room,
-    /// A member's limit, which also lifts when bytes reach the peer's kernel. Nothing announces that.
-    Pacing,
+    /// Nothing will: a member's limit also lifts when bytes reach the peer's kernel, and patience runs out.
+    Time,
 }
 
 pub(super) struct Stream {
@@ -36,6 +45,8 @@ pub(super) struct Stream {
     window: usize,
     pub(super) members: Vec<Member>,
     pub(super) replay: Replay,
+    /// The ends of the borrowed payloads whose operations are to wait for their acknowledgement, and until when.
+    awaited: VecDeque<(u64, Duration)>,
     reorder: Reorder,
     /// The last position that the peer has been told is delivered.
     reported: u64,
@@ -47,8 +58,18 @@ pub(super) struct Stream {
 
 impl Stream {
     pub(super) fn new(link: LinkId, window: usize) -> Self {
-        let (replay, reorder) = (Replay::default(), Reorder::new(window));
-        Self { link, window, members: Vec::new(), replay, reorder, reported: 0, end: None, stirred: false }
+        let (replay, reorder) = (Replay::new(window), Reorder::new(window));
+        Self {
+            link,
+            window,
+            members: Vec::new(),
+            replay,
+            awaited: VecDeque::new(),
+            reorder,
+            reported: 0,
+            end: None,
+            stirred: false,
+        }
     }
 
     pub(super) fn window(&self) -> usize {
@@ -83,7 +104,7 @@ impl Stream {
     fn room(&mut self, rails: &mut Rails, head: &[u8], len: usize) -> Option<usize> {
         let is_backed_up = |replay: &Replay| replay.end() - replay.sent() >= BURST as u64;
         if is_backed_up(&self.replay) {
-            self.write(rails, &[]);
+            self.write(rails);
         }
         let room = (self.window - self.replay.len()).checked_sub(head.len())?.min(len).min(LONGEST / 2);
         let taken = Some(room).filter(|room| head.len() + room > 0 && !is_backed_up(&self.replay))?;
@@ -95,12 +116,41 @@ impl Stream {
     pub(super) fn send(&mut self, rails: &mut Rails, head: &[u8], body: &[u8]) -> Option<usize> {
         let body = &body[..self.room(rails, head, body.len())?];
         self.replay.append(head);
-        if body.len() >= BURST {
-            // The peer reads while the copy is made.
-            self.write(rails, body);
-        }
         self.replay.append(body);
         Some(body.len())
+    }
+
+    /// A small window lowers the sizes at which the stream changes its ways.
+    fn scaled(&self, size: usize) -> usize {
+        size.min(size * self.window / (2 << 20)).max(8)
+    }
+
+    pub(super) fn borrows(&self, len: usize) -> bool {
+        len >= self.scaled(BORROWED)
+    }
+
+    /// As [`send`](Self::send), with no copy until the loan is recalled.
+    ///
+    /// # Safety
+    ///
+    /// As [`Loan::new`].
+    pub(super) unsafe fn borrow(
+        &mut self,
+        rails: &mut Rails,
+        head: &[u8],
+        body: &[u8],
+    ) -> Option<(usize, Loan)> {
+        let len = self.room(rails, head, body.len())?;
+        // SAFETY: the caller's promise.
+        let (loan, borrowed) = unsafe { Loan::new(&body[..len]) };
+        // The copy of a lone payload is made while the peer reads, and costs less than the wait.
+        let is_awaited = len.min(self.replay.len()) >= self.scaled(AWAITED);
+        self.replay.append(head);
+        self.replay.append_borrowed(borrowed);
+        if is_awaited {
+            self.awaited.push_back((self.replay.end(), rails.now() + PATIENCE));
+        }
+        Some((len, loan))
     }
 
     /// # Safety
@@ -120,25 +170,25 @@ impl Stream {
         Some(len)
     }
 
-    /// Writes and flushes all that it can, of what is kept and then of `tail`.
-    pub(super) fn write(&mut self, rails: &mut Rails, tail: &[u8]) -> Hindrance {
+    /// Writes and flushes all that it can.
+    pub(super) fn write(&mut self, rails: &mut Rails) -> Hindrance {
         for member in self.members.iter_mut().filter(|member| member.fault.is_none()) {
             member.blocked = false;
-            member.finish(&mut *rails.ways[member.place.way], &self.replay, tail);
+            member.finish(&mut *rails.ways[member.place.way], &self.replay);
             if member.pacing.is_answered() {
                 member.pacing.adjust(rails.now());
             }
         }
         let mut hindrance = Hindrance::None;
-        while let Some(range) = self.replay.next(tail).filter(|_| hindrance == Hindrance::None) {
-            hindrance = self.write_segment(rails, range, tail);
+        while let Some(range) = self.replay.next().filter(|_| hindrance == Hindrance::None) {
+            hindrance = self.write_segment(rails, range);
         }
         let (delivered, here) = (self.reorder.delivered(), self.replay.sent());
         for member in self.members.iter_mut().filter(|member| member.fault.is_none()) {
             let way = &mut *rails.ways[member.place.way];
             if member.answer_due
                 && member.is_free()
-                && member.start(way, (here..here, 0, delivered), &self.replay, tail)
+                && member.start(way, (here..here, 0, delivered), &self.replay)
             {
                 self.reported = delivered;
             }
@@ -146,11 +196,18 @@ impl Stream {
                 hindrance = hindrance.max(Hindrance::Room);
             }
         }
-        hindrance
+        while self
+            .awaited
+            .front()
+            .is_some_and(|(end, until)| *end <= self.replay.acknowledged() || *until <= rails.now())
+        {
+            self.awaited.pop_front();
+        }
+        if self.awaited.is_empty() { hindrance } else { Hindrance::Time }
     }
 
     /// Gives the start of `range` to the member that should have it.
-    fn write_segment(&mut self, rails: &mut Rails, range: Range<u64>, tail: &[u8]) -> Hindrance {
+    fn write_segment(&mut self, rails: &mut Rails, range: Range<u64>) -> Hindrance {
         let (rank, waiting) = (self.rank(), (range.end - range.start) as usize);
         let carries = |member: &Member| member.is_good() && Some(member.rank) == rank;
         let count = self.members.iter().filter(|member| carries(member)).count();
@@ -162,7 +219,7 @@ impl Stream {
             let open = count == 1
                 || pacing.outstanding() < pacing.limit()
                 || rails.ways[place.way].in_transit(place.link) < pacing.limit() / 2;
-            hindrance = if open { hindrance } else { Hindrance::Pacing };
+            hindrance = if open { hindrance } else { Hindrance::Time };
             open
         };
         let mut free =
@@ -175,10 +232,13 @@ impl Stream {
             if paced { (member.pacing.limit() / 4).min(waiting.div_ceil(count)).max(short) } else { LONGEST };
         let len = if waiting < share + short { waiting } else { share };
         let delivered = self.reorder.delivered();
-        let segment =
-            (range.start..range.start + len as u64, if paced { Segment::URGENT } else { 0 }, delivered);
+        let segment = (
+            range.start..range.start + len as u64,
+            if paced || !self.awaited.is_empty() { Segment::URGENT } else { 0 },
+            delivered,
+        );
         let now = paced.then(|| rails.now());
-        if member.start(&mut *rails.ways[member.place.way], segment, &self.replay, tail) {
+        if member.start(&mut *rails.ways[member.place.way], segment, &self.replay) {
             member.pacing.give(len, now);
             self.reported = delivered;
             rails.books.tallies[member.place.way].bytes_sent += len as u64;
@@ -189,18 +249,21 @@ impl Stream {
 
     /// As [`Transport::held`](crate::Transport::held). What has left once counts as gone, since it will go again.
     pub(super) fn held(&self, rails: &Rails) -> usize {
-        self.behind(self.replay.sent(), |place| rails.ways[place.way].held(place.link))
+        let first = self.awaited.front().map_or(u64::MAX, |(end, _)| end - 1).min(self.replay.sent());
+        self.behind(first, |member| {
+            member.may_hold().then(|| rails.ways[member.place.way].held(member.place.link))
+        })
     }
 
     /// As [`Transport::in_transit`](crate::Transport::in_transit).
     pub(super) fn in_transit(&self, rails: &mut Rails) -> usize {
-        let unsent = self.replay.next(&[]).map_or(self.replay.end(), |range| range.start);
-        self.behind(unsent, |place| rails.ways[place.way].in_transit(place.link))
+        let unsent = self.replay.next().map_or(self.replay.end(), |range| range.start);
+        self.behind(unsent, |member| Some(rails.ways[member.place.way].in_transit(member.place.link)))
     }
 
     /// The bytes from the first that is `unsent`, or is among the last `count` of some member, to the end.
-    fn behind(&self, unsent: u64, mut count: impl FnMut(Place) -> usize) -> usize {
-        let of_members = self.members.iter().filter_map(|member| member.first_of_last(count(member.place)));
+    fn behind(&self, unsent: u64, mut count: impl FnMut(&Member) -> Option<usize>) -> usize {
+        let of_members = self.members.iter().filter_map(|member| member.first_of_last(count(member)?));
         (self.replay.end() - of_members.fold(unsent, u64::min).max(self.replay.acknowledged())) as usize
     }
 
@@ -209,7 +272,7 @@ impl Stream {
         let (delivered, here) = (self.reorder.delivered(), self.replay.sent());
         for member in self.members.iter_mut().filter(|member| member.is_free()) {
             let way = &mut *rails.ways[member.place.way];
-            member.start(way, (here..here, Segment::END, delivered), &self.replay, &[]);
+            member.start(way, (here..here, Segment::END, delivered), &self.replay);
             member.flush(way);
         }
     }
@@ -276,8 +339,9 @@ impl Stream {
     fn read_payload(&mut self, index: usize, len: usize, books: &mut Books) {
         let member = &mut self.members[index];
         member.read_payload(len);
+        let unreported = (self.reorder.delivered() - self.reported) as usize;
         member.answer_due |=
-            self.reorder.delivered() - self.reported >= UNACKNOWLEDGED.min(self.window / 4) as u64;
+            unreported >= self.window / 4 || (member.arriving.is_empty() && unreported >= UNACKNOWLEDGED);
         self.stirred |= member.answer_due || self.end.is_some();
         books.tallies[member.place.way].bytes_received += len as u64;
     }

@@ -84,7 +84,7 @@ impl Bonds {
 
     pub(super) fn open(
         &mut self,
-        rails: &Rails,
+        rails: &mut Rails,
         link: LinkId,
         (secret, card, peer): (Secret, &[u8], &Address),
         plain: usize,

@@ -15,7 +15,7 @@ use super::rails::Rails;
 use super::table::{Bonds, Slot};
 use super::tap::Tap;
 use super::way::{Pending, Way};
-use super::{Plan, Terms};
+use super::{Loan, Plan, Terms};
 use crate::{DatagramSocket, LinkId, ListenerId, Local, OneSided, Path, Posted, Sink, Transport};
 
 /// How many more polls look at a transport after it last had something. An idle one's look may cost a system call.
@@ -81,12 +81,27 @@ impl Bonding {
         match terms {
             Terms::Proposed(secret) => self.bonds.propose(link, &secret),
             Terms::Agreed(secret, card) => {
-                self.bonds.open(&self.rails, link, (secret, &card, peer), plain)?
+                self.bonds.open(&mut self.rails, link, (secret, &card, peer), plain)?
             }
             Terms::Declined => self.bonds.withdraw(link),
         }
         self.set_timer();
         Ok(())
+    }
+
+    /// Whether a link would rather borrow a payload of `len` bytes than copy it.
+    pub(crate) fn borrows(&self, link: LinkId, len: usize) -> bool {
+        self.bond(link).is_some_and(|bond| bond.stream.borrows(len))
+    }
+
+    /// As `send`, for a link that [`borrows`](Self::borrows) the body. It counts as held until that has paid off or cannot.
+    ///
+    /// # Safety
+    ///
+    /// `body` stays in place and unchanged until the loan has been recalled, or the link closed.
+    pub(crate) unsafe fn borrow(&mut self, link: LinkId, head: &[u8], body: &[u8]) -> Option<(usize, Loan)> {
+        // SAFETY: the caller's promise.
+        unsafe { self.bonds.get(link)?.stream.borrow(&mut self.rails, head, body) }
     }
 
     fn usual(&mut self) -> &mut dyn Way {

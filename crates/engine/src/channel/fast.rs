@@ -49,7 +49,9 @@ impl Turn<'_> {
             Contents::Lent(memory) => {
                 let room = self.common.transmit_contexts[self.channel.bindings.transmit].free > 0;
                 let whole = memory.is_contiguous() && (!options.silent || memory.is_disposable());
-                (memory.as_ptr().cast_const(), room && whole)
+                let borrowed =
+                    transport.bonding().is_some_and(|bonding| bonding.borrows(self.link.id(), len));
+                (memory.as_ptr().cast_const(), room && whole && !borrowed)
             }
         };
         let clear = self.link.is_writable() && self.channel.backlog.is_none();

@@ -41,6 +41,7 @@ pub(crate) use self::send::Contents;
 pub(crate) use self::table::{Channels, Endpoints};
 use self::target::IncomingWrite;
 use crate::bindings::{Bindings, TransmitContext};
+use crate::bond::Loan;
 use crate::completions::Completions;
 use crate::index::Index;
 use crate::link::{Agenda, Link};
@@ -83,6 +84,8 @@ pub(crate) struct Channel {
     streamed_writes: u32,
     /// The rest of the frame that its link owes.
     rest: Option<Rest>,
+    /// The payloads that a bond has borrowed for replay, oldest first.
+    borrowed: VecDeque<(Id<Op>, Loan)>,
 
     grant: Grant,
     landings: List<Landing>,
@@ -123,6 +126,7 @@ impl Channel {
             streams: VecDeque::new(),
             streamed_writes: 0,
             rest: None,
+            borrowed: VecDeque::new(),
             grant: Grant::default(),
             landings: List::default(),
             reads: VecDeque::new(),

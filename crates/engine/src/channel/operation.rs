@@ -140,6 +140,13 @@ impl Op {
         unsafe { std::slice::from_raw_parts(segment.ptr, segment.len) }
     }
 
+    /// Whether its payload is one range of the program's memory.
+    pub(super) fn sends_in_place(&self) -> bool {
+        let has_memory =
+            matches!(self.report, Report::Always | Report::Failure) && self.operation != Operation::Atomic;
+        has_memory && self.memory.is_contiguous()
+    }
+
     /// Whether it brings bytes back into its memory.
     pub(super) fn fetches(&self) -> bool {
         self.operation == Operation::Read
@@ -424,6 +431,14 @@ impl Turn<'_> {
     #[inline(always)]
     pub(super) fn report(&mut self, id: Id<Op>, mut status: Result<(), Fault>) {
         self.park(id);
+        if !self.channel.borrowed.is_empty() {
+            self.channel.borrowed.retain(|(lender, loan)| {
+                *lender != id || {
+                    loan.recall();
+                    false
+                }
+            });
+        }
         let Common { work, completions, .. } = self.common;
         let op = &mut work.ops[id];
         if let Some(fault) = op.fault.take() {

@@ -253,6 +253,19 @@ impl Turn<'_> {
                 }
             }
         };
+        if let (Some(bonding), Source::Op { id, .. }, Body::Still(bytes)) =
+            (transport.bonding(), source, body)
+            && ops[id].sends_in_place()
+            && bonding.borrows(self.link.id(), bytes.len())
+        {
+            // SAFETY: the bytes are in the operation's memory, and it recalls its loans before it gives that back.
+            let (taken, loan) = unsafe { bonding.borrow(self.link.id(), head, bytes) }?;
+            let borrowed = &mut self.channel.borrowed;
+            borrowed.drain(..borrowed.iter().take_while(|(_, loan)| !loan.is_out()).count());
+            borrowed.push_back((id, loan));
+            self.link.wrote(head, taken, range.len());
+            return Some(taken);
+        }
         // SAFETY: the range of a window was authorised, and the window is open.
         unsafe { self.link.write(transport, head, body, range.len()) }
     }

@@ -34,6 +34,9 @@ impl Channels {
 
 impl Turn<'_> {
     fn exit(&mut self, transport: &mut impl Transport) {
+        if self.channel.borrowed.iter().any(|(_, loan)| loan.is_out()) {
+            return;
+        }
         self.channel.allowance.parting = true;
         transport.local().into_iter().for_each(|local| _ = local.recall(self.link.id()));
         while self.link.is_writable()

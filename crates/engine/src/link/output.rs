@@ -95,9 +95,15 @@ impl Link {
             // SAFETY: the caller's promise.
             Body::Shared(bytes) => unsafe { transport.send_shared(self.id(), head, bytes) },
         }?;
+        self.wrote(head, taken, left);
+        Some(taken)
+    }
+
+    /// The transport has taken `head` and so much of the `left` bytes of its payload.
+    #[inline(always)]
+    pub(crate) fn wrote(&mut self, head: &[u8], taken: usize, left: usize) {
         self.output.written += (head.len() + taken) as u64;
         self.output.owed = left - taken;
-        Some(taken)
     }
 
     /// Writes a frame with no payload. Returns whether there was room.

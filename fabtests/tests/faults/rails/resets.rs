@@ -10,7 +10,7 @@ use rustix::process::Signal;
 use super::{Far, figure};
 use crate::host::{PATIENCE, next, success};
 use crate::network::run;
-use crate::peers::{LARGE, NEVER, Route};
+use crate::peers::{LARGE, LARGEST, NEVER, Route};
 use crate::scaled;
 
 /// Aborts every connection of a namespace, which sends the other end a reset.
@@ -81,6 +81,16 @@ pub fn has_limits() {
     echo.process.signal(Signal::CONT);
     success(&route.queue);
     assert_eq!(host.count("links_resumed"), 1);
+
+    // A peer that is stopped under load is not taken for dead because its rail refuses the dial.
+    let (_host, busy, loaded) = far.pair(&[("resume_timeout", "10s")]);
+    run(&far.there(), "nft add table ip wall; add chain ip wall in { type filter hook input priority 0; }");
+    run(&far.there(), "nft add rule ip wall in tcp flags syn reject with tcp reset");
+    busy.process.stop();
+    (0..4).for_each(|_| loaded.endpoint.write(vec![0; LARGEST].into(), &loaded.at_window()).unwrap());
+    assert!(loaded.queue.next(Some(Duration::from_secs(2))).unwrap().is_none());
+    busy.process.signal(Signal::CONT);
+    (0..4).for_each(|_| drop(success(&loaded.queue)));
 
     let (fault, time) = failure(&route, || {
         run(&far.there(), "ip link set cable0 down");

@@ -53,7 +53,7 @@ fn every_promise_holds_under_random_workloads_and_faults() {
     let full = std::env::var("FERROFAB_TEST_SCALE").is_ok_and(|scale| scale == "full");
     let (first, count) = (variable("FERROFAB_SIM_SEED"), variable("FERROFAB_SIM_SEEDS"));
     let replay = first.is_some() && count.is_none();
-    let count = if replay { 1 } else { count.unwrap_or(if full { 100_000 } else { 1000 }) };
+    let count = if replay { 1 } else { count.unwrap_or(if full { 200_000 } else { 1000 }) };
     let (next, failures, totals) = (AtomicU64::new(0), Mutex::new(Vec::new()), Mutex::new(BTreeMap::new()));
     let work = || {
         while let index = next.fetch_add(1, Relaxed)
