@@ -1,7 +1,10 @@
 //! One round of `cargo xtask bench job`, on two ranks: the work of `peers/mpi_job.c`, or with the argument `memory`, each
-//! kind of memory beside its alternative. Rank 0 prints each name and its µs.
+//! kind of memory beside its alternative. For each batch, rank 0 prints the name, the µs of a step, and the ns that a cache
+//! line took to cross between the cores before it and after.
 
 use std::hint::black_box;
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
 use ferrofab::{AtomicOp, Hints, Result};
@@ -9,8 +12,37 @@ use ferrofab_services::job::{Group, Job, Strided};
 
 const BATCHES: usize = 9;
 const BATCH_SECONDS: f64 = 0.004;
+const CROSSINGS: u64 = 100;
+const LAPS: u64 = 4;
 const WIDTH: usize = 64;
 const ROWS: usize = 16;
+
+/// A word that both ranks map, in the file of zeros that the variable `LINE` names.
+static LINE: LazyLock<&AtomicU64> = LazyLock::new(|| {
+    let file = std::fs::File::options().read(true).write(true).open(std::env::var("LINE").unwrap()).unwrap();
+    let (rights, fd) = (libc::PROT_READ | libc::PROT_WRITE, std::os::fd::AsRawFd::as_raw_fd(&file));
+    // SAFETY: a new mapping is aligned, this one is never unmapped, and both ranks use it atomically.
+    unsafe {
+        let page = libc::mmap(std::ptr::null_mut(), 8, rights, libc::MAP_SHARED, fd, 0);
+        assert_ne!(page, libc::MAP_FAILED);
+        AtomicU64::from_ptr(page.cast())
+    }
+});
+
+/// The ns that the line takes from one core to the other, in the lap that was disturbed least.
+fn crossing(world: &Group) -> Result<f64> {
+    let first = LINE.load(Ordering::Relaxed).next_multiple_of(CROSSINGS);
+    world.barrier()?;
+    let lap = |first: u64| {
+        let start = Instant::now();
+        for turn in (first + world.rank() as u64..first + CROSSINGS).step_by(2) {
+            while LINE.load(Ordering::Relaxed) != turn {}
+            LINE.store(turn + 1, Ordering::Relaxed);
+        }
+        start.elapsed().as_secs_f64() * 1e9 / CROSSINGS as f64
+    };
+    Ok((0..LAPS).map(|laps| lap(first + laps * CROSSINGS)).fold(f64::INFINITY, f64::min))
+}
 
 /// The seconds of `count` steps, on the slower rank.
 fn batch(world: &Group, count: usize, mut step: impl FnMut(usize) -> Result<()>) -> Result<f64> {
@@ -22,7 +54,7 @@ fn batch(world: &Group, count: usize, mut step: impl FnMut(usize) -> Result<()>)
     Ok(seconds[0])
 }
 
-/// Prints the median batch of each variant. Their batches alternate, so that a drift in the machine cancels.
+/// The batches of the variants alternate, so that a drift in the machine cancels.
 fn time(world: &Group, names: &[&str], mut step: impl FnMut(usize, usize) -> Result<()>) -> Result<()> {
     for variant in 0..names.len() {
         batch(world, 16, |index| step(variant, index))?;
@@ -31,15 +63,14 @@ fn time(world: &Group, names: &[&str], mut step: impl FnMut(usize, usize) -> Res
     while batch(world, count, |index| step(0, index))? < BATCH_SECONDS {
         count *= 2;
     }
-    let mut times = vec![[0.0; BATCHES]; names.len()];
-    for round in 0..BATCHES {
-        for (variant, times) in times.iter_mut().enumerate() {
-            times[round] = batch(world, count, |index| step(variant, index))?;
-        }
+    let mut lines = Vec::new();
+    for (variant, name) in (0..BATCHES).flat_map(|_| names.iter().enumerate()) {
+        let before = crossing(world)?;
+        let micros = batch(world, count, |index| step(variant, index))? / count as f64 * 1e6;
+        lines.push(format!("{name}\t{micros}\t{before}\t{}", crossing(world)?));
     }
-    for (name, mut times) in names.iter().zip(times).filter(|_| world.rank() == 0) {
-        times.sort_by(f64::total_cmp);
-        println!("{name}\t{}", times[BATCHES / 2] / count as f64 * 1e6);
+    if world.rank() == 0 {
+        println!("{}", lines.join("\n"));
     }
     Ok(())
 }
@@ -57,15 +88,21 @@ fn beside_mpi(world: &Group) -> Result<()> {
         let [above, own @ .., below] = &mut grid[..] else { unreachable!() };
         let (edge, halo) = if rank == 0 { (&own[ROWS - 1], below) } else { (&own[0], above) };
         world.scope(|scope| {
-            scope.send(edge, other, 0)?;
-            scope.recv(halo, other, 0).map(drop)
+            scope.recv(halo, other, 0)?;
+            scope.send(edge, other, 0).map(drop)
         })?;
         let change = sweep(&grid, &mut next);
         std::mem::swap(&mut grid, &mut next);
         world.allreduce(&mut [change], AtomicOp::Max)
+    })?;
+    time(world, &["Its sweep alone"], |_, _| {
+        black_box(sweep(&grid, &mut next));
+        std::mem::swap(&mut grid, &mut next);
+        Ok(())
     })
 }
 
+#[inline(never)]
 fn sweep(grid: &[[f64; WIDTH]], next: &mut [[f64; WIDTH]]) -> f64 {
     let mut change = 0.0;
     for y in 1..=ROWS {
@@ -82,7 +119,9 @@ fn sweep(grid: &[[f64; WIDTH]], next: &mut [[f64; WIDTH]]) -> f64 {
 fn kinds_of_memory(world: &Group) -> Result<()> {
     let other = 1 - world.rank();
     let sends = |index: usize| index % 2 == world.rank();
-    for (names, len) in [(["Borrowed, 8 B", "owned"], 1), (["Borrowed, 64 KiB", "owned"], 8 << 10)] {
+    for (names, len) in
+        [(["8 B, borrowed", "8 B, owned"], 1), (["64 KiB, borrowed", "64 KiB, owned"], 8 << 10)]
+    {
         let mut values = vec![1.0_f64; len];
         time(world, &names, |variant, index| {
             match (variant, sends(index)) {
@@ -94,14 +133,14 @@ fn kinds_of_memory(world: &Group) -> Result<()> {
             Ok(())
         })?;
     }
-    strided::<1>(world, "Strided, a column of 1,024 `f64`", 1024, 1000)?;
-    strided::<512>(world, "Strided, 256 pages of 4 KiB", 256, 1024)
+    strided::<1>(world, "A column of 1,024 `f64`", 1024, 1000)?;
+    strided::<512>(world, "256 pages of 4 KiB", 256, 1024)
 }
 
 fn strided<const BLOCK: usize>(world: &Group, name: &str, count: usize, stride: usize) -> Result<()> {
     let (other, stride) = (1 - world.rank(), black_box(stride));
     let (mut whole, mut packed) = (vec![1.0_f64; count * stride], vec![[0.0; BLOCK]; count]);
-    time(world, &[name, "packed by hand"], |variant, index| {
+    time(world, &[&format!("{name}, strided"), &format!("{name}, packed by hand")], |variant, index| {
         match (variant, index % 2 == world.rank()) {
             (0, true) => _ = world.send(Strided::new(&whole, count, BLOCK, stride)?, other, 0)?,
             (0, false) => _ = world.recv(Strided::new(&mut whole, count, BLOCK, stride)?, other, 0)?,

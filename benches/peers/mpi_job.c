@@ -1,13 +1,17 @@
-/* The work of ../job.rs on MPI, timed in the same way, on two ranks. Rank 0 prints each name and its microseconds. */
+/* The work of ../job.rs on MPI, on two ranks, timed and printed in the same way. */
+#include <fcntl.h>
 #include <math.h>
 #include <mpi.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 
-enum { BATCHES = 9, WIDTH = 64, ROWS = 16, VALUES = 1 << 17 };
+enum { BATCHES = 9, CROSSINGS = 100, LAPS = 4, WIDTH = 64, ROWS = 16, VALUES = 1 << 17 };
 static const double BATCH_SECONDS = 0.004;
 
 static int rank;
+static atomic_long *line;
 static double *values;
 static double (*grid)[WIDTH], (*next)[WIDTH];
 
@@ -23,24 +27,39 @@ static double batch(long count, void (*step)(long))
 	return seconds;
 }
 
-static int ascending(const void *one, const void *other)
+/* The nanoseconds that the line takes from one core to the other, in the lap that was disturbed least. */
+static double crossing(void)
 {
-	double a = *(const double *)one, b = *(const double *)other;
-	return (a > b) - (a < b);
+	long first = (atomic_load(line) + CROSSINGS - 1) / CROSSINGS * CROSSINGS;
+	double least = INFINITY;
+	MPI_Barrier(MPI_COMM_WORLD);
+	for (int lap = 0; lap < LAPS; lap++, first += CROSSINGS) {
+		double start = MPI_Wtime();
+		for (long turn = first + rank; turn < first + CROSSINGS; turn += 2) {
+			while (atomic_load_explicit(line, memory_order_relaxed) != turn)
+				;
+			atomic_store_explicit(line, turn + 1, memory_order_relaxed);
+		}
+		double nanos = (MPI_Wtime() - start) * 1e9 / CROSSINGS;
+		least = nanos < least ? nanos : least;
+	}
+	return least;
 }
 
 static void report(const char *name, void (*step)(long))
 {
-	double times[BATCHES];
+	double times[BATCHES][3];
 	long count = 2;
 	batch(16, step);
 	while (batch(count, step) < BATCH_SECONDS)
 		count *= 2;
-	for (int round = 0; round < BATCHES; round++)
-		times[round] = batch(count, step);
-	qsort(times, BATCHES, sizeof *times, ascending);
-	if (rank == 0)
-		printf("%s\t%f\n", name, times[BATCHES / 2] / count * 1e6);
+	for (int round = 0; round < BATCHES; round++) {
+		times[round][1] = crossing();
+		times[round][0] = batch(count, step) / count * 1e6;
+		times[round][2] = crossing();
+	}
+	for (int round = 0; round < BATCHES && rank == 0; round++)
+		printf("%s\t%f\t%f\t%f\n", name, times[round][0], times[round][1], times[round][2]);
 }
 
 static void short_allreduce(long index)
@@ -72,18 +91,30 @@ static double sweep(double (*restrict grid)[WIDTH], double (*restrict next)[WIDT
 	return change;
 }
 
+static double advance(void)
+{
+	double change = sweep(grid, next);
+	double (*old)[WIDTH] = grid;
+	grid = next;
+	next = old;
+	return change;
+}
+
+static void sweep_alone(long index)
+{
+	(void)index;
+	values[0] = advance();
+}
+
 static void jacobi(long index)
 {
 	(void)index;
 	MPI_Request requests[2];
 	MPI_Status statuses[2];
-	MPI_Isend(grid[rank == 0 ? ROWS : 1], WIDTH, MPI_DOUBLE, 1 - rank, 0, MPI_COMM_WORLD, &requests[0]);
-	MPI_Irecv(grid[rank == 0 ? ROWS + 1 : 0], WIDTH, MPI_DOUBLE, 1 - rank, 0, MPI_COMM_WORLD, &requests[1]);
+	MPI_Irecv(grid[rank == 0 ? ROWS + 1 : 0], WIDTH, MPI_DOUBLE, 1 - rank, 0, MPI_COMM_WORLD, &requests[0]);
+	MPI_Isend(grid[rank == 0 ? ROWS : 1], WIDTH, MPI_DOUBLE, 1 - rank, 0, MPI_COMM_WORLD, &requests[1]);
 	MPI_Waitall(2, requests, statuses);
-	double change = sweep(grid, next);
-	double (*old)[WIDTH] = grid;
-	grid = next;
-	next = old;
+	double change = advance();
 	MPI_Allreduce(MPI_IN_PLACE, &change, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
 }
 
@@ -91,6 +122,12 @@ int main(int argc, char **argv)
 {
 	MPI_Init(&argc, &argv);
 	MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+	const char *file = getenv("LINE");
+	line = mmap(NULL, sizeof *line, PROT_READ | PROT_WRITE, MAP_SHARED, file ? open(file, O_RDWR) : -1, 0);
+	if (line == MAP_FAILED) {
+		perror("mapping the file that LINE names");
+		return MPI_Abort(MPI_COMM_WORLD, 1);
+	}
 	values = calloc(VALUES, sizeof *values);
 	grid = calloc(ROWS + 2, sizeof *grid);
 	next = calloc(ROWS + 2, sizeof *next);
@@ -100,5 +137,6 @@ int main(int argc, char **argv)
 	report("Allreduce, 1 MiB", long_allreduce);
 	report("Broadcast, 1 MiB", broadcast);
 	report("Jacobi step", jacobi);
+	report("Its sweep alone", sweep_alone);
 	return MPI_Finalize();
 }

@@ -1,5 +1,9 @@
 //! `cargo xtask bench job`: a job's typed calls beside Open MPI and MPICH, on two pinned ranks of this host.
+//!
+//! Whether two cores share a cache matters more than any library, and a hypervisor may change it at any moment. So each
+//! batch counts towards the kind of cores that it began and ended on.
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
@@ -9,14 +13,34 @@ use xtask::process::Run;
 use xtask::workspace::{self, Built, Workspace};
 use xtask::{command, conda};
 
-use crate::report::{cell, number};
+use crate::report::number;
 use crate::sweep::Spread;
 
-const ROUNDS: usize = 7;
+const ROUNDS: usize = 9;
 const LIMIT: Duration = Duration::from_secs(60);
+/// From this many ns for a cache line to cross, the cores share no cache.
+const DISTANT: f64 = 120.0;
+/// A figure needs this many batches.
+const FEWEST: usize = 5;
 
-/// The name and the microseconds of each kind of work, in each round.
-type Rounds = Vec<Vec<(String, f64)>>;
+struct Batch {
+    work: String,
+    micros: f64,
+    /// Whether the cores were distant, before and after.
+    distant: [bool; 2],
+}
+
+impl Batch {
+    fn parse(line: &str) -> Option<Self> {
+        let [work, micros, before, after] = line.split('\t').collect::<Vec<_>>()[..] else { return None };
+        let distant = |nanos: &str| nanos.parse().ok().map(|nanos: f64| nanos >= DISTANT);
+        Some(Self {
+            work: work.into(),
+            micros: micros.parse().ok()?,
+            distant: [distant(before)?, distant(after)?],
+        })
+    }
+}
 
 /// An MPI, and the program that was built for it.
 struct Mpi {
@@ -73,29 +97,45 @@ fn rivals(open_mpi: &Mpi, mpich: &Mpi, provider: &str) -> [Command; 4] {
 }
 
 /// Runs the jobs in turn, again and again.
-fn measure(jobs: &[Command]) -> Result<Vec<Rounds>> {
-    let mut results = vec![Rounds::new(); jobs.len()];
+fn measure(jobs: &[Command]) -> Result<Vec<Vec<Batch>>> {
+    let mut results: Vec<_> = jobs.iter().map(|_| Vec::new()).collect();
     for _ in 0..ROUNDS {
-        for (job, rounds) in jobs.iter().zip(&mut results) {
-            let said = job.bounded(LIMIT).read()?;
-            let parse = |line: &str| {
-                line.split_once('\t').and_then(|(name, time)| Some((name.into(), time.parse().ok()?)))
-            };
-            let round: Vec<_> = said.lines().filter_map(parse).collect();
-            ensure!(!round.is_empty(), "{} gave no times\n{said}", job.line());
-            rounds.push(round);
+        for (job, batches) in jobs.iter().zip(&mut results) {
+            let line = tempfile::NamedTempFile::new_in("/dev/shm")?;
+            line.as_file().set_len(8)?;
+            let said = job.bounded(LIMIT).env("LINE", line.path()).read()?;
+            batches.extend(said.lines().filter_map(Batch::parse));
+            ensure!(!batches.is_empty(), "{} gave no times\n{said}", job.line());
         }
     }
     Ok(results)
 }
 
-fn times(rounds: &Rounds, work: usize) -> impl Iterator<Item = f64> {
-    rounds.iter().map(move |round| round[work].1)
+fn median(batches: &[Batch], work: &str, distant: bool) -> Option<f64> {
+    let times = batches.iter().filter(|batch| batch.work == work && batch.distant == [distant; 2]);
+    (times.clone().count() >= FEWEST).then(|| Spread::of(times.map(|batch| batch.micros)).median)
 }
 
-/// Rounds are paired, so that a drift in the machine cancels.
-fn speed_up(ours: impl Iterator<Item = f64>, theirs: impl Iterator<Item = f64>) -> String {
-    cell(Spread::of(theirs.zip(ours).map(|(theirs, ours)| theirs / ours)))
+/// In the order that they ran.
+fn works(batches: &[Batch]) -> Vec<&str> {
+    let mut seen = HashSet::new();
+    batches.iter().map(|batch| &*batch.work).filter(|work| seen.insert(*work)).collect()
+}
+
+/// Prints a row for each kind of cores, with the speed-up of the first figure over the best of the rest.
+fn rows(name: &str, figures: impl Fn(bool) -> Vec<Option<f64>>) {
+    for (cores, distant) in [("near", false), ("distant", true)] {
+        let figures = figures(distant);
+        let best = figures[1..].iter().flatten().copied().reduce(f64::min);
+        let speed_up = best.zip(figures[0]).map(|(theirs, ours)| format!("{:.2}", theirs / ours));
+        let cells: Vec<_> = figures
+            .iter()
+            .map(|it| it.map(number))
+            .chain([speed_up])
+            .map(Option::unwrap_or_default)
+            .collect();
+        println!("| {name} | {cores} | {} |", cells.join(" | "));
+    }
 }
 
 pub fn run(provider: &str) -> Result<()> {
@@ -107,22 +147,18 @@ pub fn run(provider: &str) -> Result<()> {
     memory.arg("memory");
     let jobs: Vec<_> = [memory, ours()].into_iter().chain(rivals(&open_mpi, &mpich, provider)).collect();
     let results = measure(&jobs)?;
-    let [memory, ours, rivals @ ..] = &results[..] else { unreachable!() };
-    let median = |rounds: &Rounds, work| Spread::of(times(rounds, work)).median;
+    let (memory, contestants) = results.split_first().context("nothing ran")?;
 
-    println!("| work on {provider}, µs | ferrofab | Open MPI | on UCX | MPICH | on UCX | speed-up |");
-    println!("|---|--:|--:|--:|--:|--:|--:|");
-    for (work, (name, _)) in ours[0].iter().enumerate() {
-        let best =
-            rivals.iter().min_by(|a, b| median(a, work).total_cmp(&median(b, work))).context("no rival")?;
-        let all: Vec<_> = results[1..].iter().map(|rounds| number(median(rounds, work))).collect();
-        println!("| {name} | {} | {} |", all.join(" | "), speed_up(times(ours, work), times(best, work)));
+    println!("| {provider}, µs | cores | ferrofab | Open MPI | on UCX | MPICH | on UCX | speed-up |");
+    println!("|---|---|--:|--:|--:|--:|--:|--:|");
+    for work in works(&contestants[0]) {
+        rows(work, |distant| contestants.iter().map(|batches| median(batches, work, distant)).collect());
     }
-    println!("\n| message on {provider} | µs | against | µs | speed-up |\n|---|--:|---|--:|--:|");
-    for work in (0..memory[0].len()).step_by(2) {
-        let [one, other] =
-            [work, work + 1].map(|work| format!("{} | {}", memory[0][work].0, number(median(memory, work))));
-        println!("| {one} | {other} | {} |", speed_up(times(memory, work), times(memory, work + 1)));
+    println!(
+        "\n| {provider}, µs | cores | this | owned, or packed by hand | speed-up |\n|---|---|--:|--:|--:|"
+    );
+    for pair in works(memory).chunks(2) {
+        rows(pair[0], |distant| pair.iter().map(|work| median(memory, work, distant)).collect());
     }
     Ok(())
 }
