@@ -51,6 +51,8 @@ pub struct Collective {
     signature: u32,
     calls: u32,
     next: usize,
+    /// The steps from this one on are not taken.
+    end: usize,
     in_flight: usize,
     failure: Option<Failure>,
 }
@@ -73,7 +75,8 @@ impl Collective {
         plan.make(&hosts, shape);
         Self {
             signature: signature(shape, hosts.size()),
-            next: plan.steps().len(),
+            next: 0,
+            end: 0,
             hosts,
             shape,
             plan,
@@ -86,6 +89,14 @@ impl Collective {
         }
     }
 
+    /// Says whether the ranks of a host reach each other through memory, which all ranks must agree on. Long reductions
+    /// among them then go slice by slice, so that each is combined while it is in the cache.
+    #[must_use]
+    pub fn sharing_memory(mut self, shared: bool) -> Self {
+        self.hosts.share_memory = shared;
+        self
+    }
+
     /// Begins `call` on blocks of `block` bytes. A refused call has no effect.
     ///
     /// # Safety
@@ -96,6 +107,7 @@ impl Collective {
     /// Until there is an [`outcome`](Self::outcome), or this is dropped, nothing else writes the input or touches the
     /// output. The end of a transfer is reported once, when its memory is no longer in use, and this value is not
     /// dropped while any is.
+    #[inline]
     pub unsafe fn start(
         &mut self,
         call: Call,
@@ -107,23 +119,27 @@ impl Collective {
             return Err(Fault::new(ErrorKind::WrongState, &"the group's last collective call has not ended"));
         }
         let shape = Shape { call, block, in_place: ptr::eq(input, output) };
-        if shape != self.shape {
-            self.check(shape)?;
-            self.plan.make(&self.hosts, shape);
-            self.shape = shape;
-            self.signature = signature(shape, self.hosts.size());
-            self.next = self.plan.steps().len();
-        }
-        if let Some(more @ 1..) = self.plan.scratch().checked_sub(self.scratch.len()) {
-            let exhausted = Fault::new(ErrorKind::Exhausted, &"no scratch memory for the collective call");
-            self.scratch.try_reserve_exact(more).map_err(|_| exhausted)?;
-            self.scratch.resize(self.plan.scratch(), 0);
+        if shape != self.shape || self.plan.scratch() > self.scratch.len() {
+            self.prepare(shape)?;
         }
         self.input = input;
         self.output = output;
         self.calls = self.calls.wrapping_add(1);
         self.next = 0;
+        self.end = self.plan.steps().len();
         self.failure = None;
+        Ok(())
+    }
+
+    fn prepare(&mut self, shape: Shape) -> Result<(), Fault> {
+        self.check(shape)?;
+        self.plan.make(&self.hosts, shape);
+        self.shape = shape;
+        self.signature = signature(shape, self.hosts.size());
+        let exhausted = Fault::new(ErrorKind::Exhausted, &"no scratch memory for the collective call");
+        let len = self.plan.scratch().max(self.scratch.len());
+        self.scratch.try_reserve_exact(len - self.scratch.len()).map_err(|_| exhausted)?;
+        self.scratch.resize(len, 0);
         Ok(())
     }
 
@@ -144,11 +160,11 @@ impl Collective {
 
     /// Does what local work it can, and gives the next transfer to post. After `None`, there is an outcome, or a
     /// transfer must end first.
-    #[inline]
+    #[inline(always)]
     pub fn next_transfer(&mut self) -> Option<Transfer> {
         loop {
-            let id = self.next;
-            let (rank, span, stamp) = match *self.plan.steps().get(id)? {
+            let id = Some(self.next).filter(|id| *id < self.end)?;
+            let (rank, span, stamp) = match self.plan.steps()[id] {
                 Step::Send(rank, span) => match self.failure {
                     Some(Failure::Lost(lost)) => (rank, Span::EMPTY, Some(LOST | lost as u32)),
                     _ => (rank, span, Some(self.stamp())),
@@ -218,7 +234,7 @@ impl Collective {
             self.failure.get_or_insert(Failure::Lost(lost));
         } else if stamp != self.stamp() || len != span.len {
             self.failure = Some(Failure::Mismatch(rank));
-            self.next = self.plan.steps().len();
+            self.end = self.next;
         }
     }
 
@@ -232,16 +248,44 @@ impl Collective {
     /// one, so the driver tells them.
     pub fn abandon(&mut self, failure: Failure) {
         self.failure.get_or_insert(failure);
-        self.next = self.plan.steps().len();
+        self.end = self.next;
+    }
+
+    /// The other side of transfer `id`.
+    pub fn rank_of(&self, id: usize) -> usize {
+        self.transfer(id).0
+    }
+
+    /// The transfers that may be in flight: each one's id and rank, and whether it is a send.
+    pub fn round(&self) -> impl Iterator<Item = (usize, usize, bool)> {
+        let handed_out = &self.plan.steps()[..if self.in_flight > 0 { self.next } else { 0 }];
+        let round = handed_out.iter().enumerate().rev().take_while(|(_, step)| !matches!(step, Step::Wait));
+        round.filter_map(|(id, step)| match *step {
+            Step::Send(rank, _) => Some((id, rank, true)),
+            Step::Recv(rank, _) => Some((id, rank, false)),
+            _ => None,
+        })
     }
 
     #[inline]
     fn end(&mut self, id: usize) -> (usize, Span) {
+        self.in_flight -= 1;
+        self.transfer(id)
+    }
+
+    #[inline]
+    fn transfer(&self, id: usize) -> (usize, Span) {
         let (Step::Send(rank, span) | Step::Recv(rank, span)) = self.plan.steps()[id] else {
             panic!("step {id} is no transfer");
         };
-        self.in_flight -= 1;
         (rank, span)
+    }
+
+    /// How many transfers have been handed out, and have not ended. Once `next_transfer` has given `None`, it
+    /// gives no more until this is zero.
+    #[inline]
+    pub fn in_flight(&self) -> usize {
+        self.in_flight
     }
 
     /// What has gone wrong in this call so far.
@@ -253,8 +297,7 @@ impl Collective {
     /// How the last call ended, once it has no step left and no transfer in flight.
     #[inline]
     pub fn outcome(&self) -> Option<Result<(), Failure>> {
-        (self.in_flight == 0 && self.next == self.plan.steps().len())
-            .then(|| self.failure.map_or(Ok(()), Err))
+        (self.in_flight == 0 && self.next == self.end).then(|| self.failure.map_or(Ok(()), Err))
     }
 }
 

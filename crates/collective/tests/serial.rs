@@ -36,7 +36,8 @@ struct Group {
 
 impl Group {
     fn new(size: usize, host: fn(usize) -> usize) -> Self {
-        let ranks = (0..size).map(|rank| Collective::new(rank, (0..size).map(host))).collect();
+        let ranks =
+            (0..size).map(|rank| Collective::new(rank, (0..size).map(host)).sharing_memory(true)).collect();
         Self { ranks, random: fastrand::Rng::with_seed(size as u64), victim: None, messages: Vec::new() }
     }
 
@@ -150,6 +151,16 @@ fn every_call_gives_the_serial_result() {
                     }
                 }
             }
+        }
+    }
+}
+
+#[test]
+fn a_reduction_of_several_slices_gives_the_serial_result() {
+    for (size, host) in [2, 3, 5].into_iter().flat_map(|size| PLACEMENTS.map(|host| (size, host))) {
+        let mut group = Group::new(size, host);
+        for (call, in_place) in calls(1)[2..4].iter().flat_map(|call| [(*call, false), (*call, true)]) {
+            assert!(all_succeed(&group.check(call, (64 << 10) + 1, in_place)), "{call:?} among {size}");
         }
     }
 }

@@ -17,12 +17,12 @@ fn solve(group: &Group, rows: usize) -> Result<Vec<[f64; WIDTH]>> {
         let [above, own @ .., below] = &mut grid[..] else { unreachable!() };
         group.scope(|scope| {
             if rank > 0 {
-                scope.send(&own[0], rank - 1, 0)?;
                 scope.recv(above, rank - 1, 0)?;
+                scope.send(&own[0], rank - 1, 0)?;
             }
             if rank < last {
-                scope.send(&own[rows - 1], rank + 1, 0)?;
                 scope.recv(below, rank + 1, 0)?;
+                scope.send(&own[rows - 1], rank + 1, 0)?;
             }
             Ok(())
         })?;

@@ -23,6 +23,11 @@ use crate::Call;
 const LONG: usize = 32 << 10;
 /// From this many bytes, a block goes straight to its rank, and through no other.
 const DIRECT: usize = 2 << 10;
+/// Ranks that share memory cut a long reduction into slices with about this many bytes for each. Then no message waits for
+/// its receive, and a block is still in the cache when it is combined and passed on.
+const SLICE_BLOCK: usize = 64 << 10;
+/// The first round sends half a slice in one message.
+const SLICE_BLOCKS: usize = 4;
 /// How many ranks one rank sends to at once, where it sends to all.
 const AT_ONCE: usize = 16;
 
@@ -53,6 +58,8 @@ pub(crate) struct Shape {
 #[derive(Debug, Default)]
 pub(crate) struct Plan {
     steps: Vec<Step>,
+    /// The scratch memory that is in use at the last step, and at any.
+    reserved: usize,
     scratch: usize,
     /// No cut falls inside this many bytes.
     element: usize,
@@ -71,6 +78,7 @@ impl Plan {
 
     pub fn make(&mut self, hosts: &Hosts, Shape { call, block, in_place }: Shape) {
         self.steps.clear();
+        self.reserved = 0;
         self.scratch = 0;
         self.element = call.reduction().map_or(1, |reduction| reduction.element_size());
         let all = hosts.all();
@@ -168,10 +176,9 @@ impl Plan {
         if input.len < LONG || tree.team.size == 1 {
             return self.reduce_up(tree, input, work);
         }
-        let blocks = Blocks::cut(work, tree.team.size, self.element);
-        let own = blocks.one(tree.team.me);
-        self.reduce_scatter(tree.team, input, blocks, own);
-        self.gather(tree, blocks, own);
+        self.reduce_in_blocks(tree.team, input, work, |plan, blocks| {
+            plan.gather(tree, blocks, blocks.one(tree.team.me))
+        });
         work
     }
 
@@ -179,14 +186,26 @@ impl Plan {
         if input.len < LONG {
             return self.double(team, input, output);
         }
-        let blocks = Blocks::cut(output, team.size, self.element);
-        self.reduce_scatter(team, input, blocks, blocks.one(team.me));
-        self.all_gather(team, blocks, None);
+        self.reduce_in_blocks(team, input, output, |plan, blocks| plan.all_gather(team, blocks, None));
+    }
+
+    /// For each slice, leaves every member with its block of the result in `work`, and has `spread` go on from there.
+    fn reduce_in_blocks(&mut self, team: Team, input: Span, work: Span, spread: impl Fn(&mut Self, Blocks)) {
+        let slice = if team.near { SLICE_BLOCK * team.size.min(SLICE_BLOCKS) } else { input.len };
+        let reserved = self.reserved;
+        for offset in (0..input.len).step_by(slice) {
+            let len = slice.min(input.len - offset);
+            let blocks = Blocks::cut(work.part(offset, len), team.size, self.element);
+            self.reduce_scatter(team, input.part(offset, len), blocks, blocks.one(team.me));
+            spread(self, blocks);
+            self.reserved = reserved;
+        }
     }
 
     fn reserve(&mut self, len: usize) -> Span {
-        let offset = self.scratch.next_multiple_of(64);
-        self.scratch = offset + len;
+        let offset = self.reserved.next_multiple_of(64);
+        self.reserved = offset + len;
+        self.scratch = self.scratch.max(self.reserved);
         Span { area: Area::Scratch, offset, len }
     }
 
@@ -194,9 +213,12 @@ impl Plan {
         self.steps.push(Step::Send(rank, span));
     }
 
+    /// It goes ahead of the sends just before it. A rank then polls right after its last send, and so before its peer's
+    /// next message can come and find no receive.
     fn recv(&mut self, rank: usize, span: Span) {
         assert!(span.area != Area::Input || span.len == 0);
-        self.steps.push(Step::Recv(rank, span));
+        let sends = self.steps.iter().rev().take_while(|step| matches!(step, Step::Send(..))).count();
+        self.steps.insert(self.steps.len() - sends, Step::Recv(rank, span));
     }
 
     fn wait(&mut self) {

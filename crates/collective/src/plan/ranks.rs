@@ -10,6 +10,8 @@ use std::collections::BTreeMap;
 pub(super) struct Team<'a> {
     pub me: usize,
     pub size: usize,
+    /// They reach each other through memory.
+    pub near: bool,
     members: Members<'a>,
 }
 
@@ -44,6 +46,8 @@ impl Team<'_> {
 pub(crate) struct Hosts {
     rank: usize,
     size: usize,
+    pub share_memory: bool,
+    is_one: bool,
     shared: Option<Shared>,
 }
 
@@ -72,12 +76,13 @@ impl Hosts {
         let host_of: Vec<u32> = hosts.into_iter().enumerate().map(number).collect();
         let size = host_of.len();
         assert!(rank < size, "there is no rank {rank} among {size}");
+        let is_one = first.len() == 1;
         let shared = (first.len() > 1 && first.len() < size).then(|| {
             first.push(size);
             let local = (0..size).filter(|other| host_of[*other] == host_of[rank]).collect();
             Shared { consecutive: host_of.is_sorted(), host_of, first, local }
         });
-        Self { rank, size, shared }
+        Self { rank, size, share_memory: false, is_one, shared }
     }
 
     #[inline]
@@ -86,11 +91,16 @@ impl Hosts {
     }
 
     pub(super) fn all(&self) -> Team<'_> {
-        Team { me: self.rank, size: self.size, members: Members::From(0) }
+        Team {
+            me: self.rank,
+            size: self.size,
+            near: self.is_one && self.share_memory,
+            members: Members::From(0),
+        }
     }
 
     fn alone(&self) -> Team<'_> {
-        Team { me: 0, size: 1, members: Members::From(self.rank) }
+        Team { me: 0, size: 1, near: false, members: Members::From(self.rank) }
     }
 
     pub(super) fn host_of(&self, rank: usize) -> usize {
@@ -102,8 +112,8 @@ impl Hosts {
         let Some(Shared { first, local, .. }) = &self.shared else { return (self.alone(), Some(self.all())) };
         let me = local.partition_point(|other| *other < self.rank);
         let members = Members::Leaders { first, root_host: self.host_of(root), root };
-        let leaders = Team { me: self.host_of(self.rank), size: first.len() - 1, members };
-        let local = Team { me, size: local.len(), members: Members::Listed(local) };
+        let leaders = Team { me: self.host_of(self.rank), size: first.len() - 1, near: false, members };
+        let local = Team { me, size: local.len(), near: self.share_memory, members: Members::Listed(local) };
         (local, (leaders.rank(leaders.me) == self.rank).then_some(leaders))
     }
 

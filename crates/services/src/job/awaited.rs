@@ -8,7 +8,7 @@ use ferrofab::{AtomicOp, Element, Error, ErrorKind, Memory, Pod, Result};
 use ferrofab_collective::{Call, Reduction};
 
 use super::group::Group;
-use super::hub::{Arguments, Key};
+use super::hub::{Key, OwnedCall};
 
 /// A collective call that is under way. It works on any executor.
 ///
@@ -28,7 +28,7 @@ impl Group {
     pub fn barrier_async(&self) -> Pending<()> {
         Pending {
             group: self.clone(),
-            started: Some(self.start(Call::Barrier, 0, None, Memory::empty())),
+            started: Some(self.start::<u8>(Call::Barrier, 0, None, Vec::new())),
             restore: |_| Some(()),
         }
     }
@@ -80,7 +80,7 @@ impl Group {
 
     fn in_place<T: Pod>(&self, call: Result<Call>, values: Vec<T>) -> Pending<Vec<T>> {
         let block = size_of_val(&values[..]);
-        self.pending(call.and_then(|call| self.start(call, block, None, Memory::from_vec(values))))
+        self.pending(call.and_then(|call| self.start(call, block, None, values)))
     }
 
     /// Allocates the output. A block has `len` elements.
@@ -91,14 +91,14 @@ impl Group {
             let exhausted = |_| Error::new(ErrorKind::Exhausted, format!("no memory for {total} elements"));
             output.try_reserve_exact(total).map_err(exhausted)?;
             output.resize(total, T::zeroed());
-            self.start(call, len * size_of::<T>(), Some(Memory::from_vec(input)), Memory::from_vec(output))
+            self.start(call, len * size_of::<T>(), Some(input), output)
         }))
     }
 
-    fn start(&self, call: Call, block: usize, input: Option<Memory>, output: Memory) -> Result<Key> {
+    fn start<T: Pod>(&self, call: Call, block: usize, input: Option<Vec<T>>, output: Vec<T>) -> Result<Key> {
         self.check_release()?;
-        let arguments = Arguments::new(call, block, (input, output), (self.rank(), self.size()))?;
-        self.hub().start_in_background(self.key(), arguments)
+        let call = OwnedCall::new((call, block), (input, output), (self.rank(), self.size()))?;
+        self.hub().start_in_background(self.place(), call)
     }
 
     fn pending<T: Pod>(&self, started: Result<Key>) -> Pending<Vec<T>> {
@@ -114,12 +114,11 @@ impl<T> Future for Pending<T> {
     type Output = Result<T>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
-        let ended = match self.started.clone().expect("a future was polled after its end") {
-            Ok(key) => Ok(ready!(self.group.hub().poll_background(key, context))),
+        let output = match self.started.clone().expect("a future was polled after its end") {
+            Ok(key) => ready!(self.group.hub().poll_background(key, context)),
             Err(error) => Err(error),
         };
         self.started = None;
-        let output = ended.and_then(|ended| ended.status.map(|()| ended.memory));
         Poll::Ready(output.map(|memory| (self.restore)(memory).expect("a call leaves its output whole")))
     }
 }

@@ -3,9 +3,8 @@
 use ferrofab::{AtomicOp, Element, Pod, Result};
 use ferrofab_collective::{Call, Reduction};
 
-use super::data::sealed::Lend;
 use super::group::Group;
-use super::hub::{Arguments, State, without_unwinding};
+use super::hub::{State, check_lengths, without_unwinding};
 
 /// A reduction is by `Min`, `Max`, `Sum`, `Product`, or a logical or bitwise operation. Integers wrap round. Among floats,
 /// any NaN gives NaN, and every rank gets the same bits. Where a slice has a part for each rank, they lie in rank order.
@@ -62,21 +61,35 @@ impl Group {
     }
 
     /// A block has `len` elements.
-    #[inline]
+    #[inline(always)]
     fn call<T: Pod>(&self, call: Call, len: usize, input: Option<&[T]>, output: &mut [T]) -> Result<()> {
-        #[allow(unsafe_code)]
-        // SAFETY: `run` does not return or unwind before the call has ended, and no call writes its input.
-        let memory = unsafe { (input.map(|input| input.lend()), output.lend()) };
-        self.run(Arguments::new(call, len * size_of::<T>(), memory, (self.rank(), self.size()))?)
+        self.run(
+            (call, len * size_of::<T>()),
+            input.map(bytemuck::cast_slice),
+            bytemuck::cast_slice_mut(output),
+        )
     }
 
-    fn run(&self, arguments: Arguments) -> Result<()> {
+    #[inline(always)]
+    fn run(&self, call: (Call, usize), input: Option<&[u8]>, output: &mut [u8]) -> Result<()> {
         self.check_release()?;
-        without_unwinding(|| {
-            let mut state = self.hub().lock();
-            let State { calls, operations, .. } = &mut *state;
-            let key = calls.start(operations, self.key(), arguments);
-            self.hub().take(state, key).status
-        })
+        check_lengths(call, (input.map(<[u8]>::len), output.len()), (self.rank(), self.size()))?;
+        let output = output.as_mut_ptr();
+        let input = input.map_or(output.cast_const(), <[u8]>::as_ptr);
+        let mut started = false;
+        let step = |State { calls, operations, .. }: &mut State| {
+            if !started {
+                let seat = calls.free_seat(self.place())?;
+                #[allow(unsafe_code)]
+                // SAFETY: the lengths are checked, and this does not return or unwind before the call has its outcome.
+                let accepted = unsafe { seat.start(operations, call, input, output) };
+                if let Err(error) = accepted {
+                    return Some(Err(error));
+                }
+                started = true;
+            }
+            calls.wait_for(operations, self.place())
+        };
+        without_unwinding(|| self.hub().wait(step))
     }
 }

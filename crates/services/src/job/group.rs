@@ -6,7 +6,7 @@ use std::sync::{Arc, PoisonError};
 use ferrofab::{AtomicOp, Element, Error, ErrorKind, Pod, Result};
 
 use super::data::{Data, DataMut};
-use super::hub::{Hub, Key, Members, State, tags};
+use super::hub::{Hub, Members, State, tags};
 use super::placement::Placement;
 use super::request::Status;
 use super::window::Target;
@@ -31,7 +31,8 @@ pub struct Group(Arc<Shared>);
 
 struct Shared {
     hub: Arc<Hub>,
-    key: Key,
+    /// What the hub calls it.
+    place: usize,
     number: u32,
     rank: usize,
     members: Arc<Members>,
@@ -42,8 +43,9 @@ impl Drop for Shared {
     fn drop(&mut self) {
         // The world goes with the hub. So a forked child can drop its job, whoever held the lock.
         if self.number != tags::WORLD {
-            let State { calls, operations, .. } = &mut *self.hub.lock();
-            calls.close(operations, self.key);
+            let mut guard = self.hub.lock();
+            let State { calls, operations, .. } = guard.get();
+            calls.close(operations, self.place);
         }
     }
 }
@@ -55,9 +57,10 @@ impl Group {
         members: Arc<Members>,
         placement: Arc<Placement>,
     ) -> Self {
-        let State { calls, operations, .. } = &mut *hub.lock();
-        let key = calls.open(operations, (number, rank), Arc::clone(&members), &placement.hosts);
-        Self(Arc::new(Shared { hub: Arc::clone(hub), key, number, rank, members, placement }))
+        let mut guard = hub.lock();
+        let State { calls, operations, .. } = guard.get();
+        let place = calls.open(operations, (number, rank), Arc::clone(&members), &placement.hosts);
+        Self(Arc::new(Shared { hub: Arc::clone(hub), place, number, rank, members, placement }))
     }
 
     #[inline]
@@ -66,8 +69,8 @@ impl Group {
     }
 
     #[inline]
-    pub(super) fn key(&self) -> Key {
-        self.0.key
+    pub(super) fn place(&self) -> usize {
+        self.0.place
     }
 
     #[inline]
@@ -114,7 +117,7 @@ impl Group {
 
     /// After a collective call has failed, the rank that was found lost or out of step.
     pub fn failed_rank(&self) -> Option<usize> {
-        self.hub().lock().calls.failed_rank(self.key())
+        self.hub().lock().get().calls.failed_rank(self.place())
     }
 
     /// Makes a group of these `ranks`, numbered in the order given. They all call it with the same list, and no others do.

@@ -73,7 +73,14 @@ impl Job {
         let mut mesh = Mesh::new(Arc::clone(&hub), rank, size);
         let placement = mesh
             .find_neighbours(|rank| roster.address_of(rank))
-            .and_then(|()| exchange_addresses(&mut mesh, &*endpoint, &*peers, &placement::trailer(&address)))
+            .and_then(|()| {
+                exchange_addresses(
+                    &mut mesh,
+                    &*endpoint,
+                    &*peers,
+                    &placement::trailer(&address, fabric.info()),
+                )
+            })
             .and_then(|all| Placement::learn(&hub, &all))
             .inspect_err(|_| mesh.linger())?;
         let world = Group::open(&hub, (tags::WORLD, rank), Arc::new(Members::All(size)), Arc::new(placement));

@@ -96,8 +96,8 @@ impl Mesh {
         // The others are still found after a failure, so that they can be told of it.
         let mut failure = None;
         for rank in (0..self.rounds()).flat_map(|round| [self.listener(round), self.speaker(round)]) {
-            let found =
-                address_of(rank).and_then(|at| self.hub.lock().operations.directory.insert(rank, &at));
+            let found = address_of(rank)
+                .and_then(|at| self.hub.lock().get().operations.outbox.directory.insert(rank, &at));
             failure = found.err().map(|error| (rank, error)).or(failure);
         }
         failure.map_or(Ok(()), |(rank, error)| Err(self.fail(rank, error)))
@@ -186,16 +186,17 @@ impl Mesh {
     /// Posts the receive of a round, or else a send.
     fn post(&mut self, rank: usize, hearing: Option<usize>, bytes: Vec<u8>) -> Result<()> {
         let party = if hearing.is_some() { Party::From(rank) } else { Party::To(rank) };
-        let posted = self.hub.lock().operations.post(Owner::Caller, party, |peer, context| match hearing {
-            Some(_) => {
-                Post::Recv(bytes.into(), RecvOptions::new().peer(peer).tag(tags::MESH).context(context))
-            }
-            // A message that is lost with its link must fail its sender, since its listener may never know.
-            None => {
-                let to = SendOptions::to(peer).tag(tags::MESH).context(context);
-                Post::Send(bytes.into(), to.level(CompletionLevel::Delivered))
-            }
-        });
+        let posted =
+            self.hub.lock().get().operations.post(Owner::Caller, party, |peer, context| match hearing {
+                Some(_) => {
+                    Post::Recv(bytes.into(), RecvOptions::new().peer(peer).tag(tags::MESH).context(context))
+                }
+                // A message that is lost with its link must fail its sender, since its listener may never know.
+                None => {
+                    let to = SendOptions::to(peer).tag(tags::MESH).context(context);
+                    Post::Send(bytes.into(), to.level(CompletionLevel::Delivered))
+                }
+            });
         let key = posted.map_err(|fault| self.fail(rank, fault.into()))?;
         self.posted.push((key, hearing, rank));
         Ok(())
@@ -206,16 +207,16 @@ impl Mesh {
         let any = |state: &mut State| {
             self.posted.iter().enumerate().find_map(|(index, it)| Some((index, state.operations.take(it.0)?)))
         };
-        let (index, ended) = self.hub.wait(self.hub.lock(), any);
+        let (index, ended) = self.hub.wait(any);
         let (_, hearing, rank) = self.posted.remove(index);
-        let error = match (ended.status, hearing, ended.memory.as_slice().unwrap_or_default()) {
-            (Err(error), ..) => error,
-            (_, None, _) => return Ok(()),
-            (_, Some(round), [STEP, payload @ ..]) => {
+        let memory = ended.map_err(|error| self.fail(rank, error))?;
+        let error = match (hearing, memory.as_slice().unwrap_or_default()) {
+            (None, _) => return Ok(()),
+            (Some(round), [STEP, payload @ ..]) => {
                 heard[round] = Some(payload.to_vec());
                 return Ok(());
             }
-            (.., [ALARM, ranks @ ..]) if ended.len == ALARM_LEN => {
+            (_, [ALARM, ranks @ ..]) if memory.len() == ALARM_LEN => {
                 let (failed, witness) = (number(ranks), number(&ranks[LENGTH..]));
                 let why = format!("rank {failed} has failed, as rank {witness} found");
                 return Err(self.raise(failed, witness, Error::new(ErrorKind::PeerLost, why)));
@@ -235,14 +236,14 @@ impl Mesh {
         let alarm = [&[ALARM][..], &word(failed), &word(witness)].concat();
         let mut state = self.hub.lock();
         // A listener that it does not reach has no link to this rank, and finds that out.
-        let tell = |round| state.operations.tell(self.listener(round), tags::MESH, &alarm);
+        let tell = |round| state.get().operations.tell(self.listener(round), Some(tags::MESH), &alarm);
         self.alarms = (0..self.rounds()).filter_map(tell).collect();
         error
     }
 
     /// Waits for the alarms to leave. While a job starts, they may have to wait for a dial.
     pub fn linger(&self) {
-        self.hub.wait(self.hub.lock(), |State { operations, .. }| {
+        self.hub.wait(|State { operations, .. }| {
             let has_left = |key: &Key| !operations.is_open(*key) || operations.is_backlogged(*key);
             let sends = self.posted.iter().filter(|(_, hearing, _)| hearing.is_none()).map(|(key, ..)| key);
             sends.chain(&self.alarms).all(has_left).then_some(())

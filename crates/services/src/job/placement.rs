@@ -2,36 +2,41 @@
 
 use std::collections::HashMap;
 
-use ferrofab::{Address, Result};
+use ferrofab::{Address, Capabilities, Info, Result};
 
-use super::hub::Hub;
+use super::hub::{Hosts, Hub};
 use super::mesh::Gathered;
 
 /// Of the trailer, and of all that groups send.
 const VERSION: u8 = 1;
 
 pub struct Placement {
-    /// A number for the host of each rank. Ranks share a host if they have one IP address, or none.
-    pub hosts: Vec<u32>,
+    /// Ranks share a host if they have one IP address, or none.
+    pub hosts: Hosts,
     /// A rank of another release, with which only the mesh works.
     pub stranger: Option<usize>,
 }
 
-/// Follows the address of the program's endpoint, and has that of the job's own.
-pub fn trailer(address: &Address) -> Vec<u8> {
-    let address = address.to_bytes();
-    [&[VERSION][..], &(address.len() as u16).to_le_bytes(), &address].concat()
+/// Follows the address of the program's endpoint. It says whether the rank shares memory, and has the address of the job's own.
+pub fn trailer(address: &Address, info: &Info) -> Vec<u8> {
+    let (address, shares_memory) =
+        (address.to_bytes(), info.capabilities.contains(Capabilities::LOCAL_ONE_SIDED));
+    [&[VERSION, shares_memory.into()][..], &(address.len() as u16).to_le_bytes(), &address].concat()
 }
 
 impl Placement {
     /// Also gives the hub every rank's address.
     pub fn learn(hub: &Hub, all: &Gathered) -> Result<Self> {
-        let directory = &mut hub.lock().operations.directory;
-        let mut placement = Self { hosts: Vec::new(), stranger: None };
+        let mut guard = hub.lock();
+        let directory = &mut guard.get().operations.outbox.directory;
+        let mut placement = Self { hosts: Hosts { numbers: Vec::new(), share_memory: true }, stranger: None };
         let mut numbers = HashMap::new();
         for (rank, (share, trailer)) in all.shares_and_trailers().enumerate() {
             let address = match trailer {
-                [VERSION, low, high, rest @ ..] => rest.get(..u16::from_le_bytes([*low, *high]).into()),
+                [VERSION, shares_memory, low, high, rest @ ..] => {
+                    placement.hosts.share_memory &= *shares_memory != 0;
+                    rest.get(..u16::from_le_bytes([*low, *high]).into())
+                }
                 _ => None,
             };
             match address {
@@ -39,7 +44,7 @@ impl Placement {
                 None => placement.stranger = Some(rank),
             }
             let (host, next) = (Address::from_bytes(share)?.socket().map(|it| it.ip()), numbers.len() as u32);
-            placement.hosts.push(*numbers.entry(host).or_insert(next));
+            placement.hosts.numbers.push(*numbers.entry(host).or_insert(next));
         }
         Ok(placement)
     }

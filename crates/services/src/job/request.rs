@@ -64,8 +64,9 @@ impl<'scope, T> Request<'scope, T> {
     /// Moves the job's operations along, and says whether [`wait`](Self::wait) would return at once.
     pub fn is_done(&self) -> bool {
         let hub = self.scope.hub();
-        let mut state = hub.lock();
-        hub.poll(&mut state);
+        let mut guard = hub.lock();
+        let state = guard.get();
+        hub.poll(state);
         !state.operations.is_open(self.posted.key)
     }
 
@@ -82,7 +83,7 @@ impl<'scope, T> Request<'scope, T> {
         );
         let done =
             |state: &mut State| requests.iter().position(|it| !state.operations.is_open(it.posted.key));
-        Some(hub.wait(hub.lock(), done))
+        Some(hub.wait(done))
     }
 
     /// The same request with no result but its success, so that unlike ones can go in one list.

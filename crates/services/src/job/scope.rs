@@ -8,7 +8,6 @@ use std::cell::{Cell, RefCell};
 use std::fmt;
 use std::marker::PhantomData;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::Arc;
 
 use ferrofab::{
     Atomic, AtomicOp, Element, Error, ErrorKind, Memory, Peer, Pod, Post, RecvOptions, Result, SendOptions,
@@ -17,7 +16,7 @@ use smallvec::SmallVec;
 
 use super::data::{Data, DataMut};
 use super::group::Group;
-use super::hub::{Ended, Key, Operations, Owner, Party, State, tags, without_unwinding};
+use super::hub::{Entry, Key, Operations, Owner, Party, State, tags, without_unwinding};
 use super::request::{Request, Status};
 use super::window::Target;
 
@@ -42,6 +41,13 @@ pub(super) struct Posted {
     doing: &'static str,
     /// The size of an element.
     element: usize,
+}
+
+/// How far a wait for all of a scope's operations has come.
+struct Progress<'a> {
+    left: &'a [Posted],
+    /// The job's count of failures when `left` was last searched for one.
+    failures: u64,
 }
 
 impl Group {
@@ -106,7 +112,7 @@ impl<'scope> Scope<'scope, '_> {
     ) -> Result<Request<'scope, (D::Returned, Status)>> {
         let party = match from.into() {
             Some(rank) => Party::From(self.group.in_job(rank)?),
-            None => self.group.check_release().map(|()| Party::FromAny(Arc::clone(self.group.members())))?,
+            None => self.group.check_release().map(|()| Party::Any)?,
         };
         let (tag, ignore) = tag.into().map_or((0, tags::LOW), |tag| (tag, 0));
         let options = RecvOptions::new().tag(tags::message(self.group.number(), tag)).ignore(ignore);
@@ -193,7 +199,7 @@ impl<'scope> Scope<'scope, '_> {
     }
 
     /// `make` may write the memory only if `D` is [`DataMut`].
-    #[inline]
+    #[inline(always)]
     fn lend<D: Data + 'scope>(
         &'scope self,
         data: D,
@@ -208,7 +214,7 @@ impl<'scope> Scope<'scope, '_> {
         Ok(Request::new(self, posted, |memory, _| unsafe { D::restore(memory) }))
     }
 
-    #[inline]
+    #[inline(always)]
     fn post<T>(
         &self,
         doing: &'static str,
@@ -218,9 +224,13 @@ impl<'scope> Scope<'scope, '_> {
         const { assert!(size_of::<T>() > 0, "an element must have at least one byte") };
         let rank = party.rank();
         without_unwinding(|| {
-            let operations = &mut self.group.hub().lock().operations;
+            let mut guard = self.group.hub().lock();
+            let operations = &mut guard.get().operations;
             let key = operations.post(Owner::Caller, party, make);
             let key = key.map_err(|fault| self.explain(doing, rank, &fault.into()))?;
+            if party == Party::Any {
+                operations.depend_on(key, self.group.members());
+            }
             let mut all = self.posted.borrow_mut();
             // A scope may last as long as the program, so it forgets what has been taken.
             if all.len() >= all.inline_size().max(2 * self.untaken.get()) {
@@ -236,75 +246,95 @@ impl<'scope> Scope<'scope, '_> {
     /// Waits for every operation that has been posted in this scope, or until one has failed. Their requests then give
     /// their results at once.
     pub fn wait_all(&self) -> Result<()> {
-        let hub = self.group.hub();
-        let mut ready = self.all_or_failure();
-        hub.wait(hub.lock(), |state| ready(&state.operations))
+        let all = self.posted.borrow();
+        let mut progress = Progress { left: &all, failures: 0 };
+        self.group.hub().wait(|state| self.advance(&mut progress, &mut state.operations, false))
     }
 
-    /// A test that costs little each time, however many operations there are.
-    fn all_or_failure(&self) -> impl FnMut(&Operations) -> Option<Result<()>> {
-        let (all, mut next, mut failures) = (self.posted.borrow(), 0, None);
-        move |operations| {
-            let failure = |posted: &Posted| self.judge(*posted, operations.ended(posted.key)?).err();
-            if failures.replace(operations.failures()) != Some(operations.failures())
-                && let Some(error) = all[next..].iter().find_map(failure)
-            {
-                return Some(Err(error));
+    /// Passes the operations that have ended, and drops their results if it is to `discard` them. It gives something once
+    /// none is left, or one has failed. It costs little each time, however many there are.
+    #[inline(always)]
+    fn advance(
+        &self,
+        progress: &mut Progress,
+        operations: &mut Operations,
+        discard: bool,
+    ) -> Option<Result<()>> {
+        if progress.failures != operations.failures() {
+            progress.failures = operations.failures();
+            let judge =
+                |posted: &Posted| operations.ended(posted.key).map_or(Ok(()), |it| self.judge(*posted, it));
+            if let failed @ Err(_) = progress.left.iter().try_for_each(judge) {
+                return Some(failed);
             }
-            while let Some(posted) = all.get(next).filter(|posted| !operations.is_open(posted.key)) {
-                if let Some(error) = failure(posted) {
-                    return Some(Err(error));
-                }
-                next += 1;
-            }
-            (next == all.len()).then_some(Ok(()))
         }
+        while let [first, rest @ ..] = progress.left {
+            match operations.ended(first.key).map(|entry| self.judge(*first, entry)) {
+                Some(Ok(())) if discard => operations.disown(first.key),
+                Some(Err(error)) => return Some(Err(error)),
+                None if operations.is_open(first.key) => return None,
+                _ => {}
+            }
+            progress.left = rest;
+        }
+        Some(Ok(()))
     }
 
     /// Returns once no operation is left. Unless `patient`, it cancels them first.
     fn end(&self, patient: bool) -> Result<()> {
-        let (hub, all) = (self.group.hub(), self.posted.borrow());
-        let mut ready = self.all_or_failure();
-        let (mut status, mut left) = (None, &all[..]);
-        let end = |State { operations, .. }: &mut State| {
-            if status.is_none() {
-                status = Some(if patient { ready(operations)? } else { Ok(()) });
-                // The last first, so that none starts in the place of one that has been cancelled.
-                all.iter().rev().for_each(|posted| operations.cancel(posted.key));
+        without_unwinding(|| {
+            let all = self.posted.borrow();
+            let mut progress = Progress { left: &all, failures: 0 };
+            let finish = |state: &mut State| self.advance(&mut progress, &mut state.operations, true);
+            let status = if patient { self.group.hub().wait(finish) } else { Ok(()) };
+            if !progress.left.is_empty() {
+                self.give_up(progress.left);
             }
-            while let [first, rest @ ..] = left {
-                if operations.is_open(first.key) {
-                    return None;
-                }
-                operations.disown(first.key);
-                left = rest;
-            }
-            status.take()
-        };
-        without_unwinding(|| hub.wait(hub.lock(), end))
+            status
+        })
+    }
+
+    #[cold]
+    fn give_up(&self, left: &[Posted]) {
+        let hub = self.group.hub();
+        // The last first, so that none starts in the place of one that has been cancelled.
+        left.iter().rev().for_each(|posted| hub.lock().get().operations.cancel(posted.key));
+        for posted in left {
+            hub.wait(|State { operations, .. }| {
+                (!operations.is_open(posted.key)).then(|| operations.disown(posted.key))
+            });
+        }
     }
 
     /// Waits for one operation, and takes its result.
     #[inline]
     pub(super) fn take(&self, posted: Posted) -> Result<(Memory, Status)> {
-        let hub = self.group.hub();
-        let ended = hub.take(hub.lock(), posted.key);
-        self.untaken.set(self.untaken.get() - 1);
-        self.judge(posted, &ended)?;
-        let rank = ended.rank.and_then(|rank| self.group.members().in_group(rank)).unwrap_or(usize::MAX);
-        Ok((ended.memory, Status { rank, tag: ended.tag as u32, len: ended.len / posted.element }))
+        self.group.hub().wait(|State { operations, .. }| {
+            let entry = operations.ended(posted.key)?;
+            let rank = entry.party.rank().and_then(|rank| self.group.members().in_group(rank));
+            let status =
+                Status { rank: rank.unwrap_or(0), tag: entry.tag as u32, len: entry.len / posted.element };
+            let judged = self.judge(posted, entry);
+            self.untaken.set(self.untaken.get() - 1);
+            let memory = operations.take(posted.key)?;
+            Some(judged.and(memory).map(|memory| (memory, status)))
+        })
     }
 
-    #[inline]
-    fn judge(&self, Posted { doing, element, .. }: Posted, ended: &Ended) -> Result<()> {
-        match &ended.status {
-            Ok(()) if ended.len.is_multiple_of(element) => Ok(()),
-            Ok(()) => {
-                let why = format!("{} bytes are not whole elements of {element}", ended.len);
-                Err(self.explain(doing, ended.rank, &Error::new(ErrorKind::InvalidArgument, why)))
-            }
-            Err(error) => Err(self.explain(doing, ended.rank, error)),
-        }
+    #[inline(always)]
+    fn judge(&self, posted: Posted, entry: &Entry) -> Result<()> {
+        let is_fine = entry.error().is_none() && entry.len.is_multiple_of(posted.element);
+        if is_fine { Ok(()) } else { Err(self.blame(posted, entry)) }
+    }
+
+    #[cold]
+    fn blame(&self, Posted { doing, element, .. }: Posted, entry: &Entry) -> Error {
+        let why = format!("{} bytes are not whole elements of {element}", entry.len);
+        self.explain(
+            doing,
+            entry.party.rank(),
+            entry.error().unwrap_or(&Error::new(ErrorKind::InvalidArgument, why)),
+        )
     }
 
     #[cold]

@@ -1,10 +1,9 @@
 //! Typed collectives, with threads for ranks.
 
-use std::sync::{Arc, Barrier};
+use std::sync::Barrier;
 
 use ferrofab::{AtomicOp, ErrorKind, RecvOptions, Result, SendOptions};
-use ferrofab_services::job::{Group, Job, Options};
-use ferrofab_sim::{Conditions, Host, Network};
+use ferrofab_services::job::{Group, Job};
 
 use crate::join::ranks;
 
@@ -26,23 +25,7 @@ pub fn jobs_with(size: usize, settings: &[(&str, &str)], body: impl Fn(&Job) -> 
     }
 }
 
-/// Runs `body` on a simulated network, with so many ranks on each host. It gets its job and its host.
-pub fn simulated<T: Send>(size: usize, on_each: usize, body: impl Fn(Job, &Host) -> T + Sync) -> Vec<T> {
-    let mut conditions = Conditions::default();
-    conditions.real_time = true;
-    let network = Network::with(size as u64, conditions);
-    let hosts: Vec<_> = (0..size.div_ceil(on_each)).map(|_| Arc::new(network.host())).collect();
-    // No rank may need the deadline to find another gone.
-    let hints = ferrofab::Hints::new().set("spin_time", "0").set("connect_timeout", "1h");
-    let options = |rank: usize| Options::from(hints.clone()).provider(hosts[rank / on_each].clone());
-    ranks(size, options, |job| {
-        let job = job.unwrap();
-        let host = &hosts[job.rank() / on_each];
-        body(job, host)
-    })
-}
-
-fn block_on<T>(future: impl Future<Output = T>) -> T {
+pub fn block_on<T>(future: impl Future<Output = T>) -> T {
     tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(future)
 }
 
@@ -51,7 +34,7 @@ fn values(rank: usize, len: usize) -> Vec<i32> {
 }
 
 /// Makes every call on parts of `len` elements, blocking and then awaited.
-fn check_every_call(group: &Group, len: usize) -> Result<()> {
+pub fn check_every_call(group: &Group, len: usize) -> Result<()> {
     let (rank, size, root) = (group.rank(), group.size(), group.size() / 2);
     let part = |of: usize, index: usize| values(of, len * size)[index * len..][..len].to_vec();
     let sum = |index| {
@@ -99,13 +82,6 @@ fn check_every_call(group: &Group, len: usize) -> Result<()> {
         }
         barrier.await
     })
-}
-
-#[test]
-fn every_call_gives_the_serial_result_for_1_to_17_ranks_on_several_hosts() {
-    for size in 1..=17 {
-        simulated(size, 3, |job, _| check_every_call(job.world(), 3).and(job.finish()).unwrap());
-    }
 }
 
 #[test]
@@ -186,55 +162,10 @@ fn ranks_that_differ_in_their_arguments_all_fail() {
     jobs(5, |job| {
         let mut values = vec![0_u8; if job.rank() == 3 { 1 << 20 } else { 8 }];
         let error = job.world().allreduce(&mut values, AtomicOp::Sum).unwrap_err();
-        assert!(matches!(error.kind(), ErrorKind::WrongState | ErrorKind::PeerGaveUp), "{error}");
+        // A rank may see another give up before it hears why.
+        let named = job.all_gather(&[u8::from(error.kind() == ErrorKind::WrongState)])?;
+        assert!(named.contains(&vec![1]), "{error}");
         assert!(job.world().barrier().is_err());
         Ok(())
     });
-}
-
-#[test]
-fn a_dead_rank_fails_each_call_on_all_the_others_who_go_on_in_a_subgroup() {
-    type Call = fn(&Group) -> Result<()>;
-    let calls: [Call; 5] = [
-        |group| group.broadcast(&mut [0], 0),
-        |group| group.reduce(&mut [0], AtomicOp::Sum, 0),
-        |group| group.scatter(&[0; 7], &mut [0], 0),
-        |group| block_on(group.allreduce_async(vec![0; 1 << 16], AtomicOp::Sum)).map(drop),
-        |group| group.window(vec![0], ferrofab::Access::READ).map(drop),
-    ];
-    let (joined, done) = (Barrier::new(7), Barrier::new(6));
-    for call in calls {
-        simulated(7, 1, |job, host| {
-            joined.wait();
-            if job.rank() == 3 {
-                return host.kill();
-            }
-            let error = call(job.world()).unwrap_err();
-            assert!(error.message().starts_with("rank 3 has failed"), "{error}");
-            assert_eq!((job.failed_rank(), job.world().barrier()), (Some(3), Err(error)));
-            check_every_call(&job.world().subgroup([0, 1, 2, 4, 5, 6]).unwrap(), 1).unwrap();
-            done.wait();
-            assert!(job.finish().is_err());
-        });
-    }
-}
-
-#[test]
-fn ranks_whose_call_outlived_a_death_do_not_wait_for_those_that_have_given_up() {
-    for delay in 0..8 {
-        let done = Barrier::new(5);
-        simulated(6, 1, |job, host| {
-            let world = job.world();
-            if job.rank() == 2 {
-                (0..3).for_each(|_| world.barrier().unwrap());
-                let _cut_short = world.barrier_async();
-                std::thread::sleep(std::time::Duration::from_micros(50 * delay));
-                return host.kill();
-            }
-            while world.barrier().is_ok() {}
-            assert_eq!(world.failed_rank(), Some(2));
-            world.subgroup([0, 1, 3, 4, 5]).unwrap().barrier().unwrap();
-            done.wait();
-        });
-    }
 }

@@ -8,6 +8,7 @@ mod messages;
 mod published;
 #[path = "../../examples/rpc/server.rs"]
 mod server;
+mod simulated;
 mod stream;
 mod windows;
 #[path = "../../examples/rpc/wire.rs"]

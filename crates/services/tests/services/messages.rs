@@ -1,12 +1,12 @@
 //! Typed messages, scopes and requests.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, Barrier};
+use std::sync::Arc;
 
 use ferrofab::{Error, ErrorKind, Memory, Result};
 use ferrofab_services::job::{Column, Job, Request, Strided};
 
-use crate::collectives::{jobs, jobs_with, simulated};
+use crate::collectives::{jobs, jobs_with};
 
 #[test]
 fn borrowed_slices_go_round_a_ring_at_any_length() {
@@ -173,27 +173,6 @@ fn a_message_that_does_not_fit_is_an_error_that_says_so() {
         }
         assert_eq!(world.send(&[0], 1, 0).unwrap_err().message(), "a group of 1 has no rank 1");
         Ok(())
-    });
-}
-
-#[test]
-fn whatever_waits_for_a_dead_rank_fails_and_names_it() {
-    let (joined, done) = (Barrier::new(8), Barrier::new(7));
-    simulated(8, 1, |job, host| {
-        let (world, rank) = (job.world(), job.rank());
-        joined.wait();
-        if rank == 0 {
-            return host.kill();
-        }
-        // Some have a link to it, and some none. The receive from a live rank must not hold the scope up.
-        let (mut one, mut other) = ([0], [0]);
-        let error = world.scope(|scope| {
-            scope.recv(&mut one, rank, 0)?;
-            scope.recv(&mut other, (rank < 4).then_some(0), 1).map(drop)
-        });
-        assert!(error.as_ref().unwrap_err().message().starts_with("receiving from rank 0: "), "{error:?}");
-        assert!(world.send(&[0], 0, 0).is_err() && world.recv(&mut one, 0, 0).is_err());
-        done.wait();
     });
 }
 

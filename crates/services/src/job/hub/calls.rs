@@ -1,51 +1,36 @@
-//! Each group's collective calls, which run one after another as their transfers end.
+//! The collective calls of every group. Each group runs one at a time, and its awaited calls queue.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use ferrofab::{Error, ErrorKind, Fault, Memory, Post, RecvOptions, SendOptions};
-use ferrofab_collective::{Call, Collective, Failure, Transfer};
+use ferrofab::{Completion, Error, ErrorKind, Fault, Memory, Post, RecvOptions, Result};
+use ferrofab_collective::Call;
 
 use super::directory::Members;
+use super::entries::{Key, Owner, Party};
 use super::notice::{self, Notice};
-use super::operations::{Operations, Owner, Party, Transferred};
-use super::table::{Key, Table};
-use super::tags;
+use super::operations::Operations;
+use super::seat::{Hosts, Seat};
 
 /// How many notices are kept for groups that this rank may be about to open.
 const EARLY_NOTICES: usize = 64;
 
-/// A call and its memory, whose lengths have been checked against each other.
-pub struct Arguments {
-    call: Call,
-    block: usize,
-    /// Without one, the output is the input too.
-    input: Option<Memory>,
-    output: Memory,
-}
-
-impl Arguments {
-    /// Memory that the call does not use on this rank may have any length.
-    #[inline]
-    pub fn new(
-        call: Call,
-        block: usize,
-        (input, output): (Option<Memory>, Memory),
-        (rank, size): (usize, usize),
-    ) -> Result<Self, Error> {
-        let (inputs, outputs) = call.blocks(rank, size);
-        for (what, memory, blocks) in
-            [("input", input.as_ref().unwrap_or(&output), inputs), ("output", &output, outputs)]
-        {
-            if blocks > 0 && block.checked_mul(blocks) != Some(memory.len()) {
-                return Err(wrong_length(what, memory.len(), blocks, block));
-            }
-            assert!(memory.is_contiguous());
-        }
-        assert!(output.is_writable());
-        assert!(input.is_some() || inputs == 0 || matches!(call, Call::Reduce { .. } | Call::Allreduce(_)));
-        Ok(Self { call, block, input, output })
-    }
+/// Checks the lengths of a call's memory, in bytes. Without an input, the output is that too. What the call does not use on
+/// this rank may have any length.
+#[inline(always)]
+pub fn check_lengths(
+    (call, block): (Call, usize),
+    (input, output): (Option<usize>, usize),
+    (rank, size): (usize, usize),
+) -> Result<()> {
+    let (inputs, outputs) = call.blocks(rank, size);
+    assert!(input.is_some() || inputs == 0 || matches!(call, Call::Reduce { .. } | Call::Allreduce(_)));
+    let check = |what, len, blocks| match blocks == 0 || block.checked_mul(blocks) == Some(len) {
+        true => Ok(()),
+        false => Err(wrong_length(what, len, blocks, block)),
+    };
+    check("input", input.unwrap_or(output), inputs)?;
+    check("output", output, outputs)
 }
 
 #[cold]
@@ -54,230 +39,198 @@ fn wrong_length(what: &str, len: usize, blocks: usize, block: usize) -> Error {
     Error::new(ErrorKind::InvalidArgument, why)
 }
 
+/// A call that owns its memory, whose lengths have been checked.
+pub struct OwnedCall {
+    call: (Call, usize),
+    input: Option<Memory>,
+    output: Memory,
+}
+
+impl OwnedCall {
+    pub fn new<T: ferrofab::Pod>(
+        call: (Call, usize),
+        (input, output): (Option<Vec<T>>, Vec<T>),
+        rank_and_size: (usize, usize),
+    ) -> Result<Self> {
+        let (input, output) = (input.map(Memory::from_vec), Memory::from_vec(output));
+        check_lengths(call, (input.as_ref().map(Memory::len), output.len()), rank_and_size)?;
+        Ok(Self { call, input, output })
+    }
+}
+
+/// Whose call a seat has.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Turn {
+    Nobody,
+    /// A thread that waits for it, and has not taken the outcome yet.
+    Thread,
+    /// The first in the queue.
+    Queue,
+}
+
 struct Group {
-    number: u32,
-    rank: usize,
-    members: Arc<Members>,
-    collective: Collective,
-    /// The first is under way if `running`.
-    queue: VecDeque<(Key, Arguments)>,
-    running: bool,
-    /// The number of the last call to start.
-    calls: u64,
-    /// The earliest failure that is known.
-    notice: Option<Notice>,
-    /// The first transfer that failed here, and with which rank.
-    cause: Option<(usize, Fault)>,
+    seat: Seat,
+    turn: Turn,
+    queue: VecDeque<(Key, OwnedCall)>,
     /// The program has no handle left.
     dropped: bool,
 }
 
+/// A group's *place* names it here, for as long as it has a handle or a call.
 #[derive(Default)]
 pub struct Calls {
-    groups: Table<Group>,
+    groups: Vec<Option<Group>>,
     early: VecDeque<Notice>,
-    /// Those that have not ended, in all groups.
-    pending: usize,
+    /// The calls in all the queues.
+    queued: usize,
 }
 
 impl Calls {
-    /// Posts the receive for the next notice.
+    /// Posts the receive for the next notice. Nothing else is untagged, so no other message has to pass it.
     pub fn listen(operations: &mut Operations) -> Result<(), Fault> {
         let receive = |_, context| {
-            Post::Recv(
-                Vec::with_capacity(notice::LEN).into(),
-                RecvOptions::new().tag(tags::NOTICE).context(context),
-            )
+            Post::Recv(Vec::with_capacity(notice::LEN).into(), RecvOptions::new().context(context))
         };
-        operations.post(Owner::Notices, Party::None, receive).map(drop)
+        operations.post(Owner::Notices, Party::Any, receive).map(drop)
     }
 
-    /// `hosts` has the host of each of the job's ranks.
+    #[inline(always)]
+    fn group(&mut self, place: usize) -> &mut Group {
+        self.groups[place].as_mut().expect("a group outlives its handles and its transfers")
+    }
+
+    /// Gives the place.
     pub fn open(
         &mut self,
         operations: &mut Operations,
-        (number, rank): (u32, usize),
+        number_and_rank: (u32, usize),
         members: Arc<Members>,
-        hosts: &[u32],
-    ) -> Key {
-        let key = self.groups.insert(Group {
-            collective: Collective::new(rank, (0..members.size()).map(|rank| hosts[members.in_job(rank)])),
-            number,
-            rank,
-            members,
-            queue: VecDeque::new(),
-            running: false,
-            calls: 0,
-            notice: None,
-            cause: None,
-            dropped: false,
-        });
+        hosts: &Hosts,
+    ) -> usize {
+        let place = self.groups.iter().position(Option::is_none).unwrap_or(self.groups.len());
+        self.groups.resize_with(self.groups.len().max(place + 1), || None);
+        let seat = Seat::new(place, number_and_rank, members, hosts);
+        self.groups[place] = Some(Group { seat, turn: Turn::Nobody, queue: VecDeque::new(), dropped: false });
         for notice in std::mem::take(&mut self.early) {
             self.hear(operations, notice);
         }
-        key
+        place
     }
 
     /// The group goes once its calls have ended.
-    pub fn close(&mut self, operations: &mut Operations, key: Key) {
-        self.groups.get_mut(key).into_iter().for_each(|group| group.dropped = true);
-        self.run(operations, key);
+    pub fn close(&mut self, operations: &mut Operations, place: usize) {
+        self.group(place).dropped = true;
+        self.run_queue(operations, place);
     }
 
-    pub fn is_idle(&self) -> bool {
-        self.pending == 0
+    pub fn is_any_queued(&self) -> bool {
+        self.queued > 0
     }
 
-    pub fn failed_rank(&self, key: Key) -> Option<usize> {
-        self.groups.get(key)?.notice.map(Notice::culprit)
+    pub fn failed_rank(&mut self, place: usize) -> Option<usize> {
+        self.group(place).seat.failed_rank()
     }
 
-    /// The result has the output. Raw memory must be valid until then.
-    #[inline]
-    pub fn start(&mut self, operations: &mut Operations, key: Key, arguments: Arguments) -> Key {
-        let result = operations.reserve();
-        self.groups.get_mut(key).expect("a handle keeps its group").queue.push_back((result, arguments));
-        self.pending += 1;
-        self.run(operations, key);
-        self.advance(operations);
-        result
+    /// The seat, unless it has a call. The caller starts one, and then [waits for it](Self::wait_for).
+    #[inline(always)]
+    pub fn free_seat(&mut self, place: usize) -> Option<&mut Seat> {
+        Some(self.group(place)).filter(|group| group.turn == Turn::Nobody).map(|group| &mut group.seat)
     }
 
-    /// Acts on the transfers that have ended, and on notices.
-    #[inline]
-    pub fn advance(&mut self, operations: &mut Operations) {
-        loop {
-            if let Some(Transferred { group: key, id, rank, outcome }) = operations.next_transfer() {
-                let group = self.groups.get_mut(key).expect("a group outlives its transfers");
-                match outcome {
-                    Ok(None) => group.collective.sent(),
-                    Ok(Some((stamp, len))) => group.collective.received(id, stamp, len),
-                    Err(fault) => group.lose(id, rank, fault),
-                }
-                self.run(operations, key);
-            } else if let Some(ended) = operations.next_notice() {
-                if !ended.status.is_err_and(|error| error.kind() == ErrorKind::Cancelled) {
-                    // It is refused only once the job has ended.
-                    let _ = Self::listen(operations);
-                }
-                ended.memory.as_slice().and_then(Notice::from_bytes).inspect(|it| self.hear(operations, *it));
-            } else {
-                return;
-            }
+    /// Takes the outcome of a thread's call once it has one, and keeps the seat for it until then.
+    #[inline(always)]
+    pub fn wait_for(&mut self, operations: &mut Operations, place: usize) -> Option<Result<()>> {
+        let group = self.group(place);
+        group.turn = Turn::Thread;
+        let outcome = group.seat.outcome()?;
+        group.turn = Turn::Nobody;
+        if !group.queue.is_empty() {
+            self.run_queue(operations, place);
         }
+        Some(outcome)
     }
 
-    #[cold]
-    fn hear(&mut self, operations: &mut Operations, notice: Notice) {
-        let Some((key, _)) = self.groups.iter().find(|(_, group)| group.number == notice.group) else {
-            self.early.truncate(EARLY_NOTICES - 1);
-            return self.early.push_front(notice);
+    /// The result of the key has the output.
+    pub fn enqueue(&mut self, operations: &mut Operations, place: usize, call: OwnedCall) -> Key {
+        let key = operations.reserve();
+        self.group(place).queue.push_back((key, call));
+        self.queued += 1;
+        self.run_queue(operations, place);
+        key
+    }
+
+    #[inline(never)]
+    fn run_queue(&mut self, operations: &mut Operations, place: usize) {
+        let Some(group) = self.groups[place].as_mut().filter(|group| group.turn != Turn::Thread) else {
+            return;
         };
-        let group = self.groups.get_mut(key).filter(|group| notice.culprit() < group.members.size());
-        group.into_iter().for_each(|group| group.fail(operations, key, notice));
-        self.run(operations, key);
-    }
-
-    #[inline]
-    fn run(&mut self, operations: &mut Operations, key: Key) {
-        let Some(group) = self.groups.get_mut(key) else { return };
-        while !group.queue.is_empty() {
-            let Some(status) = group.step(operations, key) else { return };
-            group.running = false;
-            if let Some((result, arguments)) = group.queue.pop_front() {
-                operations.finish(result, status, arguments.output);
-                self.pending -= 1;
+        while let Some((_, OwnedCall { call, input, output })) = group.queue.front() {
+            let mut refusal = None;
+            if std::mem::replace(&mut group.turn, Turn::Queue) == Turn::Nobody {
+                let input = input.as_ref().unwrap_or(output).as_ptr();
+                #[allow(unsafe_code)]
+                // SAFETY: these are vectors of the checked lengths, and stay in the queue until the outcome.
+                let started = unsafe { group.seat.start(operations, *call, input, output.as_ptr()) };
+                refusal = started.err();
+            }
+            let Some(status) = refusal.map(Err).or_else(|| group.seat.outcome()) else { return };
+            group.turn = Turn::Nobody;
+            if let Some((key, call)) = group.queue.pop_front() {
+                self.queued -= 1;
+                operations.finish(key, status, call.output);
             }
         }
         if group.dropped {
-            self.groups.remove(key);
+            self.groups[place] = None;
         }
     }
-}
 
-impl Group {
-    /// Takes the first call as far as it can go.
-    #[inline]
-    fn step(&mut self, operations: &mut Operations, key: Key) -> Option<Result<(), Error>> {
-        if !self.running {
-            if let Some(notice) = self.notice.filter(|notice| notice.from_call <= self.calls + 1) {
-                return Some(Err(self.explain(notice)));
-            }
-            let (_, Arguments { call, block, input, output }) = self.queue.front()?;
-            let input = input.as_ref().unwrap_or(output).as_ptr();
-            #[allow(unsafe_code)]
-            // SAFETY: `Arguments` has checked the lengths, and two memories do not overlap unless both are only read.
-            // They stay in the queue until the outcome, and `Operations` reports each transfer once it has ended.
-            let started = unsafe { self.collective.start(*call, *block, input, output.as_ptr()) };
-            if let Err(fault) = started {
-                return Some(Err(fault.into()));
-            }
-            self.running = true;
-            self.calls += 1;
+    /// A transfer of the group at `place` has completed.
+    #[inline(always)]
+    pub fn complete(&mut self, operations: &mut Operations, place: usize, done: &Completion) {
+        let group = self.group(place);
+        group.seat.complete(operations, done);
+        if group.turn == Turn::Queue {
+            self.run_queue(operations, place);
         }
-        while let Some(Transfer { id, rank, stamp, memory }) = self.collective.next_transfer() {
-            let (owner, rank) = (Owner::Call { group: key, id }, self.members.in_job(rank));
-            let tag = tags::collective(self.number, stamp.unwrap_or(0));
-            let posted = match stamp {
-                Some(_) => operations.post(owner, Party::To(rank), |peer, context| {
-                    Post::Send(memory, SendOptions::to(peer).tag(tag).context(context))
-                }),
-                None => operations.post(owner, Party::From(rank), |peer, context| {
-                    Post::Recv(
-                        memory,
-                        RecvOptions::new().peer(peer).tag(tag).ignore(tags::LOW).context(context),
-                    )
-                }),
-            };
-            if let Err(fault) = posted {
-                self.lose(id, Some(rank), fault);
-            }
-        }
-        if let Some(failure) = self.collective.failure() {
-            // A call that has lost a rank still runs to its end everywhere.
-            let from_call = self.calls + u64::from(matches!(failure, Failure::Lost(_)));
-            let notice = Notice { group: self.number, from_call, failure };
-            self.fail(operations, key, notice);
-            return self.collective.outcome().map(|_| Err(self.explain(self.notice.unwrap_or(notice))));
-        }
-        self.collective.outcome().map(|_| Ok(()))
     }
 
+    pub fn refused(&mut self, operations: &mut Operations, place: usize, context: u64, fault: Fault) {
+        self.group(place).seat.refused(operations, context, fault);
+        self.run_queue(operations, place);
+    }
+
+    /// Fails the receives that wait for a lost rank, and adds the ranks that the rest wait for.
+    pub fn check_receives(&mut self, operations: &mut Operations, awaited: &mut Vec<usize>) {
+        for place in 0..self.groups.len() {
+            if let Some(group) = self.groups[place].as_mut().filter(|group| group.turn != Turn::Nobody) {
+                group.seat.check_receives(operations, awaited);
+                self.run_queue(operations, place);
+            }
+        }
+    }
+
+    /// The receive for a notice has ended. A probe is an empty one.
     #[cold]
-    fn lose(&mut self, id: usize, job_rank: Option<usize>, fault: Fault) {
-        self.collective.lost(id);
-        self.cause =
-            self.cause.or(job_rank.and_then(|rank| self.members.in_group(rank)).map(|rank| (rank, fault)));
-    }
-
-    /// Passes the notice on if it is news, and gives up the call under way if it concerns that.
-    #[cold]
-    fn fail(&mut self, operations: &mut Operations, key: Key, notice: Notice) {
-        if self.notice.is_some_and(|known| known.from_call <= notice.from_call) {
-            return;
+    pub fn take_notice(&mut self, operations: &mut Operations, key: Key) {
+        let Some(received) = operations.take(key) else { return };
+        if !received.as_ref().is_err_and(|error| error.kind() == ErrorKind::Cancelled) {
+            // It is refused only once the job has ended.
+            let _ = Self::listen(operations);
         }
-        self.notice = Some(notice);
-        // Founding is one call, in a group whose number is used again.
-        let size = if self.number == tags::FOUNDING { 1 } else { self.members.size() };
-        for distance in (0..size.next_power_of_two().ilog2()).map(|bit| 1 << bit) {
-            let listener = self.members.in_job((self.rank + size - distance) % size);
-            operations.tell(listener, tags::NOTICE, &notice.to_bytes());
-        }
-        if self.running && notice.from_call <= self.calls {
-            self.collective.abandon(notice.failure);
-            operations.cancel_transfers(key);
+        if let Some(notice) = received.ok().as_ref().and_then(Memory::as_slice).and_then(Notice::from_bytes) {
+            self.hear(operations, notice);
         }
     }
 
-    #[cold]
-    fn explain(&self, notice: Notice) -> Error {
-        match self.cause {
-            Some((rank, fault))
-                if notice.failure == Failure::Lost(rank) && fault.kind() != ErrorKind::Cancelled =>
-            {
-                Error::new(fault.kind(), format!("rank {rank} has failed: {}", Error::from(fault).message()))
-            }
-            _ => notice.error(),
-        }
+    fn hear(&mut self, operations: &mut Operations, notice: Notice) {
+        let is_meant =
+            |group: &Option<Group>| group.as_ref().is_some_and(|group| group.seat.number() == notice.group);
+        let Some(place) = self.groups.iter().position(is_meant) else {
+            self.early.truncate(EARLY_NOTICES - 1);
+            return self.early.push_front(notice);
+        };
+        self.group(place).seat.hear(operations, notice);
+        self.run_queue(operations, place);
     }
 }

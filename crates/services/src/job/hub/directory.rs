@@ -62,6 +62,10 @@ impl Directory {
     }
 
     #[inline]
+    pub fn has_losses(&self) -> bool {
+        !self.lost.is_empty()
+    }
+
     pub fn loss(&self, rank: usize) -> Option<Fault> {
         self.lost.get(&rank).copied()
     }

@@ -5,27 +5,32 @@
 mod background;
 mod calls;
 mod directory;
+mod entries;
 mod notice;
 mod operations;
-mod table;
+mod outbox;
+mod seat;
 pub mod tags;
 #[cfg(test)]
 mod tests;
 
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use background::Background;
-pub use calls::Arguments;
 use calls::Calls;
+pub use calls::{OwnedCall, check_lengths};
 use directory::Directory;
 pub use directory::Members;
+pub use entries::{Entry, Key, Owner, Party};
 use ferrofab::{
     Address, Capabilities, Completion, CompletionQueue, Domain, Endpoint, EndpointConfig, Event, EventQueue,
     Fabric, Result,
 };
-pub use operations::{Ended, Operations, Owner, Party};
-pub use table::Key;
+use ferrofab_os::internal::BiasedLock;
+pub use operations::Operations;
+use outbox::Outbox;
+pub use seat::Hosts;
 
 /// How often a waiting rank looks for lost peers.
 const CHECK: Duration = Duration::from_millis(50);
@@ -42,9 +47,10 @@ pub struct Hub {
     departures: Option<Arc<dyn EventQueue>>,
     /// How long a wait polls before it leaves the rest to the queue's own.
     spin: Duration,
-    state: Mutex<State>,
-    /// Notified when the reader has come back.
-    read: Condvar,
+    /// A mutex would wait for the last write to a ring to reach the peer's core.
+    state: BiasedLock<State>,
+    /// Counts the times that a reader has come back to followers.
+    returns: (Mutex<u64>, Condvar),
     /// The least number that no group of this rank has had. It is held while a group is founded.
     pub next_group: Mutex<u32>,
 }
@@ -57,11 +63,11 @@ pub struct State {
     completions: Vec<Completion>,
     /// A thread waits on the queue without the lock. No other reads it meanwhile, or that one might sleep on.
     has_reader: bool,
-    followers: usize,
+    has_followers: bool,
     checked: Instant,
 }
 
-pub type Guard<'a> = MutexGuard<'a, State>;
+pub type Guard<'a> = ferrofab_os::internal::Guard<'a, State>;
 
 /// Ends the process if a wait unwinds, since an operation may still be using memory that its caller has borrowed.
 struct NoUnwinding;
@@ -104,15 +110,15 @@ impl Hub {
         let mut config = EndpointConfig::rdm(directory.vector(), &queue);
         config.peer_events.clone_from(&departures);
         let endpoint = domain.endpoint(&config)?;
-        let mut operations = Operations::new(Arc::clone(&endpoint), directory);
+        let mut operations = Operations::new(Outbox::new(Arc::clone(&endpoint), directory));
         Calls::listen(&mut operations)?;
-        let state = Mutex::new(State {
+        let state = BiasedLock::new(State {
             operations,
             calls: Calls::default(),
             background: Background::default(),
             completions: Vec::new(),
             has_reader: false,
-            followers: 0,
+            has_followers: false,
             checked: Instant::now(),
         });
         let next_group = Mutex::new(tags::WORLD + 1);
@@ -123,7 +129,7 @@ impl Hub {
             departures,
             spin,
             state,
-            read: Condvar::new(),
+            returns: Default::default(),
             next_group,
         }))
     }
@@ -132,114 +138,111 @@ impl Hub {
         self.endpoint.address()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn lock(&self) -> Guard<'_> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        self.state.lock()
     }
 
     /// Moves everything along until `ready` gives something.
-    #[inline]
-    pub fn wait<'a, R>(&'a self, state: Guard<'a>, ready: impl FnMut(&mut State) -> Option<R>) -> R {
-        self.wait_with(state, self.spin, ready)
+    #[inline(always)]
+    pub fn wait<R>(&self, ready: impl FnMut(&mut State) -> Option<R>) -> R {
+        self.wait_with(self.spin, ready)
     }
 
-    /// Waits for the result of `key`, and takes it.
-    #[inline]
-    pub fn take<'a>(&'a self, state: Guard<'a>, key: Key) -> Ended {
-        self.wait(state, |state| state.operations.take(key))
-    }
-
-    #[inline]
-    fn wait_with<'a, R>(
-        &'a self,
-        mut state: Guard<'a>,
-        spin: Duration,
-        mut ready: impl FnMut(&mut State) -> Option<R>,
-    ) -> R {
-        let mut idle = false;
+    #[inline(always)]
+    fn wait_with<R>(&self, usual: Duration, mut ready: impl FnMut(&mut State) -> Option<R>) -> R {
+        let mut spin = usual;
         loop {
-            if let Some(result) = ready(&mut state) {
-                return result;
+            let mut guard = self.lock();
+            let state = guard.get();
+            loop {
+                if let Some(result) = ready(state) {
+                    return result;
+                }
+                if state.has_reader || !self.turns(state, READS) {
+                    break;
+                }
             }
-            if state.has_reader {
-                state = self.follow(state);
-            } else if !idle && (0..READS).any(|_| self.turn(&mut state)) {
-                continue;
-            } else {
-                (state, idle) = self.read_unlocked(state, if idle { Duration::ZERO } else { spin });
-            }
+            spin = if self.wait_unlocked(guard, spin) { Duration::ZERO } else { usual };
         }
     }
 
     /// Moves everything along once, for a caller that does not wait.
     pub fn poll(&self, state: &mut State) {
         if !state.has_reader {
-            self.turn(state);
+            self.turns(state, 1);
             if state.checked.elapsed() >= CHECK {
                 self.check(state);
             }
         }
     }
 
-    /// Returns whether anything has happened.
-    #[inline]
-    fn turn(&self, state: &mut State) -> bool {
-        let found = self.queue.read(&mut state.completions, BATCH) > 0;
-        (found || state.operations.has_backlog()) && state.dispatch()
+    /// Reads the queue until something happens, so many times at most. Returns whether anything did.
+    fn turns(&self, state: &mut State, most: usize) -> bool {
+        (0..most).any(|_| {
+            let found = self.queue.read(&mut state.completions, BATCH) > 0;
+            (found || state.operations.outbox.has_backlog()) && state.dispatch()
+        })
     }
 
-    #[cold]
-    fn follow<'a>(&'a self, mut state: Guard<'a>) -> Guard<'a> {
-        if state.operations.has_backlog() && state.followers == 0 {
-            // The reader may have gone to sleep for longer than a backlog allows.
-            self.queue.signal();
-        }
-        state.followers += 1;
-        state = self.read.wait(state).unwrap_or_else(PoisonError::into_inner);
-        state.followers -= 1;
-        state
-    }
-
-    /// Also returns whether nothing has happened.
+    /// Reads the queue or follows its reader. Returns whether nothing has happened.
     #[inline(never)]
-    fn read_unlocked<'a>(&'a self, mut state: Guard<'a>, spin: Duration) -> (Guard<'a>, bool) {
-        let (spin, sleep) =
-            if state.operations.has_backlog() { (Duration::ZERO, RETRY) } else { (spin, CHECK) };
+    fn wait_unlocked(&self, mut guard: Guard<'_>, spin: Duration) -> bool {
+        let state = guard.get();
+        let has_backlog = state.operations.outbox.has_backlog();
+        if state.has_reader {
+            if has_backlog && !state.has_followers {
+                // The reader may have gone to sleep for longer than a backlog allows.
+                self.queue.signal();
+            }
+            state.has_followers = true;
+            let returns = self.returns.0.lock().unwrap_or_else(PoisonError::into_inner);
+            let before = *returns;
+            drop(guard);
+            drop(self.returns.1.wait_while(returns, |now| *now == before));
+            return false;
+        }
+        let (spin, sleep) = if has_backlog { (Duration::ZERO, RETRY) } else { (spin, CHECK) };
         let mut completions = std::mem::take(&mut state.completions);
         state.has_reader = true;
-        drop(state);
+        drop(guard);
         let start = Instant::now();
         while start.elapsed() < spin && !(0..READS).any(|_| self.queue.read(&mut completions, BATCH) > 0) {}
         if completions.is_empty() && self.queue.wait(&mut completions, BATCH, Some(sleep)).is_err() {
             // It cannot sleep on the queue, and the operations must still end before their memory goes.
             std::thread::sleep(RETRY);
         }
-        let mut state = self.lock();
+        let mut guard = self.lock();
+        let state = guard.get();
         state.has_reader = false;
         state.completions = completions;
         let idle = !state.dispatch();
         if idle || start.saturating_duration_since(state.checked) >= CHECK {
-            self.check(&mut state);
+            self.check(state);
         }
-        if state.followers > 0 {
-            self.read.notify_all();
+        if std::mem::take(&mut state.has_followers) {
+            *self.returns.0.lock().unwrap_or_else(PoisonError::into_inner) += 1;
+            self.returns.1.notify_all();
         }
-        (state, idle)
+        idle
     }
 
     /// Looks for lost peers.
     #[cold]
     fn check(&self, state: &mut State) {
-        let directory = &mut state.operations.directory;
+        let State { operations, calls, .. } = state;
         while let Some(event) = self.departures.as_ref().and_then(|events| events.read()) {
             if let Event::PeerGone { peer, fault, .. } = event
-                && let Some(rank) = directory.rank(peer)
+                && let Some(rank) = operations.outbox.directory.rank(peer)
             {
-                directory.lose(rank, fault);
+                operations.outbox.directory.lose(rank, fault);
             }
         }
-        state.operations.check_receives();
-        state.dispatch();
+        let mut awaited = operations.check_receives();
+        calls.check_receives(operations, &mut awaited);
+        awaited.sort_unstable();
+        awaited.dedup();
+        awaited.into_iter().for_each(|rank| operations.outbox.probe(rank));
         state.checked = Instant::now();
     }
 
@@ -247,9 +250,10 @@ impl Hub {
     pub fn close(&self) -> Result<()> {
         // Such a provider may let a peer fill a read after the close.
         if !self.domain.info().capabilities.contains(Capabilities::GIVING_UP) {
-            let mut state = self.lock();
-            state.operations.close();
-            self.wait(state, |state| (!state.operations.is_reading()).then_some(()));
+            self.wait(|State { operations, .. }| {
+                operations.outbox.close();
+                (!operations.is_reading()).then_some(())
+            });
         }
         self.endpoint.close()
     }
@@ -257,12 +261,33 @@ impl Hub {
 
 impl State {
     /// Returns whether anything has happened.
+    #[inline(always)]
     fn dispatch(&mut self) -> bool {
-        let found = !self.completions.is_empty();
-        self.completions.iter_mut().for_each(|done| self.operations.complete(done));
-        self.completions.clear();
-        let moved = self.operations.has_backlog() && self.operations.retry();
-        self.calls.advance(&mut self.operations);
-        found || moved
+        let Self { operations, calls, completions, .. } = self;
+        let found = !completions.is_empty();
+        for done in completions.iter_mut() {
+            match seat::place_of(done.context) {
+                Some(place) => calls.complete(operations, place, done),
+                None => operations.complete(done),
+            }
+        }
+        completions.clear();
+        while let Some(key) = operations.next_notice() {
+            calls.take_notice(operations, key);
+        }
+        found | (operations.outbox.has_backlog() && self.retry())
+    }
+
+    #[cold]
+    fn retry(&mut self) -> bool {
+        let left = self.operations.outbox.retry();
+        for &(context, fate) in &left {
+            match (seat::place_of(context), fate) {
+                (Some(_), Ok(())) => {}
+                (Some(place), Err(fault)) => self.calls.refused(&mut self.operations, place, context, fault),
+                (None, _) => self.operations.retried(Key(context), fate),
+            }
+        }
+        !left.is_empty()
     }
 }

@@ -1,154 +1,31 @@
-//! The operations on the job's own endpoint, from their posts until their results are taken.
-//!
-//! A post that would block waits in a backlog, in order. An operation on a lost rank fails, and does not wait for it.
+//! The operations that have a key. One that waits for a lost rank fails.
 
-use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
-use ferrofab::{
-    Atomic, Completion, Endpoint, Error, ErrorKind, Fault, Memory, Peer, Post, Refused, SendOptions,
-};
+use ferrofab::{Completion, Error, ErrorKind, Fault, Memory, Operation, Peer, Post, SendOptions};
 
-use super::directory::{Directory, Members};
-use super::table::{Key, Table};
-use super::tags;
+use super::directory::Members;
+use super::entries::{Entries, Entry, Key, Owner, Party, Stage};
+use super::outbox::Outbox;
 
 /// How many ranks each receive from any source probes in one check.
 const PROBES: usize = 8;
 
-const CANCELLED: Fault = Fault::new(ErrorKind::Cancelled, &"the operation was given up");
-const ENDED: Fault = Fault::new(ErrorKind::WrongState, &"the job has ended");
-
-/// The other side of an operation, by its rank in the job.
-pub enum Party {
-    To(usize),
-    /// The target of an RMA read.
-    ReadFrom(usize),
-    From(usize),
-    FromAny(Arc<Members>),
-    /// Nothing that a loss concerns.
-    None,
-}
-
-/// Who gets the result.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Owner {
-    /// Whoever has the key, by [`Operations::take`].
-    Caller,
-    Nobody,
-    /// By [`Operations::next_transfer`].
-    Call {
-        group: Key,
-        id: usize,
-    },
-    /// By [`Operations::next_notice`].
-    Notices,
-}
-
-/// How an operation ended.
-pub struct Ended {
-    pub status: Result<(), Error>,
-    pub len: usize,
-    pub tag: u64,
-    /// The other side. A failed receive from any source has the rank whose loss ended it.
-    pub rank: Option<usize>,
-    pub memory: Memory,
-}
-
-/// The end of a collective call's transfer.
-pub struct Transferred {
-    pub group: Key,
-    pub id: usize,
-    pub rank: Option<usize>,
-    /// For a receive, the stamp and the message's length.
-    pub outcome: Result<Option<(u32, usize)>, Fault>,
-}
-
-struct Open {
-    owner: Owner,
-    party: Party,
-    backlogged: bool,
-    /// Once it is cancelled: the rank to blame, and the fault to give.
-    cancelled: Option<(Option<usize>, Fault)>,
-}
-
-enum Entry {
-    Open(Open),
-    Ended(Ended),
-}
-
-impl Party {
-    #[inline]
-    pub fn rank(&self) -> Option<usize> {
-        match self {
-            Self::To(rank) | Self::ReadFrom(rank) | Self::From(rank) => Some(*rank),
-            Self::FromAny(_) | Self::None => None,
-        }
-    }
-
-    /// Posts in one lane keep their order. Each destination has one, and all receives share one.
-    #[inline]
-    fn lane(&self) -> Option<usize> {
-        self.rank().filter(|_| !matches!(self, Self::From(_)))
-    }
-}
+pub const CANCELLED: Fault = Fault::new(ErrorKind::Cancelled, &"the operation was given up");
 
 pub struct Operations {
-    endpoint: Arc<dyn Endpoint>,
-    pub directory: Directory,
-    table: Table<Entry>,
-    backlog: BTreeMap<Option<usize>, VecDeque<Post>>,
-    transfers: VecDeque<Transferred>,
-    notices: Vec<Ended>,
+    pub outbox: Outbox,
+    entries: Entries,
+    /// The receives of [`Owner::Notices`] that have ended.
+    notices: Vec<Key>,
     /// Where the next probes for receives from any source start.
     probed: usize,
     failures: u64,
-    closed: bool,
-}
-
-/// Gives a refused post back.
-#[inline(always)]
-fn submit(endpoint: &dyn Endpoint, post: Post) -> Result<(), Box<(Fault, Post)>> {
-    #[cold]
-    fn back(refused: Refused, post: impl FnOnce(Memory) -> Post) -> Box<(Fault, Post)> {
-        Box::new((refused.fault, post(refused.memory)))
-    }
-    match post {
-        Post::Send(memory, to) => endpoint.send(memory, &to).map_err(|no| back(no, |it| Post::Send(it, to))),
-        Post::Recv(memory, of) => endpoint.recv(memory, &of).map_err(|no| back(no, |it| Post::Recv(it, of))),
-        Post::Write(memory, at) => {
-            endpoint.write(memory, &at).map_err(|no| back(no, |it| Post::Write(it, at)))
-        }
-        Post::Read(memory, len, at) => {
-            endpoint.read(memory, len, &at).map_err(|no| back(no, |it| Post::Read(it, len, at)))
-        }
-        Post::Atomic { op, datatype, operands, compare, result, options, .. } => {
-            let atomic = Atomic::from_bytes(op, datatype, &operands, &compare);
-            let again = |result| Post::atomic(&atomic, result, &options);
-            match result {
-                Some(result) => endpoint
-                    .fetch_atomic(&atomic, result, &options)
-                    .map_err(|no| back(no, |it| again(Some(it)))),
-                None => endpoint.atomic(&atomic, &options).map_err(|fault| Box::new((fault, again(None)))),
-            }
-        }
-        other => Err(Box::new((Fault::new(ErrorKind::Unsupported, &"a job has no such operation"), other))),
-    }
 }
 
 impl Operations {
-    pub fn new(endpoint: Arc<dyn Endpoint>, directory: Directory) -> Self {
-        Self {
-            endpoint,
-            directory,
-            table: Table::default(),
-            backlog: BTreeMap::new(),
-            transfers: VecDeque::new(),
-            notices: Vec::new(),
-            probed: 0,
-            failures: 0,
-            closed: false,
-        }
+    pub fn new(outbox: Outbox) -> Self {
+        Self { outbox, entries: Entries::default(), notices: Vec::new(), probed: 0, failures: 0 }
     }
 
     /// Posts what `make` makes of the party's peer and a context. After an error, nothing holds its memory.
@@ -159,160 +36,134 @@ impl Operations {
         party: Party,
         make: impl FnOnce(Option<Peer>, u64) -> Post,
     ) -> Result<Key, Fault> {
-        let (rank, lane) = (party.rank(), party.lane());
-        let loss = rank.and_then(|rank| self.directory.loss(rank));
-        if let Some(fault) = loss.filter(|_| lane.is_some()).or(self.closed.then_some(ENDED)) {
-            return Err(fault);
-        }
-        let peer =
-            rank.map(|rank| self.directory.peer(rank)).transpose().map_err(|fault| loss.unwrap_or(fault))?;
-        let key = self.table.insert(Entry::Open(Open { owner, party, backlogged: false, cancelled: None }));
-        if self.backlog.contains_key(&lane) {
-            self.defer(key, lane, make(peer, key.0));
-        } else if let Err(refused) = submit(&*self.endpoint, make(peer, key.0)) {
-            let (fault, post) = *refused;
-            if !fault.would_block() {
-                self.table.remove(key);
+        let key = self.entries.open(owner, party);
+        match self.outbox.post(party, |peer| make(peer, key.0)) {
+            Ok(waits) if self.outbox.is_troubled() => self.mind(key, party, waits),
+            Ok(_) => {}
+            Err(fault) => {
+                self.entries.remove(key, Stage::Open);
                 return Err(fault);
             }
-            self.defer(key, lane, post);
-        }
-        // A message that came before the loss can still be received.
-        if let Some(fault) = loss {
-            self.cancel_as(key, rank, fault);
         }
         Ok(key)
     }
 
     #[cold]
-    fn defer(&mut self, key: Key, lane: Option<usize>, post: Post) {
-        self.set_backlogged(key, true);
-        self.backlog.entry(lane).or_default().push_back(post);
-    }
-
-    fn set_backlogged(&mut self, key: Key, backlogged: bool) {
-        if let Some(Entry::Open(open)) = self.table.get_mut(key) {
-            open.backlogged = backlogged;
+    fn mind(&mut self, key: Key, party: Party, waits: bool) {
+        if waits {
+            self.set_backlogged(key, true);
+        }
+        if let Some(fault) = party.rank().and_then(|rank| self.outbox.directory.loss(rank)) {
+            self.cancel_as(key, None, fault);
         }
     }
 
-    /// Sends a short message whose fate does not matter.
-    pub fn tell(&mut self, rank: usize, tag: u64, bytes: &[u8]) -> Option<Key> {
-        let options = SendOptions::to(self.directory.peer(rank).ok()?).tag(tag);
+    fn set_backlogged(&mut self, key: Key, backlogged: bool) {
+        self.entries
+            .get_mut(key, Stage::Open)
+            .into_iter()
+            .for_each(|entry| entry.rare().backlogged = backlogged);
+    }
+
+    /// Has a receive from any source fail if one of `senders` is lost.
+    pub fn depend_on(&mut self, key: Key, senders: &Arc<Members>) {
+        if let Some(entry) = self.entries.get_mut(key, Stage::Open) {
+            entry.rare().senders = Some(Arc::clone(senders));
+        }
+    }
+
+    /// Sends a short message whose fate does not matter. It gives a key if that has not left yet.
+    pub fn tell(&mut self, rank: usize, tag: Option<u64>, bytes: &[u8]) -> Option<Key> {
+        let send = |peer, context| {
+            let mut options = SendOptions::to(peer).context(context);
+            options.tag = tag;
+            Post::Send(bytes.to_vec().into(), options)
+        };
         // An inject needs no room in the transmit context, and a send no link.
-        let sent = self.endpoint.inject(bytes, &options.context(Key::NONE.0)).err().and_then(|_| {
-            let send = |_, context| Post::Send(bytes.to_vec().into(), options.context(context));
-            self.post(Owner::Nobody, Party::To(rank), send).ok()
-        });
-        self.endpoint.flush();
+        let refused = self.outbox.inject(rank, tag, bytes).err();
+        let sent = refused.and_then(|_| self.post(Owner::Nobody, Party::To(rank), send).ok());
+        self.outbox.flush();
         sent
     }
 
     /// A key for work that is no post. It ends by [`finish`](Self::finish).
-    #[inline]
     pub fn reserve(&mut self) -> Key {
-        let open = Open { owner: Owner::Caller, party: Party::None, backlogged: false, cancelled: None };
-        self.table.insert(Entry::Open(open))
+        self.entries.open(Owner::Caller, Party::Any)
     }
 
-    #[inline]
     pub fn finish(&mut self, key: Key, status: Result<(), Error>, memory: Memory) {
-        match self.table.get_mut(key) {
-            Some(entry @ Entry::Open(Open { owner: Owner::Caller, .. })) => {
-                *entry = Entry::Ended(Ended { status, len: 0, tag: 0, rank: None, memory });
-            }
-            _ => drop(self.table.remove(key)),
+        let Some(entry) = self.entries.get_mut(key, Stage::Open) else { return };
+        entry.memory = memory;
+        if let Err(error) = status {
+            entry.rare().error = Some(error);
         }
-    }
-
-    #[inline]
-    pub fn has_backlog(&self) -> bool {
-        !self.backlog.is_empty()
-    }
-
-    /// Posts what there is room for now. Returns whether anything has left the backlog.
-    pub fn retry(&mut self) -> bool {
-        let mut moved = false;
-        let mut backlog = std::mem::take(&mut self.backlog);
-        backlog.retain(|lane, posts| {
-            let loss = lane.and_then(|rank| self.directory.loss(rank));
-            while let Some(post) = posts.pop_front() {
-                let key = Key(post.context());
-                // One that was cancelled has ended already.
-                if self.is_backlogged(key) {
-                    let posted = match loss {
-                        Some(fault) => Err((fault, post)),
-                        None => submit(&*self.endpoint, post).map_err(|refused| *refused),
-                    };
-                    match posted {
-                        Ok(()) => self.set_backlogged(key, false),
-                        Err((fault, post)) if fault.would_block() => {
-                            posts.push_front(post);
-                            return true;
-                        }
-                        Err((fault, _)) => self.fail(key, fault),
-                    }
-                }
-                moved = true;
-            }
-            false
-        });
-        self.backlog = backlog;
-        moved
-    }
-
-    fn fail(&mut self, key: Key, fault: Fault) {
-        let mut done = Completion::new(ferrofab::Operation::Send, key.0, self.endpoint.id(), Memory::empty());
-        done.status = Err(fault);
-        self.complete(&mut done);
+        self.end(key);
     }
 
     /// Takes the memory out of `done`.
     #[inline(always)]
     pub fn complete(&mut self, done: &mut Completion) {
-        let key = Key(done.context);
-        let Some(Entry::Open(open)) = self.table.get(key) else { return };
-        let (owner, received) = (open.owner, matches!(open.party, Party::From(_)));
-        let mut rank = open.party.rank().or_else(|| self.directory.rank(done.peer));
-        if let Err(fault) = &mut done.status {
-            self.failures += 1;
-            match (open.cancelled, rank) {
-                (Some((blamed, cause)), _) => {
-                    rank = blamed.or(rank);
-                    *fault = cause;
-                }
-                (None, Some(rank)) => self.directory.note(rank, *fault),
-                (None, None) => {}
-            }
+        // A peer's write with data has a context that no post gave it.
+        let key = if done.operation == Operation::RemoteWrite { Key::NONE } else { Key(done.context) };
+        let Some(entry) = self.entries.get_mut(key, Stage::Open) else { return };
+        entry.len = done.len;
+        entry.tag = done.tag;
+        std::mem::swap(&mut entry.memory, &mut done.memory);
+        if entry.party == Party::Any {
+            entry.party = self.outbox.directory.rank(done.peer).map_or(Party::Any, Party::From);
         }
-        if let Owner::Call { group, id } = owner {
-            let outcome = match done.status {
-                Err(fault) if fault.kind() != ErrorKind::Truncated => Err(fault),
-                _ => Ok(received.then_some((done.tag as u32, done.len + done.lost))),
-            };
-            self.transfers.push_back(Transferred { group, id, rank, outcome });
-            self.table.remove(key);
-            return;
-        }
-        let status = done.status.map_err(|fault| explain(fault, done));
-        let ended =
-            Ended { status, len: done.len, tag: done.tag, rank, memory: std::mem::take(&mut done.memory) };
-        match (owner, self.table.get_mut(key)) {
-            (Owner::Caller, Some(entry)) => *entry = Entry::Ended(ended),
-            _ => {
-                self.table.remove(key);
-                self.notices.extend((owner == Owner::Notices).then_some(ended));
-            }
+        match done.status {
+            Ok(()) => self.end(key),
+            Err(fault) => self.fail(key, fault, done.lost),
         }
     }
 
-    #[inline]
-    pub fn next_transfer(&mut self) -> Option<Transferred> {
-        self.transfers.pop_front()
+    /// A post has left the backlog.
+    pub fn retried(&mut self, key: Key, fate: Result<(), Fault>) {
+        self.set_backlogged(key, false);
+        fate.unwrap_or_else(|fault| self.fail(key, fault, 0));
     }
 
-    #[inline]
-    pub fn next_notice(&mut self) -> Option<Ended> {
+    /// `lost` bytes of its message did not fit.
+    #[cold]
+    fn fail(&mut self, key: Key, fault: Fault, lost: usize) {
+        let Some(entry) = self.entries.get_mut(key, Stage::Open) else { return };
+        let error = match entry.rare().cancelled {
+            Some((blamed, cause)) => {
+                entry.party = blamed.map_or(entry.party, Party::From);
+                cause.into()
+            }
+            None if lost > 0 => {
+                let why = format!(
+                    "the message has {} bytes, and there is room for {}",
+                    entry.len + lost,
+                    entry.len
+                );
+                Error::new(fault.kind(), why)
+            }
+            None => {
+                entry.party.rank().into_iter().for_each(|rank| self.outbox.directory.note(rank, fault));
+                fault.into()
+            }
+        };
+        entry.rare().error = Some(error);
+        self.failures += 1;
+        self.end(key);
+    }
+
+    #[inline(always)]
+    fn end(&mut self, key: Key) {
+        let Some(entry) = self.entries.get_mut(key, Stage::Open) else { return };
+        entry.stage = Stage::Ended;
+        match entry.owner {
+            Owner::Caller => {}
+            Owner::Nobody => self.disown(key),
+            Owner::Notices => self.notices.push(key),
+        }
+    }
+
+    #[inline(always)]
+    pub fn next_notice(&mut self) -> Option<Key> {
         self.notices.pop()
     }
 
@@ -324,87 +175,71 @@ impl Operations {
 
     #[inline]
     pub fn is_open(&self, key: Key) -> bool {
-        matches!(self.table.get(key), Some(Entry::Open(_)))
+        self.entries.get(key, Stage::Open).is_some()
     }
 
     pub fn is_backlogged(&self, key: Key) -> bool {
-        matches!(self.table.get(key), Some(Entry::Open(open)) if open.backlogged)
+        self.entries
+            .get(key, Stage::Open)
+            .and_then(|entry| entry.rare.as_ref())
+            .is_some_and(|rare| rare.backlogged)
     }
 
     /// The result, if there is one and it has not been taken.
     #[inline]
-    pub fn ended(&self, key: Key) -> Option<&Ended> {
-        match self.table.get(key)? {
-            Entry::Ended(ended) => Some(ended),
-            Entry::Open(_) => None,
-        }
+    pub fn ended(&self, key: Key) -> Option<&Entry> {
+        self.entries.get(key, Stage::Ended)
     }
 
+    /// Takes the result, if there is one.
     #[inline]
-    pub fn take(&mut self, key: Key) -> Option<Ended> {
-        self.ended(key)?;
-        match self.table.remove(key)? {
-            Entry::Ended(ended) => Some(ended),
-            Entry::Open(_) => None,
-        }
+    pub fn take(&mut self, key: Key) -> Option<Result<Memory, Error>> {
+        let entry = self.entries.get_mut(key, Stage::Ended)?;
+        let result = entry.error().cloned().map_or_else(|| Ok(std::mem::take(&mut entry.memory)), Err);
+        self.entries.remove(key, Stage::Ended);
+        Some(result)
     }
 
-    /// Lets an operation on owned memory go on, and drops its result.
+    /// Drops the result. An operation that is still open goes on, so its memory must be owned.
+    #[inline]
     pub fn disown(&mut self, key: Key) {
-        match self.table.get_mut(key) {
-            Some(Entry::Open(open)) => open.owner = Owner::Nobody,
-            _ => drop(self.table.remove(key)),
+        match self.entries.get_mut(key, Stage::Open) {
+            Some(entry) => entry.owner = Owner::Nobody,
+            None => self.entries.remove(key, Stage::Ended),
         }
     }
 
     /// Makes it end soon, whatever its peer does.
-    #[inline]
     pub fn cancel(&mut self, key: Key) {
-        if self.is_open(key) {
-            self.cancel_as(key, None, CANCELLED);
-        }
+        self.cancel_as(key, None, CANCELLED);
     }
 
-    #[cold]
     fn cancel_as(&mut self, key: Key, blamed: Option<usize>, fault: Fault) {
-        let Some(Entry::Open(open @ Open { cancelled: None, .. })) = self.table.get_mut(key) else { return };
-        open.cancelled = Some((blamed, fault));
-        if open.backlogged {
-            // Its post stays in the backlog until its turn comes, and is dropped then without a look at its memory.
-            self.fail(key, fault);
-        } else {
-            self.endpoint.cancel(key.0);
+        let Some(entry) = self.entries.get_mut(key, Stage::Open) else { return };
+        let (party, rare) = (entry.party, entry.rare());
+        if rare.cancelled.is_none() {
+            rare.cancelled = Some((blamed, fault));
+            match rare.backlogged && self.outbox.withdraw(party, key.0) {
+                true => self.fail(key, fault, 0),
+                false => self.outbox.cancel(key.0),
+            }
         }
     }
 
-    pub fn cancel_transfers(&mut self, of: Key) {
-        let is_ours = |open: &Open| matches!(open.owner, Owner::Call { group, .. } if group == of);
-        let keys: Vec<_> = self.open().filter(|(_, open)| is_ours(open)).map(|(key, _)| key).collect();
-        keys.into_iter().for_each(|key| self.cancel(key));
-    }
-
-    fn open(&self) -> impl Iterator<Item = (Key, &Open)> {
-        self.table.iter().filter_map(|(key, entry)| match entry {
-            Entry::Open(open) => Some((key, open)),
-            Entry::Ended(_) => None,
-        })
-    }
-
-    /// Fails the receives that wait for a lost rank. By itself, one with no link would wait out `connect_timeout` for a
-    /// peer that might only be starting, and one from any source would wait for ever.
-    pub fn check_receives(&mut self) {
-        let (mut awaited, mut doomed) = (Vec::new(), Vec::new());
-        for (key, open) in self.open() {
-            let loss = match &open.party {
-                Party::From(rank) => {
-                    awaited.push(*rank);
-                    self.directory.loss(*rank).map(|fault| (*rank, fault))
+    /// Fails the receives that wait for a lost rank, and gives the ranks that the rest wait for.
+    pub fn check_receives(&mut self) -> Vec<usize> {
+        let (directory, mut awaited, mut doomed) = (&self.outbox.directory, Vec::new(), Vec::new());
+        for (key, entry) in self.entries.open_ones() {
+            let loss = match (entry.party, entry.rare.as_ref().and_then(|rare| rare.senders.as_ref())) {
+                (Party::From(rank), _) => {
+                    awaited.push(rank);
+                    directory.loss(rank).map(|fault| (rank, fault))
                 }
-                Party::FromAny(members) => {
+                (_, Some(senders)) => {
                     awaited.extend(
-                        (0..PROBES).map(|next| members.in_job((self.probed + next) % members.size())),
+                        (0..PROBES).map(|next| senders.in_job((self.probed + next) % senders.size())),
                     );
-                    self.directory.losses().find(|(rank, _)| members.in_group(*rank).is_some())
+                    directory.losses().find(|(rank, _)| senders.in_group(*rank).is_some())
                 }
                 _ => None,
             };
@@ -412,40 +247,10 @@ impl Operations {
         }
         doomed.into_iter().for_each(|(key, (rank, fault))| self.cancel_as(key, Some(rank), fault));
         self.probed += PROBES;
-        awaited.sort_unstable();
-        awaited.dedup();
-        awaited.into_iter().for_each(|rank| self.probe(rank));
-    }
-
-    /// With no link, an inject starts to dial, and the next one says if that has failed.
-    fn probe(&mut self, rank: usize) {
-        if let (Ok(peer), None) = (self.directory.peer(rank), self.directory.loss(rank))
-            && self.endpoint.path(Some(peer)).is_none()
-            && let Err(fault) =
-                self.endpoint.inject(&[], &SendOptions::to(peer).tag(tags::NOTICE).context(Key::NONE.0))
-        {
-            self.directory.note(rank, fault);
-        }
-    }
-
-    /// Refuses every later post.
-    pub fn close(&mut self) {
-        self.closed = true;
+        awaited
     }
 
     pub fn is_reading(&self) -> bool {
-        self.open().any(|(_, open)| matches!(open.party, Party::ReadFrom(_)))
-    }
-}
-
-#[cold]
-fn explain(fault: Fault, done: &Completion) -> Error {
-    match done.lost {
-        0 => fault.into(),
-        lost => {
-            let why =
-                format!("the message has {} bytes, and there is room for {}", done.len + lost, done.len);
-            Error::new(fault.kind(), why)
-        }
+        self.entries.open_ones().any(|(_, entry)| matches!(entry.party, Party::ReadFrom(_)))
     }
 }

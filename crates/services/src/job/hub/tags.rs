@@ -1,15 +1,13 @@
-//! The tags on the job's own endpoint. They take 60 bits, which every libfabric provider has.
+//! The tags on the job's own endpoint. They take 60 bits, for the libfabric providers that have no more. Notices have none.
 //!
 //! | bits | meaning |
 //! |---|---|
-//! | 33 to 59 | The group. In group 0, the tag is [`MESH`] or [`NOTICE`]. |
+//! | 33 to 59 | The group. In group 0, the tag is [`MESH`]. |
 //! | 32 | Set for a collective call. |
 //! | 0 to 31 | The program's tag, or the call's stamp. |
 
 /// The tag of the mesh's messages. The first release also keeps 1 for itself.
 pub const MESH: u64 = 0;
-/// The tag of a notice that a group has failed, and of an empty probe.
-pub const NOTICE: u64 = 2;
 
 /// The group in which ranks agree on the number of a new one.
 pub const FOUNDING: u32 = 1;

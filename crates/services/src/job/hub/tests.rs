@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use ferrofab::{AtomicOp, Datatype, Hints, Memory};
+use ferrofab::{AtomicOp, Datatype, Hints};
 use ferrofab_collective::{Call, Reduction};
 use ferrofab_sim::{Host, Network};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -21,13 +21,13 @@ const STEP: Duration = Duration::from_micros(50);
 struct Cluster {
     network: Network,
     hosts: Vec<Host>,
-    host_of: Vec<u32>,
+    placement: Hosts,
     hubs: Vec<Arc<Hub>>,
     groups: u32,
 }
 
-/// A rank's hub, and its key of the group.
-type Seat = (Arc<Hub>, Key);
+/// A rank's hub, and its place for the group.
+type Seat = (Arc<Hub>, usize);
 
 impl Cluster {
     fn new() -> Self {
@@ -54,9 +54,15 @@ impl Cluster {
             shared.iter_mut().for_each(|directory| directory.insert(rank, &address).unwrap());
         }
         for (hub, host) in hubs.iter().zip(&host_of) {
-            hub.lock().operations.directory = shared[*host as usize].clone();
+            hub.lock().get().operations.outbox.directory = shared[*host as usize].clone();
         }
-        Self { network, hosts, host_of, hubs, groups: tags::WORLD }
+        Self {
+            network,
+            hosts,
+            placement: Hosts { numbers: host_of, share_memory: false },
+            hubs,
+            groups: tags::WORLD,
+        }
     }
 
     /// A new group of the lasting ranks and one victim.
@@ -67,8 +73,9 @@ impl Cluster {
         self.groups += 1;
         let seat = |rank| {
             let hub = &self.hubs[members.in_job(rank)];
-            let State { calls, operations, .. } = &mut *hub.lock();
-            (hub.clone(), calls.open(operations, (self.groups, rank), members.clone(), &self.host_of))
+            let mut guard = hub.lock();
+            let State { calls, operations, .. } = guard.get();
+            (hub.clone(), calls.open(operations, (self.groups, rank), members.clone(), &self.placement))
         };
         (0..SIZE).map(seat).collect()
     }
@@ -82,10 +89,11 @@ impl Cluster {
     ) -> Vec<Result<Vec<u64>>> {
         let start = |(rank, (hub, group)): &(usize, &Seat)| {
             let (inputs, outputs) = call.blocks(*rank, SIZE);
-            let words = |count| Memory::from_vec((0..count).map(|index| word(*rank, index)).collect());
+            let words = |count| (0..count).map(|index| word(*rank, index)).collect();
             let memory = (Some(words(inputs)), words(outputs));
-            let State { calls, operations, .. } = &mut *hub.lock();
-            calls.start(operations, *group, Arguments::new(call, 8, memory, (*rank, SIZE)).unwrap())
+            let mut guard = hub.lock();
+            let State { calls, operations, .. } = guard.get();
+            calls.enqueue(operations, *group, OwnedCall::new((call, 8), memory, (*rank, SIZE)).unwrap())
         };
         let keys: Vec<_> = seats.iter().map(start).collect();
         for step in 0..1000 {
@@ -93,10 +101,11 @@ impl Cluster {
             self.network.advance(STEP);
             let mut open = 0;
             for ((_, (hub, _)), key) in seats.iter().zip(&keys) {
-                let mut state = hub.lock();
-                while hub.turn(&mut state) {}
+                let mut guard = hub.lock();
+                let state = guard.get();
+                while hub.turns(state, 1) {}
                 if step % 32 == 31 {
-                    hub.check(&mut state);
+                    hub.check(state);
                 }
                 open += usize::from(state.operations.is_open(*key));
             }
@@ -104,8 +113,8 @@ impl Cluster {
                 let ended = seats
                     .iter()
                     .zip(keys)
-                    .map(|((_, (hub, _)), key)| hub.lock().operations.take(key).unwrap());
-                return ended.map(|ended| ended.status.map(|()| ended.memory.into_vec().unwrap())).collect();
+                    .map(|((_, (hub, _)), key)| hub.lock().get().operations.take(key).unwrap());
+                return ended.map(|ended| ended.map(|memory| memory.into_vec().unwrap())).collect();
             }
         }
         panic!("{call:?} hangs");
