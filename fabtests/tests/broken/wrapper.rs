@@ -1,4 +1,4 @@
-//! The six traits, passed through to a real provider with at most one defect.
+//! The traits, passed through to a real provider with at most one defect.
 
 use std::any::Any;
 use std::os::fd::BorrowedFd;
