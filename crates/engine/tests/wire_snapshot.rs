@@ -55,7 +55,7 @@ fn greeting(mode: u8) -> &'static [u8] {
 
 /// The first release names none, as the test's own frames do, and ignores its peer's.
 fn features(mode: u8) -> u64 {
-    if mode == RDM { 0b111 } else { 0b101 }
+    if mode == RDM { 0b1111 } else { 0b1101 }
 }
 
 /// What the engine answers. A MSG listener needs a turn to hear of a request, and another to accept it.
@@ -205,7 +205,7 @@ fn flags_refusals_and_verdicts_keep_their_numbers() {
     assert_eq!([ANSWER, NO_MESSAGES, NO_BYTES, FOR_OFFERS], [1, 2, 4, 8]);
     assert_eq!([EVERYWHERE, FETCH, LAST, BROKEN_OFF], [1; 4]);
     assert_eq!([AGREE, STAY], [1, 2]);
-    assert_eq!([feature::GIVING_UP, feature::RETIRING, feature::OVERDRAFT], [1, 2, 4]);
+    assert_eq!([feature::GIVING_UP, feature::RETIRING, feature::OVERDRAFT, feature::STRIDES], [1, 2, 4, 8]);
 
     use Refusal::*;
     let refusals = [Rejected, Version, EndpointType, JobKey, AddressTaken];
