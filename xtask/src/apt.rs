@@ -1,9 +1,10 @@
 //! Debian packages: installing the missing ones, and unpacking others without installing them.
 
-use std::fs;
+use std::io::{self, BufRead, IsTerminal};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::{env, fs};
 
 use anyhow::{Result, ensure};
 
@@ -16,7 +17,8 @@ pub const VERBS: &[&str] = &["build-essential", "libibverbs-dev", "librdmacm-dev
 /// The one package that an installation may replace: QEMU cannot stand beside a backport of its own tools.
 const REPLACEABLE: &str = "qemu-utils";
 
-/// Installs those of `packages` that are missing. On a system without apt, it only names them.
+/// Installs those of `packages` that are missing, and asks first unless this is root or CI. On a system without apt,
+/// it only names them.
 pub fn install(packages: &[&str]) -> Result<()> {
     if find("apt-get").is_none() {
         eprintln!("This needs your system's equivalents of these Debian packages: {}", packages.join(" "));
@@ -32,6 +34,10 @@ pub fn install(packages: &[&str]) -> Result<()> {
     let request = command!("apt-get", "install", "--no-install-recommends").args(&missing).line();
     let root = fs::metadata("/proc/self")?.uid() == 0;
     ensure!(root || find("sudo").is_some(), "packages are missing. As root, run: {request}");
+    if !root && env::var_os("CI").is_none() {
+        let agreed = io::stdin().is_terminal() && ask(&format!("Run `sudo {request}`?"), io::stdin().lock())?;
+        ensure!(agreed, "packages are missing. To install them, run: sudo {request}");
+    }
     eprintln!("Installing what is missing: {request}");
 
     let apt_get = |verb: &str| {
@@ -54,6 +60,13 @@ pub fn install(packages: &[&str]) -> Result<()> {
         apt_get("install").arg("--no-remove").arg(REPLACEABLE).read()?;
     }
     Ok(())
+}
+
+fn ask(question: &str, mut answers: impl BufRead) -> Result<bool> {
+    eprint!("Packages are missing. {question} [y/N] ");
+    let mut answer = String::new();
+    answers.read_line(&mut answer)?;
+    Ok(matches!(&*answer.trim().to_lowercase(), "y" | "yes"))
 }
 
 /// A new machine has no lists, or stale ones. One dead source need not matter, so the next step decides.
@@ -120,6 +133,12 @@ mod tests {
     fn a_package_that_left_only_its_configuration_is_not_installed() {
         let listing = "installed cpio\nconfig-files kmod\nnot-installed cmake\n\ninstalled xz-utils\n";
         assert_eq!(named_after("installed", listing), ["cpio", "xz-utils"]);
+    }
+
+    #[test]
+    fn only_a_yes_is_agreement() {
+        let agreed = ["y\n", " Yes\n", "\n", "", "no\n"].map(|answer| ask("", answer.as_bytes()).unwrap());
+        assert_eq!(agreed, [true, true, false, false, false]);
     }
 
     #[test]
