@@ -36,6 +36,13 @@ impl Checklist {
     }
 }
 
+/// For a step that lacks a tool. Only CI takes that for a failure.
+pub fn not_run(why: &str) -> Result<()> {
+    ensure!(std::env::var_os("CI").is_none(), "{why}");
+    eprintln!("NOT RUN: {why}");
+    Ok(())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -4,6 +4,7 @@
 
 pub mod apt;
 pub mod conda;
+pub mod history;
 pub mod process;
 pub mod published;
 pub mod vm;

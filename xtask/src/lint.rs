@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use serde_json::Value;
 use xtask::command;
 use xtask::process::Run;
-use xtask::workspace::{self, cargo};
+use xtask::workspace::{self, Built, cargo};
 
 use crate::checklist::Checklist;
 use crate::tool;
@@ -12,8 +12,7 @@ use crate::tool;
 /// What a user builds who has only Rust.
 const DEFAULT_BUILD: &str = "--package ferrofab --package fabtest";
 
-/// Any of these in the default build would make it need libclang or cmake.
-const TOOLS: [&str; 3] = ["bindgen", "clang-sys", "cmake"];
+const CHORES: &str = "--package xtask* --bins --tests";
 
 /// Where the workspace's packages are. `fuzz` is a workspace of its own, whose source is the engine's.
 const MEMBERS: [&str; 6] = ["benches", "crates", "examples", "fabtests", "providers", "xtask"];
@@ -25,16 +24,12 @@ pub fn run() -> Result<()> {
     list.step("rustdoc", || {
         cargo("doc --workspace --all-features --no-deps").env("RUSTDOCFLAGS", "-D warnings").run()
     });
-    list.step("the default build needs only Rust", || {
-        let tree = cargo(&format!("tree {DEFAULT_BUILD} --edges normal,build --prefix none")).read()?;
-        let found = tools_in(&tree);
-        ensure!(found.is_empty(), "it depends on {}", found.join(", "));
+    list.step("clippy on the default build", || {
         cargo(&format!("clippy {DEFAULT_BUILD} -- -D warnings")).run()
     });
-    list.step("licences and sources", || {
-        let mut deny =
-            command!(tool::get("cargo-deny", "0.19.0")?, "--locked", "check", "licenses", "sources");
-        deny.current_dir(workspace::root()).run()
+    list.step("licences, sources and build tools", || {
+        let mut deny = command!(tool::get("cargo-deny", "0.19.0")?, "--locked", "check");
+        deny.args(["licenses", "sources", "bans"]).current_dir(workspace::root()).run()
     });
     list.step("unused dependencies", || {
         // Without the metadata it overlooks dev-dependencies.
@@ -47,10 +42,9 @@ pub fn run() -> Result<()> {
         ensure!(found.is_empty(), "these do: {}", found.join(", "));
         Ok(())
     });
-    list.step("snapshot", || {
-        cargo("test --quiet --package xtask-snapshot -- --ignored").run()?;
-        cargo("run --quiet --package xtask-snapshot -- --check").run()
-    });
+    // One build serves both steps.
+    list.step("the chores' tests", || cargo(&format!("test --quiet {CHORES} -- --include-ignored")).run());
+    list.step("snapshot", || command!(Built::by(CHORES)?.binary("xtask-snapshot")?, "--check").run());
     list.finish()
 }
 
@@ -66,11 +60,6 @@ fn newer_than<'a>(ours: &str, metadata: &'a Value) -> Vec<&'a str> {
     packages.filter(newer).filter_map(|package| package["name"].as_str()).collect()
 }
 
-fn tools_in(tree: &str) -> Vec<&'static str> {
-    let listed = |name: &&str| tree.lines().any(|line| line.split(' ').next() == Some(name));
-    TOOLS.into_iter().filter(listed).collect()
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -81,11 +70,5 @@ mod tests {
         let packages =
             needs.map(|(name, version)| serde_json::json!({"name": name, "rust_version": version}));
         assert_eq!(newer_than("1.89", &serde_json::json!({"packages": packages})), ["c", "d"]);
-    }
-
-    #[test]
-    fn a_tool_is_found_in_a_dependency_tree() {
-        assert!(tools_in("fabtest v0.1.0 (/src/cmake)\nlibc v0.2.1\n").is_empty());
-        assert_eq!(tools_in("libc v0.2.1\nbindgen v0.72.1 (*)\n"), ["bindgen"]);
     }
 }

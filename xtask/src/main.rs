@@ -2,7 +2,7 @@
 
 #![forbid(unsafe_code)]
 
-mod bare;
+mod aarch64;
 mod checklist;
 mod device;
 mod install;
@@ -12,6 +12,7 @@ mod miri;
 mod mpi;
 mod ofi;
 mod package;
+mod pair;
 mod plugin;
 mod release;
 mod sim;
@@ -38,17 +39,17 @@ const HELP: &str = "\
 Usage: cargo xtask CHORE
 
   test [PART...]              Install missing packages and run every test.
-      PART                    Only this: workspace, suite, release, loom, miri, plugin, jobs, ofi
-                              or verbs
+      PART                    Only this: workspace, suite, release, loom, miri, plugin, jobs,
+                              ofi, aarch64 or verbs
 
   lint                        Run rustfmt, clippy and rustdoc, and check the default build, the
-                              dependencies and the snapshot.
+                              dependencies, the chores and the snapshot.
 
   package                     Package every published crate, then install and run the programs.
 
   snapshot [OPTION]           Rewrite snapshot/, the record of the API, the flags and the settings.
       --check                 Only compare
-      --allow-breaks          Rewrite it even if that records a break
+      --allow-breaks          Rewrite it even if that breaks what was added since the release
 
   plugin                      Build target/plugin/libferrofab-fi.so, which libfabric loads.
 
@@ -82,7 +83,6 @@ enum Chore {
     TestOnDevice(String, Vec<PathBuf>),
     Lint,
     Package,
-    Trial(PathBuf),
     Plugin,
     Soak(Vec<&'static str>, u64),
     Sim(sim::Seeds),
@@ -114,7 +114,6 @@ fn run(chore: Chore) -> Result<u8> {
         Chore::TestOnDevice(half, programs) => device::run(&half, &programs)?,
         Chore::Lint => lint::run()?,
         Chore::Package => package::run()?,
-        Chore::Trial(root) => trial::run(&root)?,
         Chore::Plugin => drop(plugin::build()?),
         Chore::Soak(providers, cap) => soak::run(&providers, cap)?,
         Chore::Sim(seeds) => sim::run(&seeds)?,
@@ -139,7 +138,6 @@ fn parse(mut arguments: Parser) -> Result<Chore, Error> {
         "snapshot" => {
             return Ok(Chore::Elsewhere("xtask-snapshot", arguments.raw_args()?.collect()));
         }
-        trial::CHORE => return Ok(Chore::Trial(arguments.value()?.into())),
         device::ON_DEVICE => {
             let half = arguments.value()?.string()?;
             return Ok(Chore::TestOnDevice(half, arguments.raw_args()?.map(Into::into).collect()));
@@ -208,7 +206,7 @@ mod tests {
         assert!(matches!(parsed("Test VERBS"), Ok(Chore::Test(parts)) if parts == ["verbs"]));
         assert_eq!(
             parsed("test verb").err().unwrap(),
-            "\"verb\" is none of workspace, suite, release, loom, miri, plugin, jobs, ofi, verbs"
+            "\"verb\" is none of workspace, suite, release, loom, miri, plugin, jobs, ofi, aarch64, verbs"
         );
     }
 }

@@ -1,24 +1,34 @@
 //! `cargo xtask package`: making the packages, and checking that each stands on its own.
 
 use std::path::Path;
-use std::{env, fs};
+use std::{fs, thread};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use xtask::process::Run;
 use xtask::published::{self, Package};
 use xtask::workspace::{self, Workspace, cargo};
-use xtask::{apt, command};
+use xtask::{apt, command, history};
 
 use crate::checklist::Checklist;
 use crate::install::Installer;
-use crate::{bare, trial};
+use crate::trial;
 
 const LICENCES: [&str; 2] = ["LICENSE-APACHE", "LICENSE-MIT"];
 
+const EVERYTHING: &str = "--workspace --all-targets --all-features";
+
+/// The release's folders that use only the public API, and their places in one package.
+const RELEASED_PROGRAMS: [(&str, &str); 6] = [
+    ("crates/ferrofab/examples", "examples"),
+    ("crates/ferrofab/tests", "tests"),
+    ("crates/services/examples", "examples"),
+    ("crates/services/tests", "tests"),
+    ("examples/unix-provider/src", "src"),
+    ("examples/unix-provider/tests", "tests"),
+];
+
 pub fn run() -> Result<()> {
-    // A build may replace this program's file, and from then on the kernel calls it deleted.
-    let xtask = env::current_exe()?;
-    apt::install(&[apt::VERBS, &["git", "libfabric1", "mount", "util-linux"]].concat())?;
+    apt::install(&[apt::VERBS, &["bubblewrap", "git", "libfabric1", "util-linux"]].concat())?;
     let (packages, target) = (published::packages()?, Workspace::read()?.target);
     // Outside the checkout, so that no relative path and no cargo configuration leads back into it.
     let scratch = tempfile::Builder::new().prefix("ferrofab-package-").tempdir()?;
@@ -40,11 +50,17 @@ pub fn run() -> Result<()> {
         ensure!(faults.is_empty(), "{}", faults.join("; "));
         Ok(())
     });
-    list.step("each package and its tests compile", || compile(&packages, &unpacked, &target));
     let installer = Installer::new(scratch.path(), &packages, &archives)?;
-    let try_out = |root: &Path| bare::enter(root, command!(&xtask, trial::CHORE, root))?.run();
-    list.step("install from the packages", || try_out(&installer.packaged()?));
-    list.step("install from git", || try_out(&installer.git()?));
+    thread::scope(|scope| {
+        // Each of these two is mostly a chain of crates, which leaves a core idle.
+        let installed = scope.spawn(|| installer.packaged());
+        list.step("each package and its tests compile", || compile(&packages, &unpacked, &target));
+        list.step("the release's programs compile", || compile_released(&unpacked, &target));
+        list.step("install from the packages", || {
+            trial::run(&installed.join().ok().context("its thread panicked")??)
+        });
+    });
+    list.step("install from git", || trial::run(&installer.git()?));
     list.finish()
 }
 
@@ -78,12 +94,23 @@ fn compile(packages: &[Package], unpacked: &Path, target: &Path) -> Result<()> {
     }
     fs::write(unpacked.join("Cargo.toml"), manifest)?;
     fs::copy(workspace::root().join("Cargo.lock"), unpacked.join("Cargo.lock"))?;
-    let check = |arguments: &str| {
-        cargo(&format!("check --quiet {arguments} --target-dir")).arg(target).current_dir(unpacked).run()
-    };
-    check("--workspace --all-targets --all-features")?;
+    check(EVERYTHING, unpacked, target)?;
     // Alone, a package cannot lean on a feature that another turns on.
-    packages.iter().try_for_each(|package| check(&format!("--package {}", package.name())))
+    packages.iter().try_for_each(|package| check(&format!("--package {}", package.name()), unpacked, target))
+}
+
+/// Adds a package of programs that were written for the release, unchanged, to the workspace of [`compile`].
+fn compile_released(unpacked: &Path, target: &Path) -> Result<()> {
+    let package = unpacked.join("released-programs");
+    for (from, to) in RELEASED_PROGRAMS {
+        history::extract(from, &package.join(to))?;
+    }
+    fs::write(package.join("Cargo.toml"), include_str!("../released-programs.toml"))?;
+    check(EVERYTHING, unpacked, target)
+}
+
+fn check(arguments: &str, unpacked: &Path, target: &Path) -> Result<()> {
+    cargo(&format!("check --quiet {arguments} --target-dir")).arg(target).current_dir(unpacked).run()
 }
 
 #[cfg(test)]

@@ -3,14 +3,14 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
-use std::{env, fs, thread};
+use std::{fs, thread};
 
 use anyhow::{Context, Result, ensure};
 use xtask::process::Run;
 use xtask::workspace::{self, Workspace, cargo};
 use xtask::{apt, command, conda};
 
-use crate::checklist::Checklist;
+use crate::checklist::{Checklist, not_run};
 use crate::statistics;
 
 const LIMIT: Duration = Duration::from_secs(300);
@@ -114,9 +114,7 @@ pub fn compile(name: &str, program: &str, flags: &[String]) -> Result<PathBuf> {
 pub fn conda_prefix(mpi: &str) -> Result<Option<PathBuf>> {
     let prefix = conda::prefix(&["libfabric=2.6", mpi])?;
     if prefix.is_none() {
-        let why = format!("the tests with {mpi} and libfabric 2.6 need micromamba");
-        ensure!(env::var_os("CI").is_none(), why);
-        eprintln!("NOT RUN: {why}");
+        not_run(&format!("the tests with {mpi} and libfabric 2.6 need micromamba"))?;
     }
     Ok(prefix)
 }

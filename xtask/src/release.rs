@@ -1,25 +1,15 @@
 //! This build against the released one, as two processes that talk over tcp.
 
 use std::fs;
-use std::io::{self, BufRead, BufReader};
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
-use std::thread;
-use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
-use xtask::command;
+use anyhow::Result;
 use xtask::process::Run;
-use xtask::workspace::{self, Workspace, cargo};
+use xtask::workspace::{self, cargo};
+use xtask::{command, history};
 
 use crate::checklist::Checklist;
-use crate::tally;
-
-/// If the builds cannot talk, every case waits out its timeout.
-const LIMIT: Duration = Duration::from_secs(300);
-
-/// The release that every later build must talk to.
-const COMMIT: &str = "cdf25683df5f9c1e2fb6e89dc0ef56cef0a35c19";
+use crate::{pair, tally};
 
 /// Both builds run their own side of these, so neither side's part in one may change.
 const CASES: &[&str] = &[
@@ -31,18 +21,14 @@ const CASES: &[&str] = &[
 ];
 
 /// Builds the release's fabtest and fabcp, and returns the folder that holds them.
-pub fn build(workspace: &Workspace) -> Result<PathBuf> {
-    let folder = workspace.target.join("released").join(COMMIT);
+pub fn build() -> Result<PathBuf> {
+    // A release never changes, so every checkout shares one build.
+    let folder = workspace::cache("released")?.join(history::RELEASE);
     let source = folder.join("source");
     if !source.exists() {
         // It gets its name only when it is whole.
         let fresh = folder.join("fresh");
-        let archive = folder.join("source.tar");
-        fs::create_dir_all(&fresh)?;
-        let mut git = command!("git", "-C", workspace::root(), "archive", "--output", &archive, COMMIT);
-        git.read()
-            .context("this needs the release's commit; in a shallow clone, run `git fetch --unshallow`")?;
-        command!("tar", "--extract", "--file", &archive, "--directory", &fresh).run()?;
+        history::extract("", &fresh)?;
         fs::rename(fresh, &source)?;
     }
     let mut build = cargo("build --quiet --locked --package fabtest --package fabcp --target-dir");
@@ -65,25 +51,11 @@ pub fn test(list: &mut Checklist, released: &Path, fabtest: &Path) {
     }
 }
 
-fn side(fabtest: &Path, place: &[&str], resume: &str) -> Command {
-    // With a timeout, a server also gives up on a client that never comes.
-    let mut run = command!(fabtest, "run", "--exact", CASES.join(","), "-p", "tcp", "--timeout", "60");
-    run.args(["-s", "127.0.0.1"]).args(place).env("FERROFAB_RESUME_TIMEOUT", resume).bounded(LIMIT)
-}
-
 fn converse(client: &Path, server: &Path, resume: &str) -> Result<()> {
-    let mut server = side(server, &["--server", "-B", "0"], resume);
-    let mut server = server.stdout(Stdio::null()).stderr(Stdio::piped()).spawn()?;
-    let mut notes = BufReader::new(server.stderr.take().expect("piped"));
-    let mut banner = String::new();
-    notes.read_line(&mut banner)?;
-    let said = thread::scope(|scope| {
-        scope.spawn(|| io::copy(&mut notes, &mut io::stderr()));
-        let address = banner.trim().strip_prefix("fabtest: waiting for a client at ");
-        side(client, &[address.with_context(|| format!("the server said {banner:?}"))?], resume).tee()
-    });
-    let status = server.wait()?;
-    tally::all_ran(&said?)?;
-    ensure!(status.success(), "the server ended with {status}");
-    Ok(())
+    let side = |fabtest| {
+        let mut run = command!(fabtest, "run", "--exact", CASES.join(","), "-p", "tcp");
+        run.env("FERROFAB_RESUME_TIMEOUT", resume);
+        run
+    };
+    tally::all_ran(&pair::run(side(client), side(server))?)
 }

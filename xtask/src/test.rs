@@ -2,41 +2,43 @@
 
 use std::path::Path;
 use std::process::Command;
-use std::thread;
+use std::thread::{self, ScopedJoinHandle};
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use xtask::process::Run;
 use xtask::workspace::{Built, Workspace, cargo};
 use xtask::{apt, command};
 
 use crate::checklist::Checklist;
 use crate::plugin::{self, Plugin};
-use crate::{device, launchers, miri, mpi, ofi, release, tally};
+use crate::{aarch64, device, launchers, miri, mpi, ofi, release, tally};
 
 /// A step that takes this long has hung.
 pub const LIMIT: Duration = Duration::from_secs(20 * 60);
 
-/// Every step builds with these, so that they share their work.
-const BUILD: &str = "--workspace --all-features --profile checked";
+/// Every step builds with these, so that they share their work. Lint tests the chores, which need no optimising.
+const BUILD: &str = "--workspace --exclude xtask* --all-features --profile checked";
 
 /// What the tests themselves run, besides the verbs libraries.
 const PACKAGES: &[&str] = &["iproute2", "libfabric-bin", "libfabric-dev", "mpich", "nftables", "util-linux"];
 
 /// The parts that can be asked for by name.
-pub const PARTS: [&str; 9] =
-    ["workspace", "suite", "release", "loom", "miri", "plugin", "jobs", "ofi", "verbs"];
+pub const PARTS: [&str; 10] =
+    ["workspace", "suite", "release", "loom", "miri", "plugin", "jobs", "ofi", "aarch64", "verbs"];
 
 pub fn run(parts: &[&str]) -> Result<()> {
     apt::install(&[apt::VERBS, PACKAGES].concat())?;
     let (workspace, mut list) = (Workspace::read()?, Checklist::default());
-    // All is built first, so that no program changes under a guest.
-    let Some(built) = list.step("building", || Built::by(&format!("{BUILD} --bins --tests --examples")))
-    else {
-        return list.finish();
-    };
     let needs_plugin = parts.contains(&"plugin") || parts.contains(&"verbs");
-    let plugin = needs_plugin.then(|| list.step("building the plug-in", Plugin::prepare)).flatten();
+    // All is built first, so that no program changes under a guest. Each build uses the core that the other leaves idle.
+    let (built, plugin) = thread::scope(|scope| {
+        let plugin = needs_plugin.then(|| scope.spawn(Plugin::prepare));
+        let built = list.step("building", || Built::by(&format!("{BUILD} --bins --tests --examples")));
+        let wait = |plugin: ScopedJoinHandle<'_, _>| plugin.join().ok().context("its thread panicked")?;
+        (built, plugin.and_then(|plugin| list.step("building the plug-in", || wait(plugin))))
+    });
+    let Some(built) = built else { return list.finish() };
     thread::scope(|scope| {
         let verbs = plugin.as_ref().filter(|_| parts.contains(&"verbs"));
         let verbs =
@@ -57,8 +59,7 @@ fn on_host(
 ) -> Result<()> {
     let fabtest = built.binary("fabtest")?;
     let needs_release = parts.contains(&"workspace") || parts.contains(&"release");
-    let released =
-        needs_release.then(|| list.step("building the release", || release::build(workspace))).flatten();
+    let released = needs_release.then(|| list.step("building the release", release::build)).flatten();
     if parts.contains(&"workspace") {
         let mut tests = cargo(&format!("test {BUILD} --tests --no-fail-fast --exclude ferrofab-verbs"));
         tests.envs(released.iter().map(|folder| ("FERROFAB_RELEASE_DIR", folder)));
@@ -80,8 +81,8 @@ fn on_host(
         release::test(list, &released, &fabtest);
     }
     if parts.contains(&"loom") {
-        list.step("loom on the ring", || loom(workspace, "ferrofab-shm", "ring::model"));
-        list.step("loom on the biased lock", || loom(workspace, "ferrofab-os", "lock::model"));
+        list.step("loom on the ring", || loom(workspace, "ring::model"));
+        list.step("loom on the biased lock", || loom(workspace, "lock::model"));
     }
     if parts.contains(&"miri") {
         list.step("the engine under Miri", miri::test);
@@ -101,6 +102,9 @@ fn on_host(
     }
     if parts.contains(&"ofi") {
         ofi::on_host(list, &fabtest);
+    }
+    if parts.contains(&"aarch64") && list.step("the tools for aarch64", aarch64::prepare) == Some(true) {
+        aarch64::test(list);
     }
     Ok(())
 }
@@ -136,8 +140,9 @@ fn examples(built: &Built) -> Result<()> {
     Ok(())
 }
 
-fn loom(workspace: &Workspace, package: &str, models: &str) -> Result<()> {
-    let mut tests = cargo(&format!("test --package {package} --lib {models}"));
+fn loom(workspace: &Workspace, models: &str) -> Result<()> {
+    // Together, the two packages need one build of what they share.
+    let mut tests = cargo(&format!("test --package ferrofab-shm --package ferrofab-os --lib {models}"));
     // Other flags would make cargo rebuild everything in a shared folder, each time.
     tests.env("RUSTFLAGS", "--cfg loom").arg("--target-dir").arg(workspace.target.join("loom"));
     tally::all_ran(&tests.bounded(LIMIT).tee()?)

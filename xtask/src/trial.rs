@@ -4,19 +4,19 @@ use std::fs;
 use std::io::{BufRead, BufReader};
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use xtask::command;
 use xtask::process::Run;
 
-use crate::bare::inside;
-
-/// The hidden chore that runs [`run`] in the namespace of [`crate::bare::enter`].
-pub const CHORE: &str = "try-installed";
+const LIMIT: Duration = Duration::from_secs(120);
 
 const RDMA_LIBRARIES: [&str; 3] = ["libibverbs.so.1", "librdmacm.so.1", "libfabric.so.1"];
 
+/// `root` stands for a machine with no RDMA libraries and no checkout. It holds the programs, in `bin`.
 pub fn run(root: &Path) -> Result<()> {
+    copy_libraries(root)?;
     for library in RDMA_LIBRARIES {
         // The first shows that the probe can tell.
         let outside = loads(command!(root.join("bin/fabtest"), "--version"), library)?;
@@ -36,6 +36,24 @@ pub fn run(root: &Path) -> Result<()> {
     copy(root)
 }
 
+fn copy_libraries(root: &Path) -> Result<()> {
+    for program in fs::read_dir(root.join("bin"))? {
+        let linked = command!("ldd", program?.path()).env_remove("LD_LIBRARY_PATH").read()?;
+        let libraries = linked.split_whitespace().filter(|word| word.starts_with('/'));
+        command!("cp", "--parents", "--dereference").args(libraries).arg(root).run()?;
+    }
+    Ok(())
+}
+
+/// A program of `root`, which sees no other files and none of our variables. `line` is split at spaces.
+fn inside(root: &Path, line: &str) -> Command {
+    let mut bwrap = command!("bwrap", "--die-with-parent", "--bind", root, "/");
+    bwrap.args("--dev /dev --bind /proc /proc --ro-bind /sys /sys --dir /tmp".split(' '));
+    let mut bwrap = bwrap.args(format!("/bin/{line}").split(' ')).bounded(LIMIT);
+    bwrap.env_clear().envs(std::env::var_os("PATH").map(|it| ("PATH", it)));
+    bwrap
+}
+
 /// Whether the dynamic loader finds `library` for this command.
 fn loads(mut command: Command, library: &str) -> Result<bool> {
     let output = command.env("LD_PRELOAD", library).output()?;
@@ -48,8 +66,8 @@ struct Server(Child);
 
 impl Drop for Server {
     fn drop(&mut self) {
-        // It may have ended already.
-        _ = self.0.kill().and_then(|()| self.0.wait());
+        // `timeout` passes this signal on, as it could not SIGKILL. The server may have ended already.
+        _ = command!("sh", "-c", "kill $0", self.0.id().to_string()).output().and_then(|_| self.0.wait());
     }
 }
 

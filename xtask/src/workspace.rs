@@ -71,7 +71,12 @@ pub struct Built(Vec<Value>);
 impl Built {
     /// Runs `cargo build` with `arguments`.
     pub fn by(arguments: &str) -> Result<Self> {
-        let mut build = cargo(&format!("build --message-format=json-render-diagnostics {arguments}"));
+        Self::by_command(&mut cargo(&format!("build {arguments}")))
+    }
+
+    /// Runs `build`, which is a `cargo build`.
+    pub fn by_command(build: &mut Command) -> Result<Self> {
+        build.arg("--message-format=json-render-diagnostics");
         let messages = build.stderr(Stdio::inherit()).read()?;
         Ok(Self(messages.lines().filter_map(|line| serde_json::from_str(line).ok()).collect()))
     }

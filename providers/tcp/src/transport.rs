@@ -129,7 +129,8 @@ impl TcpTransport {
         };
         if pinned && from.is_none() {
             // Choosing the port at the connect lets links to different peers share one.
-            liveness::set_option(&socket, libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT, 1)?;
+            // An emulator may refuse it, which only uses ports up sooner.
+            let _ = liveness::set_option(&socket, libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT, 1);
             socket.bind(&own.into())?;
         }
         match socket.connect(&to.into()) {

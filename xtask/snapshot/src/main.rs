@@ -15,7 +15,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
-use xtask::workspace;
+use xtask::{history, workspace};
 
 use record::Mode;
 
@@ -26,7 +26,7 @@ struct Line {
     /// Write nothing, and fail if the tree differs from the record
     #[arg(long)]
     check: bool,
-    /// Rewrite it even if that records a break
+    /// Rewrite it even if that breaks what was added since the release
     #[arg(long, conflicts_with = "check")]
     allow_breaks: bool,
 }
@@ -47,5 +47,8 @@ fn run(mode: Mode) -> Result<()> {
     let mut tree = rustdoc::libraries()?;
     tree.insert("flags.txt".into(), flags::list());
     tree.insert("settings.txt".into(), settings::list()?);
+    let released = tempfile::tempdir()?;
+    history::extract("snapshot", released.path())?;
+    record::keeps_promises(released.path(), &tree)?;
     record::reconcile(&workspace::root().join("snapshot"), &tree, mode)
 }

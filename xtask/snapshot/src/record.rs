@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::Path;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 
 use crate::diff;
 use crate::listing::Listing;
@@ -17,6 +17,21 @@ pub enum Mode {
     Check,
     Rewrite,
     AllowBreaks,
+}
+
+/// Fails if `tree` breaks what the record in `released` promised.
+pub fn keeps_promises(released: &Path, tree: &Files) -> Result<()> {
+    let (mut breaks, nothing) = (Vec::new(), Listing::default());
+    for (name, promised) in read(released)? {
+        let changes = diff::compare(&promised, tree.get(&name).unwrap_or(&nothing));
+        breaks.extend(changes.breaks.iter().map(|line| format!("{name}: {line}")));
+    }
+    ensure!(
+        breaks.is_empty(),
+        "this breaks programs that were written for the release:\n{}",
+        breaks.join("\n")
+    );
+    Ok(())
 }
 
 pub fn reconcile(folder: &Path, tree: &Files, mode: Mode) -> Result<()> {
@@ -80,6 +95,17 @@ mod tests {
         assert!(read(folder.path()).unwrap().is_empty());
         reconcile(folder.path(), &tree, Mode::Rewrite).unwrap();
         reconcile(folder.path(), &tree, Mode::Check).unwrap();
+    }
+
+    #[test]
+    fn a_release_is_owed_all_that_it_had_and_no_more() {
+        let released = tempfile::tempdir().unwrap();
+        fs::write(released.path().join("a.txt"), "fn f()\n").unwrap();
+        keeps_promises(released.path(), &tree("a.txt", "fn f()\nfn g()")).unwrap();
+        for broken in [tree("a.txt", "fn f(u8)"), tree("renamed.txt", "fn f()")] {
+            let error = keeps_promises(released.path(), &broken).unwrap_err().to_string();
+            assert!(error.ends_with("a.txt: - fn f()"), "{error}");
+        }
     }
 
     #[test]
