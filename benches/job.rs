@@ -1,4 +1,4 @@
-//! One round of `cargo xtask bench job`, on two ranks: the work of `peers/mpi_job.c`, or with the argument `memory`, each
+//! One round of `cargo xtask bench programs`, on two ranks: the work of `peers/mpi_job.c`, or with the argument `memory`, each
 //! kind of memory beside its alternative. For each batch, rank 0 prints the name, the µs of a step, and the ns that a cache
 //! line took to cross between the cores before it and after.
 
@@ -16,6 +16,8 @@ const CROSSINGS: u64 = 100;
 const LAPS: u64 = 4;
 const WIDTH: usize = 64;
 const ROWS: usize = 16;
+const WINDOW: usize = 64;
+const HALO: usize = 4 << 10;
 
 /// A word that both ranks map, in the file of zeros that the variable `LINE` names.
 static LINE: LazyLock<&AtomicU64> = LazyLock::new(|| {
@@ -77,11 +79,32 @@ fn time(world: &Group, names: &[&str], mut step: impl FnMut(usize, usize) -> Res
 
 fn beside_mpi(world: &Group) -> Result<()> {
     let mut values = vec![0.0_f64; 1 << 17];
+    let (rank, other) = (world.rank(), 1 - world.rank());
+    for (name, len) in [("Latency, 8 B", 1), ("Latency, 1 MiB", values.len())] {
+        time(world, &[name], |_, index| match index % 2 == rank {
+            true => world.send(&values[..len], other, 0).map(drop),
+            false => world.recv(&mut values[..len], other, 0).map(drop),
+        })?;
+    }
+    time(world, &["Burst, 64 of 8 B"], |_, index| {
+        world.scope(|scope| {
+            values[..WINDOW].chunks_mut(1).try_for_each(|value| match index % 2 == rank {
+                true => scope.send(&*value, other, 0).map(drop),
+                false => scope.recv(value, other, 0).map(drop),
+            })
+        })
+    })?;
+    time(world, &["Halo, 32 KiB"], |_, _| {
+        let (edge, halo) = values[..2 * HALO].split_at_mut(HALO);
+        world.scope(|scope| {
+            scope.recv(halo, other, 0)?;
+            scope.send(&*edge, other, 0).map(drop)
+        })
+    })?;
     time(world, &["Allreduce, 8 B"], |_, _| world.allreduce(&mut values[..1], AtomicOp::Sum))?;
     time(world, &["Allreduce, 1 MiB"], |_, _| world.allreduce(&mut values, AtomicOp::Sum))?;
     time(world, &["Broadcast, 1 MiB"], |_, index| world.broadcast(&mut values, index % 2))?;
 
-    let (rank, other) = (world.rank(), 1 - world.rank());
     let mut grid = vec![std::array::from_fn::<_, WIDTH, _>(|x| f64::from(x == 0)); ROWS + 2];
     let mut next = grid.clone();
     time(world, &["Jacobi step"], |_, _| {
@@ -94,11 +117,6 @@ fn beside_mpi(world: &Group) -> Result<()> {
         let change = sweep(&grid, &mut next);
         std::mem::swap(&mut grid, &mut next);
         world.allreduce(&mut [change], AtomicOp::Max)
-    })?;
-    time(world, &["Its sweep alone"], |_, _| {
-        black_box(sweep(&grid, &mut next));
-        std::mem::swap(&mut grid, &mut next);
-        Ok(())
     })
 }
 
@@ -164,7 +182,7 @@ fn main() -> Result<()> {
     match job.size() {
         2 if std::env::args().any(|word| word == "memory") => kinds_of_memory(job.world())?,
         2 => beside_mpi(job.world())?,
-        _ => eprintln!("This takes two ranks: run `cargo xtask bench job`."),
+        _ => eprintln!("This takes two ranks: run `cargo xtask bench programs`."),
     }
     job.finish()
 }

@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 
-enum { BATCHES = 9, CROSSINGS = 100, LAPS = 4, WIDTH = 64, ROWS = 16, VALUES = 1 << 17 };
+enum { BATCHES = 9, CROSSINGS = 100, LAPS = 4, WIDTH = 64, ROWS = 16, VALUES = 1 << 17, WINDOW = 64, HALO = 4 << 10 };
 static const double BATCH_SECONDS = 0.004;
 
 static int rank;
@@ -62,6 +62,53 @@ static void report(const char *name, void (*step)(long))
 		printf("%s\t%f\t%f\t%f\n", name, times[round][0], times[round][1], times[round][2]);
 }
 
+/* The ranks take turns to send. */
+static void pass(long index, int count)
+{
+	if (index % 2 == rank)
+		MPI_Send(values, count, MPI_DOUBLE, 1 - rank, 0, MPI_COMM_WORLD);
+	else
+		MPI_Recv(values, count, MPI_DOUBLE, 1 - rank, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+}
+
+static void short_latency(long index)
+{
+	pass(index, 1);
+}
+
+static void long_latency(long index)
+{
+	pass(index, VALUES);
+}
+
+static void burst(long index)
+{
+	MPI_Request requests[WINDOW];
+	MPI_Status statuses[WINDOW];
+	for (int i = 0; i < WINDOW; i++) {
+		if (index % 2 == rank)
+			MPI_Isend(values + i, 1, MPI_DOUBLE, 1 - rank, 0, MPI_COMM_WORLD, &requests[i]);
+		else
+			MPI_Irecv(values + i, 1, MPI_DOUBLE, 1 - rank, 0, MPI_COMM_WORLD, &requests[i]);
+	}
+	MPI_Waitall(WINDOW, requests, statuses);
+}
+
+static void exchange(const double *edge, double *halo, int count)
+{
+	MPI_Request requests[2];
+	MPI_Status statuses[2];
+	MPI_Irecv(halo, count, MPI_DOUBLE, 1 - rank, 0, MPI_COMM_WORLD, &requests[0]);
+	MPI_Isend(edge, count, MPI_DOUBLE, 1 - rank, 0, MPI_COMM_WORLD, &requests[1]);
+	MPI_Waitall(2, requests, statuses);
+}
+
+static void halo(long index)
+{
+	(void)index;
+	exchange(values, values + HALO, HALO);
+}
+
 static void short_allreduce(long index)
 {
 	(void)index;
@@ -91,30 +138,14 @@ static double sweep(double (*restrict grid)[WIDTH], double (*restrict next)[WIDT
 	return change;
 }
 
-static double advance(void)
+static void jacobi(long index)
 {
+	(void)index;
+	exchange(grid[rank == 0 ? ROWS : 1], grid[rank == 0 ? ROWS + 1 : 0], WIDTH);
 	double change = sweep(grid, next);
 	double (*old)[WIDTH] = grid;
 	grid = next;
 	next = old;
-	return change;
-}
-
-static void sweep_alone(long index)
-{
-	(void)index;
-	values[0] = advance();
-}
-
-static void jacobi(long index)
-{
-	(void)index;
-	MPI_Request requests[2];
-	MPI_Status statuses[2];
-	MPI_Irecv(grid[rank == 0 ? ROWS + 1 : 0], WIDTH, MPI_DOUBLE, 1 - rank, 0, MPI_COMM_WORLD, &requests[0]);
-	MPI_Isend(grid[rank == 0 ? ROWS : 1], WIDTH, MPI_DOUBLE, 1 - rank, 0, MPI_COMM_WORLD, &requests[1]);
-	MPI_Waitall(2, requests, statuses);
-	double change = advance();
 	MPI_Allreduce(MPI_IN_PLACE, &change, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
 }
 
@@ -133,10 +164,13 @@ int main(int argc, char **argv)
 	next = calloc(ROWS + 2, sizeof *next);
 	for (int y = 0; y < ROWS + 2; y++)
 		grid[y][0] = next[y][0] = 1;
+	report("Latency, 8 B", short_latency);
+	report("Latency, 1 MiB", long_latency);
+	report("Burst, 64 of 8 B", burst);
+	report("Halo, 32 KiB", halo);
 	report("Allreduce, 8 B", short_allreduce);
 	report("Allreduce, 1 MiB", long_allreduce);
 	report("Broadcast, 1 MiB", broadcast);
 	report("Jacobi step", jacobi);
-	report("Its sweep alone", sweep_alone);
 	return MPI_Finalize();
 }

@@ -7,10 +7,8 @@
  * With the one argument --version, it prints the version of the UCX that it loaded.
  */
 #include "tagged.h"
+#include "ucx_check.h"
 
-#include <ucp/api/ucp.h>
-
-#define CHECK(call) check(call, #call)
 #define EVERY_BIT UINT64_MAX
 
 enum { RANK_SHIFT = 32, LONGEST_ADDRESS = 8192 };
@@ -19,14 +17,6 @@ static ucp_context_h context;
 static ucp_worker_h worker;
 static ucp_ep_h ep;
 static ucp_tag_t source;
-
-static inline void check(ucs_status_t status, const char *what)
-{
-	if (status != UCS_OK) {
-		fprintf(stderr, "%s: %s\n", what, ucs_status_string(status));
-		exit(1);
-	}
-}
 
 static void open_endpoint(void)
 {

@@ -57,12 +57,13 @@ Usage: cargo xtask CHORE
       --memory-cap GIB        The address space of each process [10]
 
   sim [OPTION...]             Simulate random workloads and faults.
-      --seeds N               How many seeds to run [100000]
+      --seeds N               How many seeds to run [200000]
       --seed S                The first seed. Alone, it replays that seed and prints each step.
 
   bench PROVIDER [OPTION...]  Time ferrofab beside libfabric and UCX. See `cargo xtask bench --help`.
   bench services              Time the stream socket beside TcpStream, and fabcp beside rsync.
-  bench job PROVIDER          Time a job's collectives and messages beside Open MPI and MPICH.
+  bench programs [OPTION...]  Time a parallel program in Rust and under both MPIs.
+  bench threads               Time two threads beside UCX.
 
   vm [OPTION...] COMMAND...   Run a command in a QEMU guest that has a Soft-RoCE device. Exits with
                               the command's status, 124 on a timeout, or 125 if the guest failed.

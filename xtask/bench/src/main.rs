@@ -2,16 +2,18 @@
 
 #![forbid(unsafe_code)]
 
+mod batches;
 mod copies;
 mod daemon;
 mod host;
-mod job;
 mod machine;
 mod plot;
+mod programs;
 mod remote;
 mod report;
 mod services;
 mod sweep;
+mod threads;
 mod tools;
 mod trial;
 
@@ -24,8 +26,6 @@ use std::{env, fs};
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use ferrofab_core::settings::Value;
-use xtask::process::Run;
-use xtask::{command, workspace};
 
 use crate::host::{Host, Server};
 use crate::machine::Machine;
@@ -42,8 +42,8 @@ const NOT_FROM_THE_GUEST: &str = "timings from the emulated guest are not publis
 
 /// Times ferrofab beside libfabric, UCX and the bare machine, interleaved, and writes a table and plots.
 ///
-/// `cargo xtask bench services`, with no options, times the stream socket and fabcp instead, and
-/// `cargo xtask bench job PROVIDER` the typed calls of a job beside Open MPI and MPICH.
+/// In place of a provider, `programs` times a parallel program in Rust and under both MPIs, `threads` the message rate of two
+/// threads, and `services` the stream socket and fabcp.
 #[derive(Parser)]
 #[command(name = "cargo xtask bench", bin_name = "cargo xtask bench")]
 struct Options {
@@ -104,7 +104,8 @@ fn main() -> ExitCode {
     let words: Vec<_> = env::args_os().skip(1).map(|word| word.to_string_lossy().to_lowercase()).collect();
     let outcome = match &words[..] {
         [only] if only == "services" => services::run(),
-        [first, rest @ ..] if first == "job" => job::run(&rest.join(" ")),
+        [only] if only == "threads" => threads::run(),
+        [first, ..] if first == "programs" => programs::run(Parser::parse_from(env::args_os().skip(2))),
         _ => run(Options::parse()),
     };
     let outcome = outcome.inspect_err(|error| eprintln!("error: {error:#}"));
@@ -147,11 +148,7 @@ fn run(options: Options) -> Result<()> {
     };
     let emulated = machines.iter().any(|machine| machine.emulated);
     ensure!(!(emulated && options.out.is_some()), NOT_FROM_THE_GUEST);
-    let out = match options.out {
-        Some(out) => out,
-        None => workspace::Workspace::read()?.target.join("bench"),
-    };
-    fs::create_dir_all(&out).with_context(|| format!("cannot make {}", out.display()))?;
+    let out = report::folder(options.out)?;
 
     let mut sizes = options.sizes.concat();
     sizes.sort_unstable();
@@ -161,12 +158,11 @@ fn run(options: Options) -> Result<()> {
         .run(|trial| client.lead(trial, &mut *server), |row| println!("{}", report::line(row)))?;
     println!("{}", report::worst(&rows));
 
-    let mut describe = command!("git", "-C", workspace::root(), "describe", "--always", "--dirty");
     let heading = Heading {
         provider,
         traffic,
-        command: command!("cargo", "xtask", "bench").args(env::args_os().skip(1)).line(),
-        revision: describe.read().map_or("unknown".into(), |revision| revision.trim().into()),
+        command: report::command(),
+        revision: report::revision(),
         hosts: machines.into_iter().map(|machine| machine.description).collect(),
         rounds,
         emulated,

@@ -1,4 +1,4 @@
-//! SVG plots against size, on logarithmic axes, with a band for each line's spread.
+//! SVG plots on logarithmic axes.
 
 use anyhow::Result;
 use plotters::prelude::*;
@@ -39,7 +39,61 @@ pub fn speed_ups(provider: Provider, rows: &[Row]) -> Result<String> {
     draw(&title, "speed-up (over 1 is faster)", &lines, Some(1.0))
 }
 
-/// `level` is a value to mark with a rule.
+/// A work, and the speed-up of each user.
+pub type Dots = (String, [Option<f64>; 3]);
+
+/// A row for each work, with a dot for the speed-up of each of `users`.
+pub fn dots(users: [&str; 3], rows: &[Dots]) -> Result<String> {
+    let (low, high) = ends(rows.iter().flat_map(|(_, values)| values).flatten().copied().chain([1.0]));
+    let (low, high, count) = (low / 1.2, high * 1.2, rows.len() as f64);
+    let mut svg = String::new();
+    let canvas = SVGBackend::with_string(&mut svg, (800, 110 + 26 * rows.len() as u32)).into_drawing_area();
+    canvas.fill(&WHITE)?;
+    let mut chart = ChartBuilder::on(&canvas)
+        .caption("ferrofab against the fastest other transport", (FONT, 22))
+        .margin(14)
+        .x_label_area_size(46)
+        .y_label_area_size(180)
+        .build_cartesian_2d(
+            Axis::new(low.log2()..high.log2(), round(low, high)),
+            Axis::new(0.5 - count..0.5, (0..rows.len()).map(|row| -(row as f64)).collect()),
+        )?;
+    chart
+        .configure_mesh()
+        .x_desc("speed-up (over 1 is faster)")
+        .x_label_formatter(&tick)
+        .y_label_formatter(&|y| rows[-y as usize].0.clone())
+        .label_style((FONT, 15))
+        .bold_line_style(BLACK.mix(0.1))
+        .light_line_style(TRANSPARENT)
+        .draw()?;
+    chart.draw_series([PathElement::new([(0.0, 0.5 - count), (0.0, 0.5)], BLACK)])?;
+    for (user, (name, colour)) in users.into_iter().zip(COLOURS).enumerate() {
+        let dot = |(row, (_, values)): (usize, &Dots)| {
+            // Staggered, so that equal values hide none.
+            let height = (1.0 - user as f64) * 0.2 - row as f64;
+            Some(Circle::new((values[user]?.log2(), height), 5, colour.filled()))
+        };
+        let drawn = chart.draw_series(rows.iter().enumerate().filter_map(dot))?;
+        drawn.label(name).legend(move |(x, y)| Circle::new((x + 10, y), 5, colour.filled()));
+    }
+    chart
+        .configure_series_labels()
+        .position(SeriesLabelPosition::LowerRight)
+        .label_font((FONT, 16))
+        .draw()?;
+    canvas.present()?;
+    drop(chart);
+    drop(canvas);
+    Ok(svg)
+}
+
+/// The label at a logarithm.
+fn tick(logarithm: &f64) -> String {
+    ((logarithm.exp2() * 1e4).round() / 1e4).to_string()
+}
+
+/// Lines against size, with a band for each one's spread. `level` is a value to mark with a rule.
 fn draw(title: &str, unit: &str, lines: &[Line], level: Option<f64>) -> Result<String> {
     let points = || lines.iter().flat_map(|line| &line.points);
     let x = |size: u64| (size as f64).log2();
@@ -67,7 +121,7 @@ fn draw(title: &str, unit: &str, lines: &[Line], level: Option<f64>) -> Result<S
         .x_desc("message size")
         .y_desc(unit)
         .x_label_formatter(&|x| size_name(x.exp2().round() as u64))
-        .y_label_formatter(&|y| ((y.exp2() * 1e4).round() / 1e4).to_string())
+        .y_label_formatter(&tick)
         .label_style((FONT, 15))
         .bold_line_style(BLACK.mix(0.1))
         .light_line_style(TRANSPARENT)

@@ -1,5 +1,12 @@
 //! The results as text: a line for each row, and the Markdown page.
 
+use std::path::PathBuf;
+use std::{env, fs};
+
+use anyhow::{Context, Result};
+use xtask::process::Run;
+use xtask::{command, workspace};
+
 use crate::sweep::{Row, Spread};
 use crate::trial::{Contestant, Provider, Traffic, Work, size_name};
 
@@ -12,6 +19,23 @@ pub struct Heading {
     pub hosts: Vec<String>,
     pub rounds: u32,
     pub emulated: bool,
+}
+
+/// Where a page goes. It is made if need be.
+pub fn folder(named: Option<PathBuf>) -> Result<PathBuf> {
+    let out = named.unwrap_or(workspace::Workspace::read()?.target.join("bench"));
+    fs::create_dir_all(&out).with_context(|| format!("cannot make {}", out.display()))?;
+    Ok(out)
+}
+
+/// What repeats this run.
+pub fn command() -> String {
+    command!("cargo", "xtask", "bench").args(env::args_os().skip(1)).line()
+}
+
+pub fn revision() -> String {
+    let mut describe = command!("git", "-C", workspace::root(), "describe", "--always", "--dirty");
+    describe.read().map_or("unknown".into(), |revision| revision.trim().into())
 }
 
 /// Three significant digits, but every digit before the point.

@@ -208,15 +208,26 @@ impl Library {
     }
 }
 
+/// Builds the programs of a sweep, and returns their folder.
 fn compile(prefix: Option<&Path>) -> Result<PathBuf> {
-    let programs =
-        [("floor", Vec::new()), ("ofi_bench", LIBFABRIC.flags(prefix)?), ("ucx_bench", UCX.flags(prefix)?)];
+    compile_one("ofi_bench", LIBFABRIC.flags(prefix)?)?;
+    compile_one("ucx_bench", UCX.flags(prefix)?)?;
+    compile_one("floor", Vec::new())
+}
+
+pub fn ucx_threads() -> Result<PathBuf> {
+    let flags = UCX.flags(xtask::conda::prefix(&FROM_CONDA)?.as_deref())?;
+    Ok(compile_one("ucx_threads", flags)?.join("ucx_threads"))
+}
+
+/// Returns the folder that the program is in.
+fn compile_one(name: &str, flags: Vec<String>) -> Result<PathBuf> {
     let built = workspace::Workspace::read()?.target.join("bench/peers");
     std::fs::create_dir_all(&built)?;
-    for (name, flags) in programs {
-        let source = workspace::root().join(format!("benches/peers/{name}.c"));
-        command!("cc", "-O2", "-Wall", "-Wextra", source, "-o", built.join(name)).args(flags).run()?;
-    }
+    let source = workspace::root().join(format!("benches/peers/{name}.c"));
+    command!("cc", "-O2", "-Wall", "-Wextra", "-pthread", source, "-o", built.join(name))
+        .args(flags)
+        .run()?;
     Ok(built)
 }
 
