@@ -28,6 +28,18 @@ const GONE: Fault =
 const CLOSED: Fault = Fault::new(ErrorKind::PeerLost, &"the connection ended without a goodbye");
 const EXPIRED: Fault =
     Fault::new(ErrorKind::TimedOut, &"the link broke, and did not resume within resume_timeout");
+const FUTILE: Fault = Fault::new(
+    ErrorKind::TimedOut,
+    &"new connections are made, but no data gets through them; check that both hosts and the path have one MTU",
+);
+
+/// The new connections that a bond has made since the peer last acknowledged anything.
+struct Futility {
+    acknowledged: u64,
+    latest: Duration,
+    /// The time between them, but for what a peer that was not polling may have taken.
+    time: Duration,
+}
 
 pub(super) struct Bond {
     link: LinkId,
@@ -48,6 +60,7 @@ pub(super) struct Bond {
     /// A dial has found the peer gone, since a member last worked.
     refused: bool,
     suspicious_until: Duration,
+    futility: Option<Futility>,
     /// Why its last member or dial ended.
     cause: Fault,
     /// Why it has ended.
@@ -93,6 +106,7 @@ impl Bond {
             interrupted: false,
             refused: false,
             suspicious_until: Duration::ZERO,
+            futility: None,
             cause: CLOSED,
             fault: None,
             last_look: rails.now(),
@@ -148,7 +162,7 @@ impl Bond {
     }
 
     fn remove(&mut self, rails: &mut Rails, index: usize) -> Member {
-        self.stream.unload(index);
+        self.stream.unload(rails, index);
         let member = self.stream.members.remove(index);
         rails.close(member.place);
         rails.books.tallies[member.place.way].connections -= 1;
@@ -195,7 +209,7 @@ impl Bond {
             match (member.health, stuck.is_some_and(|time| time >= STALL)) {
                 (Health::Good, true) => {
                     member.health = Health::Stalled;
-                    self.stream.unload(index);
+                    self.stream.unload(rails, index);
                     let (peer, rail) = (peer.clone(), rails.name(way));
                     after_unlock(move || tracing::info!(%peer, %rail, "a connection of a link has stalled"));
                 }
@@ -267,7 +281,7 @@ impl Bond {
                 }
                 if let Some(old) = self.stream.members.iter().position(|member| member.lane == number) {
                     self.stream.members[old].health = Health::Replaced;
-                    self.stream.unload(old);
+                    self.stream.unload(rails, old);
                 }
                 self.add(rails, Member::new(place, number, rank, Health::New, self.stream.window()));
             }
@@ -304,12 +318,27 @@ impl Bond {
 
     /// Members are in the order of their lanes, which is that of the rails.
     fn add(&mut self, rails: &mut Rails, member: Member) -> &mut Member {
+        self.note_futility(rails);
         rails.books.tallies[member.place.way].connections += 1;
         let (peer, rail) = (self.peer.clone(), rails.name(member.place.way));
         after_unlock(move || tracing::info!(%peer, %rail, "a link has a new connection"));
         let index = self.stream.members.partition_point(|other| other.lane <= member.lane);
         self.stream.members.insert(index, member);
         &mut self.stream.members[index]
+    }
+
+    /// A path may pass a short handshake and drop every full packet. Its connections would be replaced for ever.
+    fn note_futility(&mut self, rails: &Rails) {
+        let (acknowledged, latest) = (self.stream.replay.acknowledged(), rails.now());
+        let earlier = self.futility.take().filter(|earlier| earlier.acknowledged == acknowledged);
+        if earlier.as_ref().is_some_and(|it| it.time >= self.resume_timeout.max(rails.plan.peer_timeout)) {
+            self.fault.get_or_insert(FUTILE);
+        }
+        let longest =
+            if self.cause.kind() == ErrorKind::TimedOut { rails.plan.peer_timeout } else { 2 * STALL };
+        let time =
+            earlier.map_or(Duration::ZERO, |it| it.time + latest.saturating_sub(it.latest).min(longest));
+        self.futility = (self.stream.replay.len() > 0).then_some(Futility { acknowledged, latest, time });
     }
 
     fn note_recovery(&mut self, rails: &mut Rails) {

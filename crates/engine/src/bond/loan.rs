@@ -43,7 +43,10 @@ impl Loan {
 
 impl Borrowed {
     pub(super) fn bytes(&self) -> &[u8] {
-        // SAFETY: without a copy it has not been recalled, and the domain's lock keeps that from happening meanwhile.
-        self.0.copy.get().map_or_else(|| unsafe { &*self.0.original }, |copy| copy)
+        match self.0.copy.get() {
+            Some(copy) => copy,
+            // SAFETY: without a copy it has not been recalled, and the domain's lock keeps that from happening meanwhile.
+            None => unsafe { &*self.0.original },
+        }
     }
 }

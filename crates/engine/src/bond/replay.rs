@@ -92,6 +92,11 @@ impl Replay {
         Some(self.again.front().cloned().unwrap_or(self.sent..self.end)).filter(|range| !range.is_empty())
     }
 
+    /// Where that starts, or else the end.
+    pub(super) fn first_unsent(&self) -> u64 {
+        self.again.front().map_or(self.sent, |range| range.start)
+    }
+
     /// The first `len` bytes of the next range have been given to a connection. Returns whether they had been before.
     pub(super) fn advance(&mut self, len: usize) -> bool {
         let Some(first) = self.again.front_mut() else {
@@ -115,7 +120,10 @@ impl Replay {
 
     /// The first contiguous bytes of `range`.
     pub(super) fn bytes(&self, range: Range<u64>) -> &[u8] {
-        let (bytes, end) = if range.start < self.acknowledged {
+        // A process that is ending still writes empty segments, when what it has lent may be gone.
+        let (bytes, end) = if range.is_empty() {
+            return &[];
+        } else if range.start < self.acknowledged {
             (&ZEROS[..], self.acknowledged)
         } else {
             let ((front, back), (next, index)) = (self.copies.as_slices(), self.locate(range.start));

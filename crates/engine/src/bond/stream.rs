@@ -47,6 +47,8 @@ pub(super) struct Stream {
     pub(super) replay: Replay,
     /// The ends of the borrowed payloads whose operations are to wait for their acknowledgement, and until when.
     awaited: VecDeque<(u64, Duration)>,
+    /// Of what is to go again, the first position that never left this process.
+    unwritten: u64,
     reorder: Reorder,
     /// The last position that the peer has been told is delivered.
     reported: u64,
@@ -65,6 +67,7 @@ impl Stream {
             members: Vec::new(),
             replay,
             awaited: VecDeque::new(),
+            unwritten: u64::MAX,
             reorder,
             reported: 0,
             end: None,
@@ -90,7 +93,11 @@ impl Stream {
     }
 
     /// Has the other members take over what one was carrying, and tell the peer again what has arrived.
-    pub(super) fn unload(&mut self, index: usize) {
+    pub(super) fn unload(&mut self, rails: &Rails, index: usize) {
+        let member = &self.members[index];
+        let earlier = if self.replay.first_unsent() < self.replay.sent() { self.unwritten } else { u64::MAX };
+        let held = rails.ways[member.place.way].held(member.place.link);
+        self.unwritten = member.first_of_last(held).into_iter().fold(earlier, u64::min);
         self.replay.repeat(self.members[index].unload());
         self.ask_all();
     }
@@ -228,8 +235,11 @@ impl Stream {
             if waiting < short { free.next() } else { free.min_by_key(|member| member.pacing.load()) };
         let Some(member) = chosen else { return hindrance };
         let paced = count > 1 && (waiting >= short || member.pacing.outstanding() >= short);
-        let share =
-            if paced { (member.pacing.limit() / 4).min(waiting.div_ceil(count)).max(short) } else { LONGEST };
+        let share = if paced {
+            (member.pacing.limit() / 4).min(waiting.div_ceil(count)).clamp(short, LONGEST)
+        } else {
+            LONGEST
+        };
         let len = if waiting < share + short { waiting } else { share };
         let delivered = self.reorder.delivered();
         let segment = (
@@ -250,15 +260,16 @@ impl Stream {
     /// As [`Transport::held`](crate::Transport::held). What has left once counts as gone, since it will go again.
     pub(super) fn held(&self, rails: &Rails) -> usize {
         let first = self.awaited.front().map_or(u64::MAX, |(end, _)| end - 1).min(self.replay.sent());
-        self.behind(first, |member| {
+        self.behind(first.min(self.unwritten.max(self.replay.first_unsent())), |member| {
             member.may_hold().then(|| rails.ways[member.place.way].held(member.place.link))
         })
     }
 
     /// As [`Transport::in_transit`](crate::Transport::in_transit).
     pub(super) fn in_transit(&self, rails: &mut Rails) -> usize {
-        let unsent = self.replay.next().map_or(self.replay.end(), |range| range.start);
-        self.behind(unsent, |member| Some(rails.ways[member.place.way].in_transit(member.place.link)))
+        self.behind(self.replay.first_unsent(), |member| {
+            Some(rails.ways[member.place.way].in_transit(member.place.link))
+        })
     }
 
     /// The bytes from the first that is `unsent`, or is among the last `count` of some member, to the end.

@@ -34,16 +34,16 @@ impl Channels {
 
 impl Turn<'_> {
     fn exit(&mut self, transport: &mut impl Transport) {
-        if self.channel.borrowed.iter().any(|(_, loan)| loan.is_out()) {
-            return;
-        }
         self.channel.allowance.parting = true;
         transport.local().into_iter().for_each(|local| _ = local.recall(self.link.id()));
-        while self.link.is_writable()
-            && self.channel.backlog.is_some_and(|id| self.op(id).report == Report::Inject)
-            && self.advance_backlog(transport) == Step::Advanced
-        {}
-        transport.flush(self.link.id());
+        // Any write may go on with a payload that the transport has borrowed.
+        if !self.channel.borrowed.iter().any(|(_, loan)| loan.is_out()) {
+            while self.link.is_writable()
+                && self.channel.backlog.is_some_and(|id| self.op(id).report == Report::Inject)
+                && self.advance_backlog(transport) == Step::Advanced
+            {}
+            transport.flush(self.link.id());
+        }
         // A transport closes a link with more care for the bytes in transit than the end of a process does.
         if self.link.path().lingers && transport.in_transit(self.link.id()) > 0 {
             self.link.end(CLOSED, &mut self.common.agenda);

@@ -82,9 +82,16 @@ pub fn has_limits() {
     success(&route.queue);
     assert_eq!(host.count("links_resumed"), 1);
 
+    // Handshakes get through this wall, as they do where the MTUs differ.
+    let (_host, _echo, narrow) = far.pair(&[("resume_timeout", "2s"), ("peer_timeout", "2s")]);
+    run(&far.there(), "nft add table ip wall; add chain ip wall in { type filter hook input priority 0; }");
+    run(&far.there(), "nft add rule ip wall in meta length gt 1000 drop");
+    narrow.endpoint.write(vec![0; LARGE].into(), &narrow.at_window()).unwrap();
+    assert_eq!(next(&narrow.queue).status.unwrap_err().kind(), ErrorKind::TimedOut);
+    run(&far.there(), "nft flush chain ip wall in");
+
     // A peer that is stopped under load is not taken for dead because its rail refuses the dial.
     let (_host, busy, loaded) = far.pair(&[("resume_timeout", "10s")]);
-    run(&far.there(), "nft add table ip wall; add chain ip wall in { type filter hook input priority 0; }");
     run(&far.there(), "nft add rule ip wall in tcp flags syn reject with tcp reset");
     busy.process.stop();
     (0..4).for_each(|_| loaded.endpoint.write(vec![0; LARGEST].into(), &loaded.at_window()).unwrap());

@@ -21,7 +21,11 @@ struct Node {
 
 impl Node {
     fn new(host: &Host, other: &Host) -> Self {
-        let domain = host.open(&Hints::new()).unwrap().domain().unwrap();
+        Self::with(&Hints::new(), host, other)
+    }
+
+    fn with(hints: &Hints, host: &Host, other: &Host) -> Self {
+        let domain = host.open(hints).unwrap().domain().unwrap();
         let (vector, queue) = (domain.address_vector().unwrap(), domain.completion_queue().unwrap());
         let endpoint =
             domain.endpoint(&EndpointConfig::rdm(&vector, &queue).address(host.address(PORT))).unwrap();
@@ -103,6 +107,35 @@ fn a_pause_of_an_hour_only_delays() {
     b.resume();
     settle(&network, &mut nodes);
     assert_eq!(nodes[0].outcomes(), [Ok(())]);
+}
+
+#[test]
+fn a_send_that_completes_behind_a_stall_needs_no_more_of_its_sender() {
+    const COUNT: usize = 50;
+    let mut conditions = Conditions::default();
+    (conditions.queue, conditions.hold_back) = (4096, 0);
+    let (network, hints) = (Network::with(1, conditions), Hints::new().set("resume_timeout", "10s"));
+    let [a, b] = [network.host(), network.host()];
+    let mut nodes = [Node::with(&hints, &a, &b), Node::with(&hints, &b, &a)];
+    for _ in 0..=COUNT {
+        nodes[1].endpoint.recv(vec![0; 1000].into(), &RecvOptions::new()).unwrap();
+    }
+    nodes[0].send();
+    settle(&network, &mut nodes);
+    assert!(nodes.iter_mut().all(|node| node.outcomes() == [Ok(())]));
+
+    for _ in 0..COUNT {
+        nodes[0].endpoint.send(vec![0; 1000].into(), &SendOptions::to(nodes[0].peer)).unwrap();
+    }
+    // Each polls alone for two seconds.
+    let [sent, received] = nodes.each_mut().map(|node| {
+        for _ in 0..2000 {
+            node.progress();
+            network.advance(Duration::from_millis(1));
+        }
+        node.outcomes().len()
+    });
+    assert!(0 < sent && sent <= received && received < COUNT, "{sent} sent and {received} received");
 }
 
 #[test]
