@@ -42,7 +42,7 @@ pub use scalable::{ScalableContext, ScalableEndpoint};
 pub use traits::InPlaceQueue;
 pub use traits::{
     AddressVector, CompletionQueue, Counter, Domain, Endpoint, EventQueue, Fabric, PassiveEndpoint,
-    SharedReceiveContext, SharedTransmitContext, Statistics, Waitable, Window,
+    SharedReceiveContext, SharedTransmitContext, Statistics, TrustedFabric, Waitable, Window,
 };
 pub use window::{Access, WindowConfig, WindowDescriptor, WordOp};
 

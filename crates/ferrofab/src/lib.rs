@@ -24,7 +24,8 @@ pub use ferrofab_core::{
     Error, ErrorKind, Event, EventQueue, Fabric, Fault, Hints, Info, Layout, Memory, Operation,
     PassiveEndpoint, Peek, Peer, Pod, Pool, Post, Provider, RecvOptions, Refused, Registration, Result,
     RmaOptions, ScalableContext, ScalableEndpoint, SendOptions, SharedBuffer, SharedReceiveContext,
-    SharedTransmitContext, Statistics, Waitable, Window, WindowConfig, WindowDescriptor, WordOp, settings,
+    SharedTransmitContext, Statistics, TrustedFabric, Waitable, Window, WindowConfig, WindowDescriptor,
+    WordOp, settings,
 };
 #[doc(hidden)]
 pub use ferrofab_core::{InPlaceQueue, open_consecutively};

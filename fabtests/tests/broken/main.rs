@@ -2,9 +2,11 @@
 
 mod wrapper;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use fabtest::{Options, Target, Verdict};
+use ferrofab_services::job;
 use wrapper::{Defect, Wrapped};
 
 /// How long to wait for what a defect has kept from happening.
@@ -115,4 +117,16 @@ fn a_descriptor_that_stays_silent_is_caught() {
 #[test]
 fn a_peer_that_outlives_its_removal_is_caught() {
     assert_caught(Defect::KeepsPeers, &[("av", "should fail as UnknownPeer")]);
+}
+
+#[test]
+fn a_job_lends_nothing_to_a_fabric_that_only_wraps_a_trusted_one() {
+    let tcp = ferrofab::providers().into_iter().find(|provider| provider.name() == "tcp").unwrap();
+    let options = job::Options::from(ferrofab::Hints::new().source("127.0.0.1"));
+    let options = options.provider(Arc::new(Wrapped::new(tcp, Defect::CompletesEarly)));
+    let job = job::Job::join_by(&options, 0, 1, |bytes| Ok(vec![bytes.to_vec()])).unwrap();
+    for error in [job.world().send(&[0], 0, 0).unwrap_err(), job.world().barrier().unwrap_err()] {
+        assert!(error.message().contains("no `TrustedFabric`"), "{error}");
+    }
+    job.finish().unwrap();
 }

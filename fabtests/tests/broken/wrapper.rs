@@ -137,7 +137,10 @@ impl Provider for Wrapped<dyn Provider> {
 }
 
 impl Fabric for Wrapped<dyn Fabric> {
-    forward! { info() -> &Info; }
+    forward! {
+        info() -> &Info;
+        trusted() -> Option<&dyn TrustedFabric>;
+    }
 
     fn domain_with(&self, config: &DomainConfig) -> Result<Arc<dyn Domain>> {
         Ok(Arc::new(Wrapped::new(self.inner.domain_with(config)?, self.state.defect)))

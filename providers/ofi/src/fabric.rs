@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use ferrofab_core::{
     Address, Capabilities, Domain, DomainConfig, EndpointId, EndpointType, Error, ErrorKind, EventQueue,
-    Fabric, Fault, Info, PassiveEndpoint, Result,
+    Fabric, Fault, Info, PassiveEndpoint, Result, TrustedFabric,
 };
 use ferrofab_ofi_sys::*;
 
@@ -194,7 +194,14 @@ fn check_family(address: &Address, own: &Address) -> Result<()> {
 
 struct FabricHandle(Arc<Network>);
 
+// SAFETY: a post's memory is held until libfabric completes it, or its endpoint has closed.
+unsafe impl TrustedFabric for FabricHandle {}
+
 impl Fabric for FabricHandle {
+    fn trusted(&self) -> Option<&dyn TrustedFabric> {
+        Some(self)
+    }
+
     fn info(&self) -> &Info {
         &self.0.info
     }

@@ -209,6 +209,17 @@ impl Memory {
         self.wholes().all(|part| part.is(Kind::Raw))
     }
 
+    /// Gives up memory that a device may still reach. The caller's own cannot be kept from reuse, so that ends the process.
+    #[doc(hidden)]
+    #[cold]
+    pub fn leak(self) {
+        if self.wholes().any(|part| part.is(Kind::Raw) && part.capacity() > 0) {
+            eprintln!("ferrofab: a device would not let go of memory that the program has only lent");
+            std::process::abort();
+        }
+        std::mem::forget(self);
+    }
+
     /// Whether an operation may write it.
     #[inline]
     pub fn is_writable(&self) -> bool {

@@ -27,7 +27,21 @@ pub trait Fabric: Any + Send + Sync {
         address: Option<&Address>,
         events: &Arc<dyn EventQueue>,
     ) -> Result<Arc<dyn PassiveEndpoint>>;
+
+    /// Itself, if borrowed memory may be posted on it. The fabrics of the engine and of every built-in provider say so.
+    fn trusted(&self) -> Option<&dyn TrustedFabric> {
+        None
+    }
 }
+
+/// A fabric that safe interfaces, such as a job's groups, may lend a program's own slices to.
+///
+/// # Safety
+///
+/// Whatever is opened on it keeps to the terms of [`Memory::raw`](crate::Memory::raw). It writes only the memory of an
+/// operation that is meant to write. Each post that it accepts has at most one completion, with that post's context and
+/// memory, and by then it has let go of that memory.
+pub unsafe trait TrustedFabric: Fabric {}
 
 /// A listener. It needs no domain. Dropping it refuses the requests that are not yet accepted.
 pub trait PassiveEndpoint: Any + Send + Sync {

@@ -10,7 +10,7 @@ mod queue;
 
 pub use domain::{AddressVector, Domain, Statistics, Window};
 pub use endpoint::{Endpoint, SharedReceiveContext, SharedTransmitContext};
-pub use fabric::{Fabric, PassiveEndpoint};
+pub use fabric::{Fabric, PassiveEndpoint, TrustedFabric};
 pub use queue::{CompletionQueue, Counter, EventQueue, InPlaceQueue, Waitable};
 
 use crate::{PendingConnection, Provider};

@@ -160,7 +160,8 @@ impl Op {
 
     /// Lets go of memory that a device may still reach.
     fn leak(&mut self) {
-        std::mem::forget((std::mem::take(&mut self.memory), std::mem::take(&mut self.copy)));
+        std::mem::take(&mut self.memory).leak();
+        std::mem::forget(std::mem::take(&mut self.copy));
     }
 
     fn can_withdraw(&self) -> bool {
@@ -446,6 +447,10 @@ impl Turn<'_> {
         }
         if op.registration.take().is_some_and(|registration| !registration.release()) {
             op.leak();
+            status = Err(Fault::new(
+                ErrorKind::Device,
+                &"the device would not let go of the memory, so it is leaked",
+            ));
         }
         if status.is_ok() && op.fetches() {
             // SAFETY: a fetch succeeds only once all of its bytes have come.

@@ -314,7 +314,7 @@ impl Turn<'_> {
                 &mut self.common.work.landings[id]
                 && !ending.quiet
             {
-                std::mem::forget(std::mem::take(&mut receive.memory));
+                std::mem::take(&mut receive.memory).leak();
             }
             self.finish_landing(id, Err(ending.fault));
         }

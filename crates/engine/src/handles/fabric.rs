@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicU32;
 use ferrofab_core::settings::Settings;
 use ferrofab_core::{
     Address, Capabilities, Domain, DomainConfig, EndpointType, EventQueue, Fabric, Info, PassiveEndpoint,
-    Result,
+    Result, TrustedFabric,
 };
 
 use super::domain::DomainHandle;
@@ -108,7 +108,14 @@ fn describe<T: Transport>(
 
 struct FabricHandle<T>(Arc<Network<T>>);
 
+// SAFETY: the engine holds every post's memory until it completes the post. Safe code in a transport sees only slices.
+unsafe impl<T: Transport> TrustedFabric for FabricHandle<T> {}
+
 impl<T: Transport> Fabric for FabricHandle<T> {
+    fn trusted(&self) -> Option<&dyn TrustedFabric> {
+        Some(self)
+    }
+
     fn info(&self) -> &Info {
         &self.0.info
     }

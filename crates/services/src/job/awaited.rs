@@ -96,7 +96,7 @@ impl Group {
     }
 
     fn start<T: Pod>(&self, call: Call, block: usize, input: Option<Vec<T>>, output: Vec<T>) -> Result<Key> {
-        self.check_release()?;
+        self.check_usable()?;
         let call = OwnedCall::new((call, block), (input, output), (self.rank(), self.size()))?;
         self.hub().start_in_background(self.place(), call)
     }

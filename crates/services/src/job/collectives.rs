@@ -72,7 +72,7 @@ impl Group {
 
     #[inline(always)]
     fn run(&self, call: (Call, usize), input: Option<&[u8]>, output: &mut [u8]) -> Result<()> {
-        self.check_release()?;
+        self.check_usable()?;
         check_lengths(call, (input.map(<[u8]>::len), output.len()), (self.rank(), self.size()))?;
         let output = output.as_mut_ptr();
         let input = input.map_or(output.cast_const(), <[u8]>::as_ptr);

@@ -86,16 +86,14 @@ impl Group {
     /// The job's rank for one of this group's.
     #[inline]
     pub(super) fn in_job(&self, rank: usize) -> Result<usize> {
-        self.check_release()?;
+        self.check_usable()?;
         if rank < self.size() { Ok(self.members().in_job(rank)) } else { Err(self.no_rank(rank)) }
     }
 
-    /// A rank of another release would never answer.
+    /// Comes before anything is posted.
     #[inline]
-    pub(super) fn check_release(&self) -> Result<()> {
-        let why =
-            |rank| format!("rank {rank} of the job runs another release of ferrofab, so it has no groups");
-        self.0.placement.stranger.map_or(Ok(()), |rank| Err(Error::new(ErrorKind::Unsupported, why(rank))))
+    pub(super) fn check_usable(&self) -> Result<()> {
+        self.0.placement.obstacle.as_ref().map_or(Ok(()), |obstacle| Err(obstacle.clone()))
     }
 
     #[cold]
@@ -122,15 +120,13 @@ impl Group {
 
     /// Makes a group of these `ranks`, numbered in the order given. They all call it with the same list, and no others do.
     ///
-    /// Two ranks make the subgroups that they share in the same order.
+    /// It waits for every rank of the list to call it with that list. So the job's subgroups need one order, in which each
+    /// rank makes its own.
     pub fn subgroup(&self, ranks: impl IntoIterator<Item = usize>) -> Result<Self> {
         let invalid = |why| Error::new(ErrorKind::InvalidArgument, why);
         let in_job =
             ranks.into_iter().take(self.size() + 1).map(|rank| self.in_job(rank).map(|rank| rank as u32));
         let in_job: Vec<u32> = in_job.collect::<Result<_>>()?;
-        let digest = in_job.iter().fold(0_u64, |digest, rank| {
-            (digest.rotate_left(26) ^ u64::from(*rank + 1)).wrapping_mul(0x9e37_79b9_7f4a_7c15)
-        });
         let members =
             Arc::new(Members::listed(in_job).ok_or_else(|| invalid("a subgroup names a rank twice"))?);
         let rank = members.in_group(self.in_job(self.rank())?);
@@ -140,14 +136,15 @@ impl Group {
         };
 
         let mut next = self.hub().next_group.lock().unwrap_or_else(PoisonError::into_inner);
+        let digest = members.digest();
         let mut greatest = [u64::from(*next), digest, !digest];
-        open(tags::FOUNDING).allreduce(&mut greatest, AtomicOp::Max)?;
+        open(tags::founding(digest)).allreduce(&mut greatest, AtomicOp::Max)?;
         if greatest[1] != !greatest[2] {
             return Err(invalid("the ranks of a subgroup gave different lists"));
         }
         let number = u32::try_from(greatest[0]).ok().filter(|number| *number <= tags::LAST_GROUP);
         let number =
-            number.ok_or_else(|| Error::new(ErrorKind::Exhausted, "the job has made 2^27 groups"))?;
+            number.ok_or_else(|| Error::new(ErrorKind::Exhausted, "the job has made 2^26 groups"))?;
         *next = number + 1;
         Ok(open(number))
     }

@@ -81,7 +81,7 @@ impl Job {
                     &placement::trailer(&address, fabric.info()),
                 )
             })
-            .and_then(|all| Placement::learn(&hub, &all))
+            .and_then(|all| Placement::learn(&hub, &*fabric, &all))
             .inspect_err(|_| mesh.linger())?;
         let world = Group::open(&hub, (tags::WORLD, rank), Arc::new(Members::All(size)), Arc::new(placement));
         Ok(Self {

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use ferrofab::{Address, Capabilities, Info, Result};
+use ferrofab::{Address, Capabilities, Error, ErrorKind, Fabric, Info, Result};
 
 use super::hub::{Hosts, Hub};
 use super::mesh::Gathered;
@@ -13,8 +13,8 @@ const VERSION: u8 = 1;
 pub struct Placement {
     /// Ranks share a host if they have one IP address, or none.
     pub hosts: Hosts,
-    /// A rank of another release, with which only the mesh works.
-    pub stranger: Option<usize>,
+    /// Why only the mesh works, and no group.
+    pub obstacle: Option<Error>,
 }
 
 /// Follows the address of the program's endpoint. It says whether the rank shares memory, and has the address of the job's own.
@@ -26,10 +26,14 @@ pub fn trailer(address: &Address, info: &Info) -> Vec<u8> {
 
 impl Placement {
     /// Also gives the hub every rank's address.
-    pub fn learn(hub: &Hub, all: &Gathered) -> Result<Self> {
+    pub fn learn(hub: &Hub, fabric: &dyn Fabric, all: &Gathered) -> Result<Self> {
+        // A wrapper that passes the question on answers only for what it wraps.
+        let is_trusted = fabric.trusted().is_some_and(|trusted| std::ptr::addr_eq(trusted, fabric));
+        let why = "groups lend the program's memory to the fabric, and this provider's is no `TrustedFabric`";
+        let obstacle = (!is_trusted).then(|| Error::new(ErrorKind::Unsupported, why));
         let mut guard = hub.lock();
         let directory = &mut guard.get().operations.outbox.directory;
-        let mut placement = Self { hosts: Hosts { numbers: Vec::new(), share_memory: true }, stranger: None };
+        let mut placement = Self { hosts: Hosts { numbers: Vec::new(), share_memory: true }, obstacle };
         let mut numbers = HashMap::new();
         for (rank, (share, trailer)) in all.shares_and_trailers().enumerate() {
             let address = match trailer {
@@ -41,7 +45,12 @@ impl Placement {
             };
             match address {
                 Some(address) => directory.insert(rank, &Address::from_bytes(address)?)?,
-                None => placement.stranger = Some(rank),
+                None => {
+                    let why = format!(
+                        "rank {rank} of the job runs another release of ferrofab, so it has no groups"
+                    );
+                    placement.obstacle = Some(Error::new(ErrorKind::Unsupported, why));
+                }
             }
             let (host, next) = (Address::from_bytes(share)?.socket().map(|it| it.ip()), numbers.len() as u32);
             placement.hosts.numbers.push(*numbers.entry(host).or_insert(next));

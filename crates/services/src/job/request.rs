@@ -70,6 +70,16 @@ impl<'scope, T> Request<'scope, T> {
         !state.operations.is_open(self.posted.key)
     }
 
+    /// Gives it up, and waits until it has let go of its memory. It gives its result if it had come too far for that, and
+    /// otherwise nothing. A send that is given up may still arrive.
+    pub fn cancel(self) -> Result<Option<T>> {
+        self.scope.hub().lock().get().operations.cancel(self.posted.key);
+        match self.wait() {
+            Err(error) if error.kind() == ErrorKind::Cancelled => Ok(None),
+            result => result.map(Some),
+        }
+    }
+
     /// Waits until one of `requests` is done, and gives the index of the first that is. It gives `None` for no requests.
     ///
     /// # Panics

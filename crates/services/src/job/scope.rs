@@ -54,7 +54,8 @@ impl Group {
     /// Runs `body`, and waits for every operation that it has posted. So those can work on the caller's own slices.
     ///
     /// If `body` fails or panics, or an operation fails whose request was not waited for, the rest are cancelled. They
-    /// then end within the setting `cancel_timeout`, whatever their peers do. The result is the first error.
+    /// then end within the setting `cancel_timeout`, whatever their peers do. But the provider `ofi` gives up only
+    /// receives, so there the scope still waits for a live peer to take its sends. The result is the first error.
     ///
     /// ```
     /// # use ferrofab_services::job::Job;
@@ -100,7 +101,7 @@ impl<'scope> Scope<'scope, '_> {
         })
     }
 
-    /// Receives a message, which may be shorter than `into`. `None` stands for any rank, or any tag.
+    /// Receives a message, which may be shorter than `into`, or than its capacity if it is owned. `None` stands for any rank, or any tag.
     ///
     /// A receive from any rank fails if any rank of the group is lost.
     #[inline]
@@ -112,7 +113,7 @@ impl<'scope> Scope<'scope, '_> {
     ) -> Result<Request<'scope, (D::Returned, Status)>> {
         let party = match from.into() {
             Some(rank) => Party::From(self.group.in_job(rank)?),
-            None => self.group.check_release().map(|()| Party::Any)?,
+            None => self.group.check_usable().map(|()| Party::Any)?,
         };
         let (tag, ignore) = tag.into().map_or((0, tags::LOW), |tag| (tag, 0));
         let options = RecvOptions::new().tag(tags::message(self.group.number(), tag)).ignore(ignore);
@@ -138,7 +139,7 @@ impl<'scope> Scope<'scope, '_> {
         })
     }
 
-    /// Reads as many elements from a window as `into` has.
+    /// Reads as many elements from a window as `into` has. Of a `Vec` that is its length, not its capacity.
     #[inline]
     pub fn get<D: DataMut + 'scope>(
         &'scope self,

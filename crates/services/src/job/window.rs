@@ -81,6 +81,8 @@ impl<T: Pod> Window<T> {
     }
 
     /// Waits until every rank has called it, and gives this rank's array back. It is collective.
+    ///
+    /// If a rank is lost it fails, and drops the array. To keep that, [`read`](Self::read) it first.
     pub fn close(self) -> Result<Vec<T>> {
         self.group.barrier()?;
         let foreign =
@@ -91,6 +93,7 @@ impl<T: Pod> Window<T> {
 
 impl<T> Target<'_, T> {
     /// Spreads a put or a get over blocks of `block` elements, of which one starts every `stride` elements.
+    /// The provider `ofi` refuses that.
     #[must_use]
     pub fn stride(self, block: usize, stride: usize) -> Self {
         Self { stride: Some((block, stride)), ..self }

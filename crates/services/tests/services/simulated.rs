@@ -2,8 +2,8 @@
 
 use std::sync::{Arc, Barrier};
 
-use ferrofab::{AtomicOp, Result};
-use ferrofab_services::job::{Group, Job, Options};
+use ferrofab::{AtomicOp, ErrorKind, Result};
+use ferrofab_services::job::{Group, Job, Options, Request};
 use ferrofab_sim::{Conditions, Host, Network};
 
 use crate::collectives::{block_on, check_every_call};
@@ -98,4 +98,68 @@ fn whatever_waits_for_a_dead_rank_fails_and_names_it() {
         assert!(world.send(&[0], 0, 0).is_err() && world.recv(&mut one, 0, 0).is_err());
         done.wait();
     });
+}
+
+#[test]
+fn ranks_in_a_call_do_not_wait_for_one_that_learnt_of_a_death_from_a_message() {
+    let (joined, done) = (Barrier::new(4), Barrier::new(3));
+    simulated(4, 1, |job, host| {
+        let world = job.world();
+        joined.wait();
+        match job.rank() {
+            3 => return host.kill(),
+            2 => assert!(world.recv(&mut [0], 3, 0).is_err()),
+            _ => assert!(world.allreduce(&mut [0], AtomicOp::Sum).is_err()),
+        }
+        world.subgroup([0, 1, 2]).unwrap().barrier().unwrap();
+        done.wait();
+    });
+}
+
+#[test]
+fn a_rank_that_finishes_fails_the_call_that_waits_for_it() {
+    simulated(3, 1, |job, _| {
+        job.world().barrier().unwrap();
+        if job.rank() != 1 {
+            assert_eq!(job.world().barrier().unwrap_err().kind(), ErrorKind::WrongState);
+        }
+        assert_eq!(job.world().failed_rank(), (job.rank() != 1).then_some(1));
+        job.finish().unwrap();
+    });
+}
+
+#[test]
+fn a_spare_receive_is_cancelled_and_a_finished_one_keeps_its_message() {
+    simulated(1, 1, |job, _| {
+        let world = job.world();
+        let ends = world.scope(|scope| {
+            let requests = [scope.recv(vec![0], 0, 1)?, scope.recv(vec![0], 0, 2)?];
+            scope.send(vec![7], 0, 2)?;
+            assert_eq!(Request::wait_any(&requests), Some(1));
+            Ok(requests.map(|request| request.cancel().unwrap().map(|(values, _)| values)))
+        });
+        assert_eq!(ends, Ok([None, Some(vec![7])]));
+    });
+}
+
+#[test]
+fn a_death_at_any_point_of_making_subgroups_fails_them_on_all_the_others() {
+    for delay in 0..24 {
+        let (joined, done) = (Barrier::new(5), Barrier::new(4));
+        simulated(5, 1, |job, host| {
+            let world = job.world();
+            let make_until_it_fails = || while world.subgroup(0..5).and_then(|all| all.barrier()).is_ok() {};
+            joined.wait();
+            if job.rank() == 3 {
+                return std::thread::scope(|threads| {
+                    threads.spawn(make_until_it_fails);
+                    std::thread::sleep(std::time::Duration::from_micros(130 * delay));
+                    host.kill();
+                });
+            }
+            make_until_it_fails();
+            world.subgroup([0, 1, 2, 4]).unwrap().barrier().unwrap();
+            done.wait();
+        });
+    }
 }

@@ -11,6 +11,7 @@ use super::entries::{Key, Owner, Party};
 use super::notice::{self, Notice};
 use super::operations::Operations;
 use super::seat::{Hosts, Seat};
+use super::tags;
 
 /// How many notices are kept for groups that this rank may be about to open.
 const EARLY_NOTICES: usize = 64;
@@ -83,6 +84,8 @@ pub struct Calls {
     early: VecDeque<Notice>,
     /// The calls in all the queues.
     queued: usize,
+    /// The program has called `finish`.
+    pub finishing: bool,
 }
 
 impl Calls {
@@ -120,6 +123,7 @@ impl Calls {
     /// The group goes once its calls have ended.
     pub fn close(&mut self, operations: &mut Operations, place: usize) {
         self.group(place).dropped = true;
+        self.group(place).seat.check_members(operations, &[]);
         self.run_queue(operations, place);
     }
 
@@ -202,11 +206,18 @@ impl Calls {
 
     /// Fails the receives that wait for a lost rank, and adds the ranks that the rest wait for.
     pub fn check_receives(&mut self, operations: &mut Operations, awaited: &mut Vec<usize>) {
+        let reported =
+            Vec::from_iter(self.groups.iter().flatten().filter_map(|group| group.seat.lost_member()));
         for place in 0..self.groups.len() {
-            if let Some(group) = self.groups[place].as_mut().filter(|group| group.turn != Turn::Nobody) {
-                group.seat.check_receives(operations, awaited);
-                self.run_queue(operations, place);
+            let Some(Group { seat, turn, .. }) = &mut self.groups[place] else { continue };
+            if *turn != Turn::Nobody {
+                seat.check_receives(operations, awaited);
             }
+            seat.check_members(operations, &reported);
+            if self.finishing && *turn == Turn::Nobody {
+                seat.leave(operations);
+            }
+            self.run_queue(operations, place);
         }
     }
 
@@ -224,13 +235,18 @@ impl Calls {
     }
 
     fn hear(&mut self, operations: &mut Operations, notice: Notice) {
-        let is_meant =
-            |group: &Option<Group>| group.as_ref().is_some_and(|group| group.seat.number() == notice.group);
-        let Some(place) = self.groups.iter().position(is_meant) else {
+        let mut is_heard = false;
+        for place in 0..self.groups.len() {
+            if let Some(group) = self.groups[place].as_mut().filter(|group| group.seat.is_named_by(notice)) {
+                group.seat.hear(operations, notice);
+                self.run_queue(operations, place);
+                is_heard = true;
+            }
+        }
+        // An older group may have the same list as the one that is meant.
+        if (!is_heard || tags::is_founding(notice.group)) && !self.early.contains(&notice) {
             self.early.truncate(EARLY_NOTICES - 1);
-            return self.early.push_front(notice);
-        };
-        self.group(place).seat.hear(operations, notice);
-        self.run_queue(operations, place);
+            self.early.push_front(notice);
+        }
     }
 }

@@ -93,6 +93,14 @@ impl Members {
         distinct.then_some(Self::Listed(ranks, sorted))
     }
 
+    /// Tells one list from another.
+    pub fn digest(&self) -> u64 {
+        let mix = |digest: u64, rank: usize| {
+            (digest.rotate_left(26) ^ (rank as u64 + 1)).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+        };
+        (0..self.size()).map(|rank| self.in_job(rank)).fold(0, mix)
+    }
+
     #[inline]
     pub fn size(&self) -> usize {
         match self {

@@ -17,25 +17,24 @@ pub struct Notice {
     pub failure: Failure,
 }
 
+pub fn culprit((Failure::Lost(rank) | Failure::Mismatch(rank)): Failure) -> usize {
+    rank
+}
+
+pub fn error(failure: Failure) -> Error {
+    match failure {
+        Failure::Lost(rank) => Error::new(ErrorKind::PeerLost, format!("rank {rank} has failed")),
+        Failure::Mismatch(rank) => Error::new(
+            ErrorKind::WrongState,
+            format!("rank {rank} and another differ in their collective calls, or in their arguments"),
+        ),
+    }
+}
+
 impl Notice {
-    pub fn culprit(self) -> usize {
-        let (Failure::Lost(rank) | Failure::Mismatch(rank)) = self.failure;
-        rank
-    }
-
-    pub fn error(self) -> Error {
-        match self.failure {
-            Failure::Lost(rank) => Error::new(ErrorKind::PeerLost, format!("rank {rank} has failed")),
-            Failure::Mismatch(rank) => Error::new(
-                ErrorKind::WrongState,
-                format!("rank {rank} and another differ in their collective calls, or in their arguments"),
-            ),
-        }
-    }
-
     pub fn to_bytes(self) -> Vec<u8> {
         let head = [VERSION, matches!(self.failure, Failure::Mismatch(_)).into()];
-        let culprit = (self.culprit() as u32).to_le_bytes();
+        let culprit = (culprit(self.failure) as u32).to_le_bytes();
         [&head[..], &self.group.to_le_bytes(), &culprit, &self.from_call.to_le_bytes()].concat()
     }
 

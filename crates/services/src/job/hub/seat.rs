@@ -2,6 +2,7 @@
 //!
 //! A transfer has no key. Its context says which seat and which step it is for.
 
+use std::cell::Cell;
 use std::sync::Arc;
 
 use ferrofab::{Completion, Error, ErrorKind, Fault, Post, RecvOptions, Result, SendOptions};
@@ -9,7 +10,7 @@ use ferrofab_collective::{Call, Collective, Failure, Transfer};
 
 use super::directory::Members;
 use super::entries::Party;
-use super::notice::Notice;
+use super::notice::{Notice, culprit, error};
 use super::operations::{CANCELLED, Operations};
 use super::tags;
 
@@ -35,6 +36,8 @@ pub struct Seat {
     notice: Option<Notice>,
     /// The first transfer that failed here, and with which rank.
     cause: Option<(usize, Fault)>,
+    /// The rank that a failed call has been blamed on.
+    blamed: Cell<Option<usize>>,
 }
 
 impl Seat {
@@ -42,15 +45,33 @@ impl Seat {
     pub fn new(place: usize, (number, rank): (u32, usize), members: Arc<Members>, hosts: &Hosts) -> Self {
         let of_members = (0..members.size()).map(|rank| hosts.numbers[members.in_job(rank)]);
         let collective = Collective::new(rank, of_members).sharing_memory(hosts.share_memory);
-        Self { place, number, rank, members, collective, calls: 0, notice: None, cause: None }
+        Self {
+            place,
+            number,
+            rank,
+            members,
+            collective,
+            calls: 0,
+            notice: None,
+            cause: None,
+            blamed: Cell::new(None),
+        }
     }
 
-    pub fn number(&self) -> u32 {
-        self.number
+    /// Whether `notice` is about this group.
+    pub fn is_named_by(&self, notice: Notice) -> bool {
+        let has_list = || self.number != tags::WORLD && notice.group == tags::founding(self.members.digest());
+        notice.group == self.number || (tags::is_founding(notice.group) && has_list())
+    }
+
+    /// The job's rank whose loss has failed the group.
+    pub fn lost_member(&self) -> Option<usize> {
+        let Failure::Lost(rank) = self.notice?.failure else { return None };
+        Some(self.members.in_job(rank))
     }
 
     pub fn failed_rank(&self) -> Option<usize> {
-        self.notice.map(Notice::culprit)
+        self.blamed.get()
     }
 
     /// # Safety
@@ -66,7 +87,7 @@ impl Seat {
         output: *mut u8,
     ) -> Result<()> {
         if let Some(notice) = self.notice.as_ref().filter(|notice| notice.from_call <= self.calls + 1) {
-            return Err(self.explain(*notice));
+            return Err(self.explain(notice.failure));
         }
         // SAFETY: the caller's promise. Each transfer is reported once: as it completes, or leaves the outbox unposted.
         unsafe { self.collective.start(call, block, input, output) }?;
@@ -78,8 +99,11 @@ impl Seat {
     /// How the last call to start has ended.
     #[inline(always)]
     pub fn outcome(&self) -> Option<Result<()>> {
+        // A rank that makes no later call is not why this one has failed.
+        let first =
+            |notice: &Notice| notice.from_call <= self.calls || matches!(notice.failure, Failure::Lost(_));
         let explain =
-            |failure| self.explain(self.notice.unwrap_or(Notice { group: 0, from_call: 0, failure }));
+            |failure| self.explain(self.notice.filter(first).map_or(failure, |notice| notice.failure));
         Some(self.collective.outcome()?.map_err(explain))
     }
 
@@ -133,10 +157,45 @@ impl Seat {
             }
         }
         if let Some(failure) = self.collective.failure() {
-            // A call that has lost a rank still runs to its end everywhere.
-            let from_call = self.calls + u64::from(matches!(failure, Failure::Lost(_)));
-            self.hear(operations, Notice { group: self.number, from_call, failure });
+            self.announce(operations, failure);
         }
+    }
+
+    /// The call under way has failed here.
+    #[cold]
+    fn announce(&mut self, operations: &mut Operations, failure: Failure) {
+        let is_well = |rank| operations.outbox.directory.loss(self.members.in_job(rank)).is_none();
+        let (from_call, failure) = match (failure, self.cause) {
+            // This rank could not do its part, so its peer would wait for that.
+            (Failure::Lost(_), Some((rank, _))) if is_well(rank) => {
+                (self.calls, Failure::Mismatch(self.rank))
+            }
+            // A call that has lost a rank still runs to its end everywhere.
+            (Failure::Lost(_), _) => (self.calls + 1, failure),
+            (Failure::Mismatch(_), _) => (self.calls, failure),
+        };
+        self.hear(operations, Notice { group: self.number, from_call, failure });
+    }
+
+    /// No later call can succeed once a member is lost. This rank may never enter one, so the others must not wait for it.
+    ///
+    /// A rank that has not begun a founding can say nothing in it, so that goes by what other groups have `reported`.
+    pub fn check_members(&mut self, operations: &mut Operations, reported: &[usize]) {
+        let reported = reported.iter().copied().filter(|_| tags::is_founding(self.number));
+        let known = operations.outbox.directory.losses().map(|(rank, _)| rank);
+        let lost = known.chain(reported).find_map(|rank| self.members.in_group(rank));
+        if let Some(rank) = lost {
+            self.hear(
+                operations,
+                Notice { group: self.number, from_call: self.calls + 1, failure: Failure::Lost(rank) },
+            );
+        }
+    }
+
+    /// This rank makes no more calls.
+    pub fn leave(&mut self, operations: &mut Operations) {
+        let failure = Failure::Mismatch(self.rank);
+        self.hear(operations, Notice { group: self.number, from_call: self.calls + 1, failure });
     }
 
     #[cold]
@@ -185,14 +244,17 @@ impl Seat {
 
     /// Passes the notice on if it is news, and gives up the call under way if it concerns that.
     #[cold]
-    pub fn hear(&mut self, operations: &mut Operations, notice: Notice) {
+    pub fn hear(&mut self, operations: &mut Operations, mut notice: Notice) {
+        // The ranks whose founding succeeds go on to the new group's first call, whose number this one may not know.
+        if tags::is_founding(self.number) {
+            notice.from_call = 1;
+        }
         let is_old = self.notice.is_some_and(|known| known.from_call <= notice.from_call);
-        if is_old || notice.culprit() >= self.members.size() {
+        if is_old || culprit(notice.failure) >= self.members.size() {
             return;
         }
         self.notice = Some(notice);
-        // Founding is one call, in a group whose number is used again.
-        let size = if self.number == tags::FOUNDING { 1 } else { self.members.size() };
+        let size = self.members.size();
         for distance in (0..size.next_power_of_two().ilog2()).map(|bit| 1 << bit) {
             operations.tell(
                 self.members.in_job((self.rank + size - distance) % size),
@@ -207,14 +269,14 @@ impl Seat {
     }
 
     #[cold]
-    fn explain(&self, notice: Notice) -> Error {
-        match self.cause {
-            Some((rank, fault))
-                if notice.failure == Failure::Lost(rank) && fault.kind() != ErrorKind::Cancelled =>
-            {
+    fn explain(&self, failure: Failure) -> Error {
+        self.blamed.set(self.blamed.get().or(Some(culprit(failure))));
+        match self.cause.filter(|(_, fault)| fault.kind() != ErrorKind::Cancelled) {
+            Some((_, fault)) if failure == Failure::Mismatch(self.rank) => fault.into(),
+            Some((rank, fault)) if failure == Failure::Lost(rank) => {
                 Error::new(fault.kind(), format!("rank {rank} has failed: {}", Error::from(fault).message()))
             }
-            _ => notice.error(),
+            _ => error(failure),
         }
     }
 }

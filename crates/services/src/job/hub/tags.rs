@@ -9,10 +9,18 @@
 /// The tag of the mesh's messages. The first release also keeps 1 for itself.
 pub const MESH: u64 = 0;
 
-/// The group in which ranks agree on the number of a new one.
-pub const FOUNDING: u32 = 1;
-pub const WORLD: u32 = 2;
-pub const LAST_GROUP: u32 = (1 << 27) - 1;
+pub const WORLD: u32 = 1;
+pub const LAST_GROUP: u32 = (1 << 26) - 1;
+
+/// The group in which ranks agree on the number of a new one, whose list has this digest. So a founding that has failed
+/// leaves nothing that one of other ranks could take. In a notice it also stands for the subgroups with that list.
+pub fn founding(digest: u64) -> u32 {
+    (digest >> 38) as u32 | (LAST_GROUP + 1)
+}
+
+pub fn is_founding(group: u32) -> bool {
+    group > LAST_GROUP
+}
 
 /// The bits of the program's tag, or of a stamp.
 pub const LOW: u64 = u32::MAX as u64;
