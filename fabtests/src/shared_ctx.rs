@@ -1,4 +1,6 @@
 //! Many endpoints on one transmit context and one receive context.
+//!
+//! RDM sides swap all their addresses. MSG sides make their connections through one listener and one event queue.
 
 use std::sync::Arc;
 

@@ -1,4 +1,6 @@
 //! Values under small typed indices, which transports and peers can be told.
+//!
+//! It is the engine's own, because links and operations need 32-bit names.
 
 use std::hash::{Hash, Hasher};
 use std::marker::PhantomData;

@@ -2,6 +2,9 @@
 //!
 //! The types are bindgen's output for libfabric's headers, which their authors offer under the BSD licence.
 //! Some structures have grown since 1.17, so use their last fields only where the running version has them.
+//!
+//! The bindings are checked in because `libfabric-sys` 0.0.2 does not build, and `ofi-libfabric-sys` 0.2 does not build
+//! against libfabric 1.17. A test compares their layout with the system's headers.
 #![allow(missing_docs, reason = "libfabric's manual pages document these names")]
 
 #[allow(non_camel_case_types, unsafe_op_in_unsafe_fn, clippy::all, clippy::undocumented_unsafe_blocks)]

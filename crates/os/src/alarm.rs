@@ -5,6 +5,8 @@
 //!
 //! In a virtual machine, moving a timer can cost as much as a write to a socket. So a stream of bursts shares one timer,
 //! which is pushed on when it gets close. That is done on clearing, after which a program usually waits anyway.
+//!
+//! Flushing a late burst takes the domain's lock, so its usual thread loses the bias for a while.
 
 use std::collections::HashMap;
 use std::io;

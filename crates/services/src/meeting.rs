@@ -1,4 +1,7 @@
 //! Listening and dialling by name, and telling one service's peers from strangers.
+//!
+//! A connection's private data starts with four letters and a version, which is 1: `FFST` for a stream, `FFPM` for
+//! published memory, and `FFPF` for frames.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};

@@ -43,7 +43,7 @@ pub struct Args {
     /// The provider [default: FERROFAB_PROVIDER, or else each usable one]
     #[arg(short, long, help_heading = "What to test")]
     pub provider: Option<String>,
-    /// The endpoint type: msg or rdm [default: rdm where the test has it; for `run`, both]
+    /// The endpoint type: msg, rdm or dgram [default: rdm where the test has it; for `run`, all]
     #[arg(short, long, value_name = "TYPE", value_parser = endpoint_type, help_heading = "What to test")]
     pub endpoint: Option<EndpointType>,
     /// The network interface or RDMA device

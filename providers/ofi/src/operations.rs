@@ -1,4 +1,6 @@
 //! The operations that an endpoint has lent to libfabric.
+//!
+//! Each has a context that stays in place, as `FI_CONTEXT` and `FI_CONTEXT2` ask.
 
 use std::ffi::c_void;
 use std::ptr::NonNull;

@@ -1,4 +1,6 @@
 //! Registering memory, under each of libfabric's modes.
+//!
+//! Under `FI_MR_VIRT_ADDR` and `FI_MR_PROV_KEY`, a window's descriptor carries the address and the key.
 
 use std::ffi::c_void;
 use std::ptr::null_mut;

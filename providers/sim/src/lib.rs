@@ -67,6 +67,9 @@ pub struct Conditions {
 impl Conditions {
     /// Gives hosts devices that read and write each other's memory. By default they have none.
     ///
+    /// They do word atomics too. A link holds 4 such operations, one in 8 on unregistered memory falls back to frames, a
+    /// refused one breaks its link, and a close loses what is in flight.
+    ///
     /// # Safety
     ///
     /// A device copies on whichever thread moves the network, and takes no lock of the memory's owner. So either one

@@ -1,4 +1,7 @@
 //! The bytes of one socket, in as few system calls as can be.
+//!
+//! One read takes many frames, and a long payload is written from where it is and read straight into place. An idle
+//! connection holds no buffer.
 
 use std::io;
 use std::mem::MaybeUninit;

@@ -3,6 +3,8 @@
 //!
 //! Each side has [`OWN_BUFFERS`]. An empty send gives half of them back, and the last buffer is kept for such a send. The
 //! dialler starts with one, since the other side may not send first.
+//!
+//! A write is followed by an empty read.
 
 use crate::inbox::OWN_BUFFERS;
 

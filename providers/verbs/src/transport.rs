@@ -1,4 +1,7 @@
 //! The transport: links and their set-up behind one descriptor.
+//!
+//! A poll reads the completion queue, which needs no system call. It looks at connection and device events only now and
+//! then, after a sleep, and on every poll while a link is being set up.
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;

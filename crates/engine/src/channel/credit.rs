@@ -7,6 +7,11 @@
 //! then payloads stay at the sender, or, without message credit, posts to that peer would block.
 //!
 //! A program takes its injects as sent, so those of a sender that closes or exits may *overdraw* its credit, once.
+//!
+//! A burst that merely outruns its receiver stays eager, and a channel that asks gets a higher limit: up to four eager
+//! messages or 1 MiB, lent from a pool the size of the budget. So does one whose single message takes over half its limit,
+//! until half the pool is lent. A sender of short messages may get up to 4,096 of them, from a quarter of the budget, except
+//! while that is nearly used up. A channel keeps its limit until it ends.
 
 use ferrofab_core::Fault;
 use zerocopy::IntoBytes;

@@ -1,4 +1,6 @@
 //! Naming the peers of an address vector, which other processes may share.
+//!
+//! A process catches up with the others' entries when it meets an index, an address or a link that it does not know.
 
 use ferrofab_core::{Address, Error, ErrorKind, Fault, Peer, Result};
 

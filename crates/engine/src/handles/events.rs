@@ -1,4 +1,7 @@
 //! Event queues, and the passive endpoints that feed them.
+//!
+//! A passive endpoint is the only endpoint of a hidden domain. It reads a greeting, and hands the connection to the domain
+//! that accepts it before any queue pair or ring exists.
 
 use std::collections::VecDeque;
 use std::os::fd::BorrowedFd;

@@ -1,4 +1,7 @@
 //! Completion queues and counters.
+//!
+//! A read exchanges vectors with its caller when it can, and copies nothing. The plug-in writes C's entries from the same
+//! queue, under the same lock.
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, OnceLock};

@@ -1,4 +1,7 @@
 //! What the handles of one domain share: the domain and its transport under one lock, and who is asleep.
+//!
+//! Whoever enters a domain that has sleepers flushes it, arms it again and wakes those whose wait is over. After the fast
+//! path, only the last is needed.
 
 use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};

@@ -1,4 +1,7 @@
 //! Gives frames to the transport, and decides when they leave.
+//!
+//! On a path that gathers, a *burst* starts with a link's third post since the last progress, or with its second if its last
+//! burst had more than two. It sets the domain's alarm. Nothing gathers while a thread waits on a queue or a counter.
 
 use std::time::Duration;
 

@@ -2,6 +2,10 @@
 //!
 //! Most messages fit the oldest receive, so a search starts there, with no hash. A queue is indexed only once a
 //! search goes deep, and a match then costs one look-up for each mask in use, however long the queue is.
+//!
+//! An index holds, for one mask, the bits of the tag and of the source that the mask keeps, and a posting number picks the
+//! oldest candidate. Cancelling, and failing the receives that name a peer, have indices of their own, which are
+//! built when first needed.
 
 mod budget;
 mod message;

@@ -1,4 +1,8 @@
 //! Making links, and polling only those that carry traffic.
+//!
+//! A link that has been quiet for a while is left out of polls, and its next message rings a doorbell, as it does for a
+//! sleeper. A spinning poll looks for doorbells and new links only now and then. A program that sleeps between polls looks
+//! each time.
 
 mod local;
 

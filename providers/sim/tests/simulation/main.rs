@@ -2,6 +2,11 @@
 //!
 //! `FERROFAB_SIM_SEED` is the first seed, and `FERROFAB_SIM_SEEDS` how many to run. A first seed with no count
 //! replays that seed alone, and prints each step.
+//!
+//! Each seed has 2 to 4 hosts, its own conditions and lowered limits, and three rounds of random sends, receives, peeks,
+//! cancels, timeouts, aborts, RMA and atomics on RDM and MSG endpoints. Half of the rounds have kills, restarts, closes and
+//! long partitions. With an odd seed, links resume and spread over up to three cables, which are reset and unplugged at any
+//! step.
 
 /// Prints a step of a run that is being replayed.
 macro_rules! note {
