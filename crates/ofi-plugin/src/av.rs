@@ -13,7 +13,7 @@ use ferrofab_ofi_sys::*;
 use crate::abi::*;
 use crate::domain::Domain;
 use crate::errors::{BAD_FLAGS, Errno, INVALID, Outcome, UNSUPPORTED};
-use crate::getinfo::resolve;
+use crate::resolve::resolve;
 
 #[repr(C)]
 pub(crate) struct Vector {

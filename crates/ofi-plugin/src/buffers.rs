@@ -6,7 +6,7 @@ use ferrofab_ofi_sys::iovec;
 use crate::abi::{Bytes, Desc, array};
 use crate::domain::Domain;
 use crate::errors::{INVALID, Outcome};
-use crate::mr::has_descriptors;
+use crate::registrations::has_descriptors;
 
 /// Buffers that an operation may use until it completes.
 #[derive(Clone, Copy)]

@@ -1,12 +1,11 @@
-//! Names and connections: passive endpoints, requests, and `fi_ops_cm`.
+//! Names and connections: passive endpoints and `fi_ops_cm`.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::ffi::{c_int, c_void};
 use std::net::SocketAddr;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use ferrofab::{Address, ConnectionRequest, PassiveEndpoint};
+use ferrofab::{Address, PassiveEndpoint};
 use ferrofab_ofi_sys::*;
 
 use crate::abi::*;
@@ -15,65 +14,11 @@ use crate::eq::Events;
 use crate::errors::{BAD_STATE, Errno, INVALID, Outcome, UNSUPPORTED};
 use crate::fabric::Fabric;
 use crate::info::Description;
+use crate::request::Request;
 use crate::scalable::Scalable;
-
-/// What `fi_info::handle` points to in an `FI_CONNREQ` event.
-#[repr(C)]
-pub(crate) struct Request {
-    head: Head<fid>,
-    /// The passive endpoint's handle.
-    listener: u64,
-    /// Tells it from an earlier request at the same address.
-    serial: u64,
-    inner: ConnectionRequest,
-}
-
-/// By handle. C may use a handle that is spent, and that must be an error.
-static REQUESTS: Mutex<BTreeMap<u64, Box<Request>>> = Mutex::new(BTreeMap::new());
 
 /// The handles of the passive endpoints that are open.
 static PASSIVES: Mutex<BTreeSet<u64>> = Mutex::new(BTreeSet::new());
-
-static REQUEST_OPS: fi_ops = fi_ops {
-    size: size_of::<fi_ops>(),
-    close: Some(close_request),
-    bind: Some(no3),
-    control: Some(no3),
-    ops_open: Some(no5),
-    tostr: Some(no3),
-    ops_set: Some(no5),
-};
-
-impl Request {
-    /// Returns the handle.
-    pub(crate) fn keep(listener: u64, inner: ConnectionRequest) -> u64 {
-        let head = Head::new(fid {
-            fclass: FI_CLASS_CONNREQ,
-            context: std::ptr::null_mut(),
-            ops: table(&REQUEST_OPS),
-        });
-        static SERIALS: AtomicU64 = AtomicU64::new(0);
-        let request = Box::new(Self { head, listener, serial: SERIALS.fetch_add(1, Relaxed), inner });
-        let handle = number(request.head.fid().cast());
-        locked(&REQUESTS).insert(handle, request);
-        handle
-    }
-
-    /// The handle and the serial number, unless the handle is spent.
-    pub(crate) fn identify(handle: u64) -> Option<(u64, u64)> {
-        locked(&REQUESTS).get(&handle).map(|request| (handle, request.serial))
-    }
-
-    pub(crate) fn take_identified((handle, serial): (u64, u64)) -> Outcome<ConnectionRequest> {
-        let mut requests = locked(&REQUESTS);
-        requests.get(&handle).filter(|request| request.serial == serial).ok_or(INVALID)?;
-        Ok(requests.remove(&handle).ok_or(INVALID)?.inner)
-    }
-
-    pub(crate) fn take(handle: u64) -> Outcome<ConnectionRequest> {
-        Ok(locked(&REQUESTS).remove(&handle).ok_or(INVALID)?.inner)
-    }
-}
 
 struct Setup {
     description: Description,
@@ -143,7 +88,7 @@ impl Drop for Passive {
         }
         let handle = number(self.head.fid().cast());
         locked(&PASSIVES).remove(&handle);
-        locked(&REQUESTS).retain(|_, request| request.listener != handle);
+        Request::reject_all(handle);
     }
 }
 
@@ -179,10 +124,6 @@ entry! {
         Passive { head, fabric: Fabric::share(fabric)?, setup }.give(out)?;
         locked(&PASSIVES).insert(number((*out).cast()));
         Ok(0)
-    }
-
-    fn close_request(handle: *mut fid) -> c_int {
-        Request::take(number(handle.cast())).map(|_| 0)
     }
 
     fn setname(handle: *mut fid, address: *mut c_void, len: usize) -> c_int {

@@ -7,9 +7,9 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use ferrofab_ofi_sys::*;
 
 use crate::abi::*;
-use crate::cq::{check_wait_object, control_wait};
 use crate::domain::Domain;
 use crate::errors::{Errno, Outcome, UNSUPPORTED};
+use crate::wait::{check_wait_object, control_wait};
 
 #[repr(C)]
 pub(crate) struct Counter {

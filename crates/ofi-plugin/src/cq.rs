@@ -2,7 +2,6 @@
 
 use std::collections::HashSet;
 use std::ffi::{c_char, c_int, c_void};
-use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -15,6 +14,7 @@ use crate::domain::Domain;
 use crate::entry::{self, Out, UNKNOWN_SENDER};
 use crate::errors::{self, AGAIN, Errno, ErrorData, INVALID, Outcome, UNSUPPORTED};
 use crate::hidden::Hidden;
+use crate::wait::{check_wait_object, control_wait};
 
 /// How long a wait moves collective calls along itself. A short call ends sooner than two threads can wake.
 const COLLECTIVE_SPIN: Duration = Duration::from_micros(200);
@@ -33,31 +33,19 @@ pub(crate) struct Queue {
     signals: (AtomicU64, AtomicBool),
 }
 
-/// `FI_GETWAIT` and `FI_GETWAITOBJ`.
-///
-/// # Safety
-///
-/// `argument` is what `fi_control` takes with `command`.
-pub(crate) unsafe fn control_wait<'a>(
-    descriptor: impl FnOnce() -> ferrofab::Result<BorrowedFd<'a>>,
-    command: c_int,
-    argument: *mut c_void,
-) -> Outcome {
-    // SAFETY: both commands take a place for an integer.
-    unsafe {
-        match command {
-            FI_GETWAIT => put(argument.cast(), descriptor()?.as_raw_fd()),
-            FI_GETWAITOBJ => put(argument.cast(), FI_WAIT_FD),
-            _ => Err(UNSUPPORTED),
-        }
-    }
+/// Where one direction's completions go.
+#[derive(Clone, Default)]
+pub(crate) struct Reports {
+    pub(crate) queue: Option<Arc<Queue>>,
+    /// Whether a success is reported without `FI_COMPLETION`.
+    pub(crate) always: bool,
 }
 
-pub(crate) fn check_wait_object(wanted: fi_wait_obj) -> Outcome {
-    [FI_WAIT_NONE, FI_WAIT_UNSPEC, FI_WAIT_FD, FI_WAIT_YIELD]
-        .contains(&wanted)
-        .then_some(())
-        .ok_or(UNSUPPORTED)
+impl Reports {
+    #[inline(always)]
+    pub(crate) fn is_silent(&self, flags: u64) -> bool {
+        !self.always && (flags & FI_COMPLETION == 0 || self.queue.is_none())
+    }
 }
 
 // SAFETY: it starts with its head.

@@ -11,6 +11,7 @@ use crate::abi::*;
 use crate::errors::say;
 use crate::fabric::Fabric;
 use crate::info::Description;
+use crate::registrations::Registrations;
 use crate::{atomic, av, collective, counter, cq, endpoint, mr, scalable, shared};
 
 static STATISTICS: Setting = Setting::new(
@@ -31,7 +32,7 @@ pub(crate) struct Domain {
     pub(crate) inner: Arc<dyn ferrofab::Domain>,
     pub(crate) fabric: Arc<Fabric>,
     pub(crate) description: Description,
-    pub(crate) registrations: mr::Registrations,
+    pub(crate) registrations: Registrations,
     pub(crate) reports_peers: bool,
     prints_statistics: bool,
     /// Only with `FI_COLLECTIVE`.
@@ -104,7 +105,7 @@ entry! {
             collectives: (description.caps & FI_COLLECTIVE != 0).then(|| collective::Driver::start(&*fabric.inner)).transpose()?,
             fabric,
             description,
-            registrations: mr::Registrations::default(),
+            registrations: Registrations::default(),
         }
         .give(out)
     }

@@ -10,32 +10,19 @@ use ferrofab_ofi_sys::*;
 
 use crate::abi::*;
 use crate::av::Vector;
-use crate::cm::{self, Passive, Request};
+use crate::cm::{self, Passive};
 use crate::collective::{self, Companion};
 use crate::counter::Counter;
-use crate::cq::Queue;
+use crate::cq::{Queue, Reports};
 use crate::domain::Domain;
 use crate::eq::Events;
 use crate::errors::{BAD_FLAGS, BAD_STATE, Errno, INVALID, Outcome, UNSUPPORTED, say};
 use crate::info::Description;
-use crate::receive::{self, Receiver, Receiving};
+use crate::receive::{self, Receiver};
+use crate::receiving::Receiving;
+use crate::request::Request;
 use crate::shared::{SharedReceive, SharedTransmit};
 use crate::{atomic, rma, scalable, send};
-
-/// Where one direction's completions go.
-#[derive(Clone, Default)]
-pub(crate) struct Reports {
-    pub(crate) queue: Option<Arc<Queue>>,
-    /// Whether a success is reported without `FI_COMPLETION`.
-    always: bool,
-}
-
-impl Reports {
-    #[inline(always)]
-    pub(crate) fn is_silent(&self, flags: u64) -> bool {
-        !self.always && (flags & FI_COMPLETION == 0 || self.queue.is_none())
-    }
-}
 
 #[derive(Default)]
 struct Setup {
@@ -308,8 +295,7 @@ impl Endpoint {
         let driver =
             self.domain.collectives.as_ref().filter(|_| self.kind == FI_EP_RDM).ok_or(UNSUPPORTED)?;
         let wanted = address.or(self.domain.inner.info().address.socket()).ok_or(INVALID)?;
-        let (live, inner) =
-            Companion::open_beside(driver, wanted, |address| self.open(setup, Some(address)))?;
+        let (live, inner) = driver.open_beside(wanted, |address| self.open(setup, Some(address)))?;
         let counter = setup.counters.iter().find(|(counted, _)| counted.contains(Counted::SEND));
         let companion = Companion {
             inner,

@@ -9,11 +9,11 @@ use ferrofab::{EndpointId, ErrorKind, Event, EventQueue, Fault, interruptible};
 use ferrofab_ofi_sys::*;
 
 use crate::abi::*;
-use crate::cm::Request;
-use crate::cq::{check_wait_object, control_wait};
 use crate::errors::{self, AGAIN, Errno, ErrorData, Outcome};
 use crate::fabric::Fabric;
 use crate::info::Description;
+use crate::request::Request;
+use crate::wait::{check_wait_object, control_wait};
 
 /// What an entry is about: a `fid` and its context, as numbers.
 #[derive(Clone, Copy)]

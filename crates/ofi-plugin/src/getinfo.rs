@@ -4,7 +4,7 @@ use std::ffi::{c_char, c_int};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::ptr::null_mut;
 
-use ferrofab::{Address, Capabilities, ErrorKind, Hints, Info};
+use ferrofab::{Capabilities, ErrorKind, Hints, Info};
 use ferrofab_ofi_sys::*;
 
 use crate::abi::{Fid, entry, pointer, put, text};
@@ -12,6 +12,7 @@ use crate::cm::Passive;
 use crate::disguise::{self, Disguise};
 use crate::errors::{NO_DATA, Outcome, log, say};
 use crate::info::Description;
+use crate::resolve::resolve;
 use crate::scalable::MAX_CONTEXTS;
 use crate::{receive, send};
 
@@ -67,40 +68,6 @@ pub(crate) fn offers(hints: Hints) -> Outcome<Vec<Info>> {
 /// One name for each offer, since `fi_fabric` is given nothing else.
 pub(crate) fn fabric_name(offer: &Info) -> String {
     format!("{}@{}", offer.fabric, offer.device)
-}
-
-/// The addresses of a node and a service, IPv4 first. With no node, `absent` are the hosts.
-pub(crate) fn resolve(
-    node: Option<&str>,
-    service: Option<&str>,
-    absent: &[SocketAddr],
-) -> Outcome<Vec<SocketAddr>> {
-    let mut found = match node {
-        Some(node) => Address::resolve(node)?.iter().filter_map(Address::socket).collect(),
-        None => absent.to_vec(),
-    };
-    if let Some(service) = service {
-        let port = port(service.trim()).ok_or(NO_DATA)?;
-        found.iter_mut().for_each(|address| address.set_port(port));
-    }
-    found.sort_by_key(SocketAddr::is_ipv6);
-    found.dedup();
-    Ok(found)
-}
-
-fn port(service: &str) -> Option<u16> {
-    if let Ok(port) = service.parse() {
-        return Some(port);
-    }
-    let (name, mut found) = (std::ffi::CString::new(service).ok()?, null_mut());
-    // SAFETY: the name is a C string, and the list is read only if it was made, and then freed.
-    unsafe {
-        (libc::getaddrinfo(std::ptr::null(), name.as_ptr(), std::ptr::null(), &raw mut found) == 0)
-            .then_some(())?;
-        let address = sockaddr::read((*found).ai_addr.cast());
-        libc::freeaddrinfo(found);
-        Some(address?.0.port())
-    }
 }
 
 fn capabilities(offer: &Info, wanted: u64) -> Option<u64> {

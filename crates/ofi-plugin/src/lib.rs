@@ -22,11 +22,16 @@ mod hidden;
 mod info;
 mod mr;
 mod receive;
+mod receiving;
+mod registrations;
+mod request;
+mod resolve;
 mod rma;
 mod scalable;
 mod send;
 mod shared;
 mod trigger;
+mod wait;
 
 use ferrofab_ofi_sys::{fi_context, fi_provider, version};
 

@@ -1,12 +1,10 @@
 //! `fid_mr`.
 
-use std::collections::HashMap;
 use std::ffi::{c_int, c_void};
 use std::ops::Range;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
-use ferrofab::{Access, ErrorKind, Memory, Registration, Window, WindowConfig};
+use ferrofab::{Access, ErrorKind, Memory, Window, WindowConfig};
 use ferrofab_ofi_sys::*;
 
 use crate::abi::*;
@@ -14,37 +12,6 @@ use crate::counter::Counter;
 use crate::domain::Domain;
 use crate::endpoint::Endpoint;
 use crate::errors::{BAD_FLAGS, Errno, INVALID, Outcome, UNSUPPORTED};
-
-type Registered = (Range<usize>, Box<Registration>);
-
-/// What a device has registered, by descriptor. A descriptor is a number and is only a hint, since programs
-/// pass stale ones and those of other regions.
-#[derive(Default)]
-pub(crate) struct Registrations {
-    known: Mutex<HashMap<u64, Registered>>,
-}
-
-/// The latest descriptor that any domain has given.
-static LAST_DESCRIPTOR: AtomicU64 = AtomicU64::new(0);
-
-/// Whether any descriptor means something. None does where no device registers memory.
-#[inline(always)]
-pub(crate) fn has_descriptors() -> bool {
-    LAST_DESCRIPTOR.load(Ordering::Relaxed) > 0
-}
-
-impl Registrations {
-    /// The result is valid until its region closes, which `fi_mr(3)` forbids while an operation names it.
-    pub(crate) fn covering(
-        &self,
-        descriptor: *mut c_void,
-        range: Range<usize>,
-    ) -> Option<*const Registration> {
-        let known = has_descriptors().then(|| locked(&self.known))?;
-        let (covered, registration) = known.get(&number(descriptor))?;
-        (covered.start <= range.start && range.end <= covered.end).then_some(&raw const **registration)
-    }
-}
 
 #[repr(C)]
 pub(crate) struct Region {
@@ -83,7 +50,7 @@ unsafe impl Object for Region {
 
 impl Drop for Region {
     fn drop(&mut self) {
-        locked(&self.domain.registrations.known).remove(&self.descriptor);
+        self.domain.registrations.remove(self.descriptor);
     }
 }
 
@@ -153,9 +120,8 @@ entry! {
         let local = access & (FI_SEND | FI_RECV | FI_READ | FI_WRITE) != 0 && len > 0 && !everything;
         let registration = local.then(|| domain.inner.register_locally(start, len).ok()).flatten();
         if let Some(registration) = registration.filter(|made| made.issuer() != 0) {
-            descriptor = LAST_DESCRIPTOR.fetch_add(1, Ordering::Relaxed) + 1;
             let range = start.addr()..start.addr() + len;
-            locked(&domain.registrations.known).insert(descriptor, (range, Box::new(registration)));
+            descriptor = domain.registrations.insert(range, registration);
         }
         let head = Head::new(fid_mr { fid: Region::fid(context), mem_desc: pointer(descriptor), key });
         Region { head, window: Mutex::new(window), counter: Mutex::default(), descriptor, domain }.give(out)

@@ -1,8 +1,7 @@
 //! Receiving, peeking and cancelling, on an endpoint or a shared context.
 
-use std::collections::HashMap;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use ferrofab::{EndpointId, Envelope, ErrorKind, Peek, Post, RecvOptions, Refused};
 use ferrofab_ofi_sys::*;
@@ -13,26 +12,12 @@ use crate::cq::Queue;
 use crate::endpoint::{Endpoint, Live};
 use crate::entry::{self, NO_MESSAGE};
 use crate::errors::{BAD_FLAGS, BAD_STATE, Errno, INVALID, Outcome};
+use crate::receiving::Receiving;
 use crate::shared::SharedReceive;
 
 /// What the calls without flags may be given as their default. Programs pass a send's flags too, which mean nothing here.
 pub(crate) const DEFAULT_FLAGS: u64 = FI_MULTI_RECV | crate::send::FLAGS;
 const FLAGS: u64 = DEFAULT_FLAGS | FI_RECV | FI_MSG | FI_TAGGED;
-
-/// What both kinds of receiver keep.
-pub(crate) struct Receiving {
-    pub(crate) flags: AtomicU64,
-    /// `FI_OPT_MIN_MULTI_RECV`.
-    pub(crate) min_free: AtomicUsize,
-    /// By the context that claimed them.
-    claimed: Mutex<HashMap<u64, Envelope>>,
-}
-
-impl Receiving {
-    pub(crate) fn new(flags: u64) -> Self {
-        Self { flags: flags.into(), min_free: 16384.into(), claimed: Mutex::default() }
-    }
-}
 
 #[derive(Clone, Copy)]
 pub(crate) enum Receiver<'a> {

@@ -11,12 +11,12 @@ use ferrofab_ofi_sys::*;
 
 use crate::abi::*;
 use crate::av::Vector;
-use crate::cq::Queue;
+use crate::cq::{Queue, Reports};
 use crate::domain::Domain;
-use crate::endpoint::{self, Reports};
+use crate::endpoint;
 use crate::entry;
 use crate::errors::{AGAIN, BAD_STATE, Outcome, UNSUPPORTED};
-use crate::receive::Receiving;
+use crate::receiving::Receiving;
 
 #[repr(C)]
 pub(crate) struct SharedTransmit {

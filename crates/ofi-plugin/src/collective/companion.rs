@@ -1,18 +1,13 @@
 //! The endpoint that carries another's collective traffic, and where their calls are reported.
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 
 use ferrofab::{Address, Completion, Counter, Endpoint, EndpointId, Fault, Memory, Operation, Peer};
 use ferrofab_ofi_sys::fi_addr_t;
 
-use super::Driver;
 use crate::cq::Queue;
 use crate::eq::Events;
-use crate::errors::{INVALID, Outcome};
-
-/// How often to look for two free ports in a row.
-const TRIES: usize = 64;
+use crate::errors::Outcome;
 
 pub(crate) struct Companion {
     pub(crate) inner: Arc<dyn Endpoint>,
@@ -27,29 +22,6 @@ impl Companion {
     /// Where the companion of the endpoint at `address` listens.
     pub(super) fn address_for(address: &Address) -> Outcome<Address> {
         Ok(address.of_context(1)?)
-    }
-
-    /// Opens an endpoint by `open`, at `wanted` or any port of its host, and the library's endpoint for its companion.
-    ///
-    /// The companion comes first, since opening the other has effects that cannot be undone.
-    pub(crate) fn open_beside<T>(
-        driver: &Driver,
-        wanted: SocketAddr,
-        open: impl Fn(Address) -> Outcome<T>,
-    ) -> Outcome<(T, Arc<dyn Endpoint>)> {
-        if wanted.port() != 0 {
-            let companion = driver.endpoint(Self::address_for(&wanted.into())?)?;
-            return Ok((open(wanted.into())?, companion));
-        }
-        let attempt = || {
-            let companion = driver.endpoint(wanted.into())?;
-            let mut below = wanted;
-            below.set_port(companion.address()?.socket().ok_or(INVALID)?.port() - 1);
-            Ok((open(below.into())?, companion))
-        };
-        (1..TRIES).fold(attempt(), |last: Outcome<_>, _| {
-            last.or_else(|errno| if errno.0 == libc::EADDRINUSE { attempt() } else { Err(errno) })
-        })
     }
 
     /// Tells the program that a call has ended. A failure comes with the member that caused it.

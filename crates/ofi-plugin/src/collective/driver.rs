@@ -4,6 +4,7 @@
 //! member depends on when another reads its queue.
 
 use std::collections::HashMap;
+use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
@@ -14,6 +15,7 @@ use ferrofab::{
     InPlaceQueue, Peer,
 };
 
+use super::Companion;
 use super::group::{self, Group};
 use crate::abi::locked;
 use crate::errors::{AGAIN, INVALID, Outcome, UNSUPPORTED};
@@ -22,6 +24,8 @@ use crate::errors::{AGAIN, INVALID, Outcome, UNSUPPORTED};
 const NAP: Duration = Duration::from_millis(1);
 /// How often a close looks for the end of what it has cancelled.
 const CLOSING_NAP: Duration = Duration::from_micros(100);
+/// How often to look for two free ports in a row.
+const TRIES: usize = 64;
 
 #[derive(Default)]
 struct Groups {
@@ -114,9 +118,32 @@ impl Driver {
         Ok(Self { domain, peers, shared, thread: Some(thread), process: std::process::id() })
     }
 
-    pub(super) fn endpoint(&self, address: Address) -> Outcome<Arc<dyn Endpoint>> {
+    fn endpoint(&self, address: Address) -> Outcome<Arc<dyn Endpoint>> {
         let queue = Arc::clone(&self.shared.queue) as Arc<dyn CompletionQueue>;
         Ok(self.domain.endpoint(&EndpointConfig::rdm(&self.peers, &queue).address(address))?)
+    }
+
+    /// Opens an endpoint by `open`, at `wanted` or any port of its host, and the library's endpoint for its companion.
+    ///
+    /// The companion comes first, since opening the other has effects that cannot be undone.
+    pub(crate) fn open_beside<T>(
+        &self,
+        wanted: SocketAddr,
+        open: impl Fn(Address) -> Outcome<T>,
+    ) -> Outcome<(T, Arc<dyn Endpoint>)> {
+        if wanted.port() != 0 {
+            let companion = self.endpoint(Companion::address_for(&wanted.into())?)?;
+            return Ok((open(wanted.into())?, companion));
+        }
+        let attempt = || {
+            let companion = self.endpoint(wanted.into())?;
+            let mut below = wanted;
+            below.set_port(companion.address()?.socket().ok_or(INVALID)?.port() - 1);
+            Ok((open(below.into())?, companion))
+        };
+        (1..TRIES).fold(attempt(), |last: Outcome<_>, _| {
+            last.or_else(|errno| if errno.0 == libc::EADDRINUSE { attempt() } else { Err(errno) })
+        })
     }
 
     pub(super) fn peer(&self, address: &Address) -> Outcome<Peer> {
