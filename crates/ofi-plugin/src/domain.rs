@@ -1,6 +1,5 @@
 //! `fid_domain`.
 
-use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
 use ferrofab::DomainConfig;
@@ -8,11 +7,12 @@ use ferrofab::settings::{Setting, Settings};
 use ferrofab_ofi_sys::*;
 
 use crate::abi::*;
-use crate::errors::say;
+use crate::collective;
+use crate::eq::Events;
+use crate::errors::{BAD_FLAGS, INVALID, Outcome, say};
 use crate::fabric::Fabric;
 use crate::info::Description;
 use crate::registrations::Registrations;
-use crate::{atomic, av, collective, counter, cq, endpoint, mr, scalable, shared};
 
 static STATISTICS: Setting = Setting::new(
     "plugin_statistics",
@@ -40,6 +40,30 @@ pub(crate) struct Domain {
 }
 
 impl Domain {
+    pub(crate) fn open(
+        head: Head<fid_domain>,
+        fabric: Arc<Fabric>,
+        description: Description,
+    ) -> Outcome<Self> {
+        let mut config = DomainConfig::new();
+        // Only connections need progress for their control operations.
+        let control =
+            description.ep.type_ == FI_EP_MSG && description.domain.control_progress == FI_PROGRESS_AUTO;
+        config.auto_progress = control || description.progress() == FI_PROGRESS_AUTO;
+        Ok(Self {
+            head,
+            reports_peers: Settings::default().get(&PEER_EVENTS).inspect_err(|error| say(error))?,
+            prints_statistics: Settings::default().get(&STATISTICS).inspect_err(|error| say(error))?,
+            inner: fabric.inner.domain_with(&config)?,
+            collectives: (description.caps & FI_COLLECTIVE != 0)
+                .then(|| collective::Driver::start(&*fabric.inner))
+                .transpose()?,
+            fabric,
+            description,
+            registrations: Registrations::default(),
+        })
+    }
+
     /// The program polls, and so can move its collective calls along. Returns whether it had any.
     pub(crate) fn polled(&self) -> bool {
         self.collectives.as_ref().is_some_and(collective::Driver::poll)
@@ -56,9 +80,9 @@ unsafe impl Object for Domain {
     const CLASS: usize = FI_CLASS_DOMAIN;
 
     /// Every operation of a domain ends within its call, so an event queue has nothing to hear of.
-    fn bind(&self, other: Fid, flags: u64) -> crate::errors::Outcome {
-        other.get::<crate::eq::Events>().ok_or(crate::errors::INVALID)?;
-        if flags == 0 { Ok(()) } else { Err(crate::errors::BAD_FLAGS) }
+    fn bind(&self, other: Fid, flags: u64) -> Outcome {
+        other.get::<Events>().ok_or(INVALID)?;
+        if flags == 0 { Ok(()) } else { Err(BAD_FLAGS) }
     }
 }
 
@@ -70,43 +94,5 @@ impl Drop for Domain {
             let counts: String = statistics.iter().map(|(name, count)| format!(" {name}={count}")).collect();
             say(format_args!("statistics of {}:{counts}", self.inner.info().provider));
         }
-    }
-}
-
-static OPS: fi_ops_domain = fi_ops_domain {
-    size: size_of::<fi_ops_domain>(),
-    av_open: Some(av::open),
-    cq_open: Some(cq::open),
-    endpoint: Some(endpoint::open),
-    scalable_ep: Some(scalable::open),
-    cntr_open: Some(counter::open),
-    poll_open: Some(no3),
-    stx_ctx: Some(shared::open_transmit),
-    srx_ctx: Some(shared::open_receive),
-    query_atomic: Some(atomic::query),
-    query_collective: Some(collective::query),
-    endpoint2: Some(no5),
-};
-
-entry! {
-    pub(crate) fn open(
-        fabric: *mut fid_fabric, info: *mut fi_info, out: *mut *mut fid_domain, context: *mut c_void,
-    ) -> c_int {
-        let (fabric, description) = (Fabric::share(fabric)?, Description::read(info)?);
-        let mut config = DomainConfig::new();
-        // Only connections need progress for their control operations.
-        let control = description.ep.type_ == FI_EP_MSG && description.domain.control_progress == FI_PROGRESS_AUTO;
-        config.auto_progress = control || description.progress() == FI_PROGRESS_AUTO;
-        Domain {
-            head: Head::new(fid_domain { fid: Domain::fid(context), ops: table(&OPS), mr: table(&mr::OPS) }),
-            reports_peers: Settings::default().get(&PEER_EVENTS).inspect_err(|error| say(error))?,
-            prints_statistics: Settings::default().get(&STATISTICS).inspect_err(|error| say(error))?,
-            inner: fabric.inner.domain_with(&config)?,
-            collectives: (description.caps & FI_COLLECTIVE != 0).then(|| collective::Driver::start(&*fabric.inner)).transpose()?,
-            fabric,
-            description,
-            registrations: Registrations::default(),
-        }
-        .give(out)
     }
 }

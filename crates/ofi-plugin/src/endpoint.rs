@@ -1,4 +1,7 @@
 //! `fid_ep`: gathering bindings until `fi_enable` opens the library's endpoint, options, and closing.
+//!
+//! The tables that endpoints and shared contexts show to C are here too. `FI_ALIAS` has an endpoint make another, so they
+//! cannot be above it, though the calls that they name take an [`Endpoint`].
 
 use std::ffi::{c_int, c_void};
 use std::net::SocketAddr;
@@ -90,8 +93,8 @@ pub(crate) fn head(fid: fid) -> Head<fid_ep> {
         fid,
         ops: table(&OPS),
         cm: table(&cm::OPS),
-        msg: table(&send::MESSAGE_OPS),
-        tagged: table(&send::TAGGED_OPS),
+        msg: table(&MESSAGE_OPS),
+        tagged: table(&TAGGED_OPS),
         rma: table(&rma::OPS),
         atomic: table(&atomic::OPS),
         collective: table(&collective::OPS),
@@ -384,6 +387,32 @@ pub(crate) static OPS: fi_ops_ep = fi_ops_ep {
     tx_size_left: Some(no1),
 };
 
+static MESSAGE_OPS: fi_ops_msg = fi_ops_msg {
+    size: size_of::<fi_ops_msg>(),
+    recv: Some(receive::recv),
+    recvv: Some(receive::recvv),
+    recvmsg: Some(receive::recvmsg),
+    send: Some(send::send),
+    sendv: Some(send::sendv),
+    sendmsg: Some(send::sendmsg),
+    inject: Some(send::inject),
+    senddata: Some(send::senddata),
+    injectdata: Some(send::injectdata),
+};
+
+static TAGGED_OPS: fi_ops_tagged = fi_ops_tagged {
+    size: size_of::<fi_ops_tagged>(),
+    recv: Some(receive::trecv),
+    recvv: Some(receive::trecvv),
+    recvmsg: Some(receive::trecvmsg),
+    send: Some(send::tsend),
+    sendv: Some(send::tsendv),
+    sendmsg: Some(send::tsendmsg),
+    inject: Some(send::tinject),
+    senddata: Some(send::tsenddata),
+    injectdata: Some(send::tinjectdata),
+};
+
 const NO_OPTION: Errno = Errno(libc::ENOPROTOOPT);
 
 /// The value of an option that reports one of the provider's limits.
@@ -415,6 +444,22 @@ entry! {
             return Err(UNSUPPORTED);
         }
         Endpoint::new(&domain, &info, context).give(out)
+    }
+
+    pub(crate) fn open_shared_transmit(
+        domain: *mut fid_domain, attr: *mut fi_tx_attr, out: *mut *mut fid_stx, context: *mut c_void,
+    ) -> c_int {
+        let domain = Domain::share(domain)?;
+        let depth = attr.as_ref().map(|attr| attr.size).filter(|size| *size > 0);
+        let head = Head::new(fid_stx { fid: SharedTransmit::fid(context), ops: table(&OPS) });
+        SharedTransmit::open(head, domain, depth)?.give(out)
+    }
+
+    pub(crate) fn open_shared_receive(
+        domain: *mut fid_domain, attr: *mut fi_rx_attr, out: *mut *mut fid_ep, context: *mut c_void,
+    ) -> c_int {
+        let flags = attr.as_ref().map_or(0, |attr| attr.op_flags);
+        SharedReceive::new(head(SharedReceive::fid(context)), Domain::share(domain)?, flags).give(out)
     }
 
     fn getopt(handle: *mut fid, level: c_int, name: c_int, out: *mut c_void, len: *mut usize) -> c_int {

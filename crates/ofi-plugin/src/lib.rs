@@ -21,6 +21,7 @@ mod getinfo;
 mod hidden;
 mod info;
 mod mr;
+mod open;
 mod receive;
 mod receiving;
 mod registrations;
@@ -42,7 +43,7 @@ static mut PROVIDER: fi_provider = fi_provider {
     context: fi_context { internal: [std::ptr::null_mut(); 4] },
     name: c"ferrofab".as_ptr(),
     getinfo: Some(getinfo::getinfo),
-    fabric: Some(fabric::open),
+    fabric: Some(open::open_fabric),
     cleanup: None,
 };
 

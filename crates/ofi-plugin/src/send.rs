@@ -9,7 +9,6 @@ use crate::abi::*;
 use crate::buffers::{Buffers, many, one};
 use crate::endpoint::Endpoint;
 use crate::errors::{BAD_FLAGS, Errno, Outcome};
-use crate::receive;
 
 const DELIVERED: u64 = FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE;
 /// What a send, an RMA or an atomic operation may be flagged with.
@@ -125,88 +124,68 @@ pub(crate) fn remote_data(flags: u64, data: u64) -> Option<u64> {
     (flags & FI_REMOTE_CQ_DATA != 0).then_some(data)
 }
 
-pub(crate) static MESSAGE_OPS: fi_ops_msg = fi_ops_msg {
-    size: size_of::<fi_ops_msg>(),
-    recv: Some(receive::recv),
-    recvv: Some(receive::recvv),
-    recvmsg: Some(receive::recvmsg),
-    send: Some(send),
-    sendv: Some(sendv),
-    sendmsg: Some(sendmsg),
-    inject: Some(inject),
-    senddata: Some(senddata),
-    injectdata: Some(injectdata),
-};
-
-pub(crate) static TAGGED_OPS: fi_ops_tagged = fi_ops_tagged {
-    size: size_of::<fi_ops_tagged>(),
-    recv: Some(receive::trecv),
-    recvv: Some(receive::trecvv),
-    recvmsg: Some(receive::trecvmsg),
-    send: Some(tsend),
-    sendv: Some(tsendv),
-    sendmsg: Some(tsendmsg),
-    inject: Some(tinject),
-    senddata: Some(tsenddata),
-    injectdata: Some(tinjectdata),
-};
-
 const NONE: Context = std::ptr::null_mut();
 
 entry! {
-    fn send(ep: *mut fid_ep, bytes: Bytes, len: usize, desc: Desc, peer: u64, context: Context) -> isize {
+    pub(crate) fn send(ep: *mut fid_ep, bytes: Bytes, len: usize, desc: Desc, peer: u64, context: Context) -> isize {
         post(ep, one(bytes, len, desc), to(peer, None, None, context), None)
     }
 
-    fn tsend(ep: *mut fid_ep, bytes: Bytes, len: usize, desc: Desc, peer: u64, tag: u64, context: Context) -> isize {
+    pub(crate) fn tsend(
+        ep: *mut fid_ep, bytes: Bytes, len: usize, desc: Desc, peer: u64, tag: u64, context: Context,
+    ) -> isize {
         post(ep, one(bytes, len, desc), to(peer, Some(tag), None, context), None)
     }
 
-    fn senddata(ep: *mut fid_ep, bytes: Bytes, len: usize, desc: Desc, data: u64, peer: u64, context: Context) -> isize {
+    pub(crate) fn senddata(
+        ep: *mut fid_ep, bytes: Bytes, len: usize, desc: Desc, data: u64, peer: u64, context: Context,
+    ) -> isize {
         post(ep, one(bytes, len, desc), to(peer, None, Some(data), context), None)
     }
 
-    fn tsenddata(
+    pub(crate) fn tsenddata(
         ep: *mut fid_ep, bytes: Bytes, len: usize, desc: Desc, data: u64, peer: u64, tag: u64, context: Context,
     ) -> isize {
         post(ep, one(bytes, len, desc), to(peer, Some(tag), Some(data), context), None)
     }
 
-    fn sendv(ep: *mut fid_ep, parts: *const iovec, descs: *mut Desc, count: usize, peer: u64, context: Context) -> isize {
+    pub(crate) fn sendv(
+        ep: *mut fid_ep, parts: *const iovec, descs: *mut Desc, count: usize, peer: u64, context: Context,
+    ) -> isize {
         post(ep, many(parts, descs, count), to(peer, None, None, context), None)
     }
 
-    fn tsendv(
+    pub(crate) fn tsendv(
         ep: *mut fid_ep, parts: *const iovec, descs: *mut Desc, count: usize, peer: u64, tag: u64, context: Context,
     ) -> isize {
         post(ep, many(parts, descs, count), to(peer, Some(tag), None, context), None)
     }
 
-    fn sendmsg(ep: *mut fid_ep, msg: *const fi_msg, flags: u64) -> isize {
+    pub(crate) fn sendmsg(ep: *mut fid_ep, msg: *const fi_msg, flags: u64) -> isize {
         let msg = given(msg)?;
         let envelope = to(msg.addr, None, remote_data(flags, msg.data), msg.context);
         post(ep, many(msg.msg_iov, msg.desc, msg.iov_count), envelope, Some(checked(flags)?))
     }
 
-    fn tsendmsg(ep: *mut fid_ep, msg: *const fi_msg_tagged, flags: u64) -> isize {
+    pub(crate) fn tsendmsg(ep: *mut fid_ep, msg: *const fi_msg_tagged, flags: u64) -> isize {
         let msg = given(msg)?;
         let envelope = to(msg.addr, Some(msg.tag), remote_data(flags, msg.data), msg.context);
         post(ep, many(msg.msg_iov, msg.desc, msg.iov_count), envelope, Some(checked(flags)?))
     }
 
-    fn inject(ep: *mut fid_ep, bytes: Bytes, len: usize, peer: u64) -> isize {
+    pub(crate) fn inject(ep: *mut fid_ep, bytes: Bytes, len: usize, peer: u64) -> isize {
         post_copy(ep, bytes, len, to(peer, None, None, NONE))
     }
 
-    fn tinject(ep: *mut fid_ep, bytes: Bytes, len: usize, peer: u64, tag: u64) -> isize {
+    pub(crate) fn tinject(ep: *mut fid_ep, bytes: Bytes, len: usize, peer: u64, tag: u64) -> isize {
         post_copy(ep, bytes, len, to(peer, Some(tag), None, NONE))
     }
 
-    fn injectdata(ep: *mut fid_ep, bytes: Bytes, len: usize, data: u64, peer: u64) -> isize {
+    pub(crate) fn injectdata(ep: *mut fid_ep, bytes: Bytes, len: usize, data: u64, peer: u64) -> isize {
         post_copy(ep, bytes, len, to(peer, None, Some(data), NONE))
     }
 
-    fn tinjectdata(ep: *mut fid_ep, bytes: Bytes, len: usize, data: u64, peer: u64, tag: u64) -> isize {
+    pub(crate) fn tinjectdata(ep: *mut fid_ep, bytes: Bytes, len: usize, data: u64, peer: u64, tag: u64) -> isize {
         post_copy(ep, bytes, len, to(peer, Some(tag), Some(data), NONE))
     }
 }

@@ -13,7 +13,6 @@ use crate::abi::*;
 use crate::av::Vector;
 use crate::cq::{Queue, Reports};
 use crate::domain::Domain;
-use crate::endpoint;
 use crate::entry;
 use crate::errors::{AGAIN, BAD_STATE, Outcome, UNSUPPORTED};
 use crate::receiving::Receiving;
@@ -28,6 +27,14 @@ pub(crate) struct SharedTransmit {
 // SAFETY: it starts with its head.
 unsafe impl Object for SharedTransmit {
     const CLASS: usize = FI_CLASS_STX_CTX;
+}
+
+impl SharedTransmit {
+    /// Without a `depth`, it has an endpoint's.
+    pub(crate) fn open(head: Head<fid_stx>, domain: Arc<Domain>, depth: Option<usize>) -> Outcome<Self> {
+        let depth = depth.unwrap_or(domain.inner.info().attributes.transmit_depth);
+        Ok(Self { head, inner: domain.inner.shared_transmit_context(depth)?, _domain: domain })
+    }
 }
 
 /// libfabric gives a shared receive context no queue of its own, so it takes that of its first endpoint.
@@ -89,6 +96,16 @@ impl Started {
 }
 
 impl SharedReceive {
+    pub(crate) fn new(head: Head<fid_ep>, domain: Arc<Domain>, flags: u64) -> Self {
+        Self {
+            head,
+            started: OnceLock::new(),
+            early: Mutex::default(),
+            receiving: Receiving::new(flags),
+            domain,
+        }
+    }
+
     /// The source that a receive names, until there is an address vector to look it up in.
     #[inline(always)]
     pub(crate) fn source(address: fi_addr_t) -> Option<Peer> {
@@ -170,30 +187,5 @@ impl Drop for SharedReceive {
         let Some(started) = self.started.take() else { return };
         let queue = started.queue.upgrade();
         Queue::discarding(queue.as_deref().as_slice(), EndpointId::NONE, || drop(started));
-    }
-}
-
-entry! {
-    pub(crate) fn open_transmit(
-        domain: *mut fid_domain, attr: *mut fi_tx_attr, out: *mut *mut fid_stx, context: *mut c_void,
-    ) -> c_int {
-        let domain = Domain::share(domain)?;
-        let depth = attr.as_ref().map(|attr| attr.size).filter(|size| *size > 0);
-        let inner = domain.inner.shared_transmit_context(depth.unwrap_or(domain.inner.info().attributes.transmit_depth))?;
-        let head = Head::new(fid_stx { fid: SharedTransmit::fid(context), ops: table(&endpoint::OPS) });
-        SharedTransmit { head, inner, _domain: domain }.give(out)
-    }
-
-    pub(crate) fn open_receive(
-        domain: *mut fid_domain, attr: *mut fi_rx_attr, out: *mut *mut fid_ep, context: *mut c_void,
-    ) -> c_int {
-        SharedReceive {
-            head: endpoint::head(SharedReceive::fid(context)),
-            started: OnceLock::new(),
-            early: Mutex::default(),
-            receiving: Receiving::new(attr.as_ref().map_or(0, |attr| attr.op_flags)),
-            domain: Domain::share(domain)?,
-        }
-        .give(out)
     }
 }
