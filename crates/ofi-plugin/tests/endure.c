@@ -5,15 +5,7 @@
 #include <stdio.h>
 #include <unistd.h>
 
-#define CHECK(claim)                                                                      \
-	do {                                                                              \
-		if (!(claim)) {                                                           \
-			fprintf(stderr, "rank %d, line %d: %s\n", rank, __LINE__, #claim); \
-			MPI_Abort(MPI_COMM_WORLD, 1);                                     \
-		}                                                                         \
-	} while (0)
-
-#define WORLD MPI_COMM_WORLD
+#include "check.h"
 
 enum { LONGEST = 300000, SIZES = 5, ADDS = 4, LAST_ROUNDS = 3 };
 

@@ -5,15 +5,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#define CHECK(claim)                                                                      \
-	do {                                                                              \
-		if (!(claim)) {                                                           \
-			fprintf(stderr, "rank %d, line %d: %s\n", rank, __LINE__, #claim); \
-			MPI_Abort(MPI_COMM_WORLD, 1);                                     \
-		}                                                                         \
-	} while (0)
-
-#define WORLD MPI_COMM_WORLD
+#include "check.h"
 
 enum { CELLS = 16, STEPS = 2000, STEPS_PER_SUM = 100, MOST_RANKS = 64 };
 enum { LEFT, RIGHT, SIDES };

@@ -3,15 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#define CHECK(claim)                                                                      \
-	do {                                                                              \
-		if (!(claim)) {                                                           \
-			fprintf(stderr, "rank %d, line %d: %s\n", rank, __LINE__, #claim); \
-			MPI_Abort(MPI_COMM_WORLD, 1);                                     \
-		}                                                                         \
-	} while (0)
-
-#define WORLD MPI_COMM_WORLD
+#include "check.h"
 
 /* From empty, through inject and eager, to rendezvous on every transport. */
 static const int counts[] = { 0, 1, 1000, 1025, 40000, 600000 };
