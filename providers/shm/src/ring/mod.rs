@@ -348,10 +348,10 @@ impl Writer {
             // The bytes after the head start a cache line.
             unsafe {
                 let to = self.place.arena.as_ptr().add(offset);
+                ferrofab_os::internal::copy(head.as_ptr(), to, head.len());
                 if !streams {
-                    copy_both(head, piece, to);
+                    ferrofab_os::internal::copy(piece.cast(), to.add(head.len()), len);
                 } else {
-                    ferrofab_os::internal::copy(head.as_ptr(), to, head.len());
                     stores::stream(piece, to.add(head.len()));
                 }
             }
