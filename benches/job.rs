@@ -52,7 +52,7 @@ fn batch(world: &Group, count: usize, mut step: impl FnMut(usize) -> Result<()>)
     let start = Instant::now();
     (0..count).try_for_each(&mut step)?;
     let mut seconds = [start.elapsed().as_secs_f64()];
-    world.allreduce(&mut seconds, AtomicOp::Max)?;
+    world.all_reduce(&mut seconds, AtomicOp::Max)?;
     Ok(seconds[0])
 }
 
@@ -101,8 +101,8 @@ fn beside_mpi(world: &Group) -> Result<()> {
             scope.send(&*edge, other, 0).map(drop)
         })
     })?;
-    time(world, &["Allreduce, 8 B"], |_, _| world.allreduce(&mut values[..1], AtomicOp::Sum))?;
-    time(world, &["Allreduce, 1 MiB"], |_, _| world.allreduce(&mut values, AtomicOp::Sum))?;
+    time(world, &["Allreduce, 8 B"], |_, _| world.all_reduce(&mut values[..1], AtomicOp::Sum))?;
+    time(world, &["Allreduce, 1 MiB"], |_, _| world.all_reduce(&mut values, AtomicOp::Sum))?;
     time(world, &["Broadcast, 1 MiB"], |_, index| world.broadcast(&mut values, index % 2))?;
 
     let mut grid = vec![std::array::from_fn::<_, WIDTH, _>(|x| f64::from(x == 0)); ROWS + 2];
@@ -116,7 +116,7 @@ fn beside_mpi(world: &Group) -> Result<()> {
         })?;
         let change = sweep(&grid, &mut next);
         std::mem::swap(&mut grid, &mut next);
-        world.allreduce(&mut [change], AtomicOp::Max)
+        world.all_reduce(&mut [change], AtomicOp::Max)
     })
 }
 

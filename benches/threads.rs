@@ -46,7 +46,7 @@ impl Stream {
         Ok(Self {
             sender: from.endpoint.clone(),
             sender_domain: from.domain.clone(),
-            peer: from.insert(address, index)?,
+            peer: from.peers.insert(&address.of_context(index)?)?,
             receiver: to.endpoint.clone(),
             queue: to.queue.clone(),
         })

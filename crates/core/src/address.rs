@@ -87,7 +87,8 @@ impl Address {
         }
     }
 
-    /// Where receive context `index` of the [scalable endpoint](crate::ScalableEndpoint) at this address listens.
+    /// Where receive context `index` of the [scalable endpoint](crate::ScalableEndpoint) at this address listens. Nothing checks
+    /// that it has so many.
     pub fn of_context(&self, index: usize) -> Result<Self> {
         let moved = self.socket().and_then(|mut socket| {
             socket.set_port(socket.port().checked_add(index.try_into().ok()?)?);

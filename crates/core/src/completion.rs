@@ -65,7 +65,7 @@ pub struct Completion {
     pub endpoint: EndpointId,
     /// The memory that was posted, whatever the status.
     pub memory: Memory,
-    /// The address of an RDM peer that sent a message or a write, if it is not in the address vector. Insert it to
+    /// The address of the peer that sent an RDM message, a write or a datagram, if it is not in the address vector. Insert it to
     /// answer.
     pub sender: Option<Arc<Address>>,
 }
@@ -113,7 +113,7 @@ impl Completion {
         self.bytes().chunks_exact(size_of::<T>()).map(T::read)
     }
 
-    /// The contents of the buffer. They are empty for raw memory and for lists.
+    /// The contents of the buffer. They are empty for raw memory, lists and views.
     #[inline]
     pub fn bytes(&self) -> &[u8] {
         self.memory.as_slice().unwrap_or_default()

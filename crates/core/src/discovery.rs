@@ -109,6 +109,7 @@ pub struct Attributes {
     /// Whether the link breaks when the device finds a bad key, right or range in a one-sided window.
     pub bad_access_breaks_link: bool,
     /// Whether a device serves windows, to all peers or to those that it reaches.
+    #[doc(hidden)]
     pub device_windows: bool,
 }
 

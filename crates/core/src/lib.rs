@@ -33,7 +33,7 @@ pub use discovery::{Attributes, Capabilities, Hints, Info, Provider};
 pub use error::{Error, ErrorKind, Fault, Refused, Result};
 pub use event::{ConnectionRequest, Event, PendingConnection};
 pub use memory::{Buffer, Contents, Layout, Memory, Pool, Registration, Segment, SharedBuffer};
-pub use options::{CompletionLevel, Peek, RecvOptions, RmaOptions, SendOptions};
+pub use options::{CompletionLevel, Peek, RecvOptions, RmaOptions, SendOptions, Stride};
 pub use post::Post;
 #[doc(hidden)]
 pub use scalable::open_consecutively;
@@ -42,7 +42,7 @@ pub use scalable::{ScalableContext, ScalableEndpoint};
 pub use traits::InPlaceQueue;
 pub use traits::{
     AddressVector, CompletionQueue, Counter, Domain, Endpoint, EventQueue, Fabric, PassiveEndpoint,
-    SharedReceiveContext, SharedTransmitContext, Statistics, TrustedFabric, Waitable, Window,
+    SharedReceiveContext, SharedTransmitContext, Sharing, Statistics, TrustedFabric, Waitable, Window,
 };
 pub use window::{Access, WindowConfig, WindowDescriptor, WordOp};
 

@@ -208,9 +208,18 @@ pub struct RmaOptions {
     pub timeout: Option<Duration>,
     /// For a write: what is posted after it need not see its effect, so that messages can overtake a long one.
     pub unordered: bool,
-    /// For a read or a write: its bytes lie in the window in blocks of the first length, each the second length after the
-    /// start of the last. Both are below 4 GiB. It needs [`STRIDED`](crate::Capabilities::STRIDED) on both sides.
-    pub stride: Option<(usize, usize)>,
+    /// For a read or a write: where its bytes lie in the window. It needs [`STRIDED`](crate::Capabilities::STRIDED) on both sides.
+    pub stride: Option<Stride>,
+}
+
+/// Evenly spaced blocks of a window, as [`RmaOptions::stride`](RmaOptions::stride()) names them. Both lengths are below 4 GiB.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stride {
+    /// The bytes of each block.
+    pub block: usize,
+    /// The bytes from the start of one block to the start of the next.
+    pub stride: usize,
 }
 
 impl RmaOptions {
@@ -237,6 +246,6 @@ impl RmaOptions {
         /// Lets later posts overtake a write.
         unordered() => unordered = true;
         /// Spreads the bytes over the window, as over a column of a matrix.
-        stride(block: usize, stride: usize) => stride = Some((block, stride));
+        stride(block: usize, stride: usize) => stride = Some(Stride { block, stride });
     }
 }

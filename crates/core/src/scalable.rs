@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::{
     Address, AddressVector, CompletionQueue, Domain, DomainConfig, Endpoint, EndpointConfig, Error,
-    ErrorKind, Fabric, Peer, Result,
+    ErrorKind, Fabric, Result,
 };
 
 /// How many runs of ports are tried, when any will do.
@@ -33,13 +33,6 @@ pub struct ScalableContext {
     pub domain: Arc<dyn Domain>,
 }
 
-impl ScalableContext {
-    /// Names context `index` of the scalable endpoint at `address`, as a destination and as a source.
-    pub fn insert(&self, address: &Address, index: usize) -> Result<Peer> {
-        self.peers.insert(&address.of_context(index)?)
-    }
-}
-
 impl ScalableEndpoint {
     /// Opens `count` contexts, from the fabric's address on.
     pub fn open(fabric: &dyn Fabric, count: usize) -> Result<Self> {
@@ -65,7 +58,7 @@ impl ScalableEndpoint {
         Ok(Self { address, contexts })
     }
 
-    /// The address that peers insert, with an index.
+    /// The address of the first context. Peers get each one's by [`Address::of_context`].
     pub fn address(&self) -> &Address {
         &self.address
     }

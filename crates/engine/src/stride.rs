@@ -13,7 +13,11 @@ pub(crate) struct Stride {
 }
 
 impl Stride {
-    pub(crate) fn new((block, step): (usize, usize)) -> Result<Self, Fault> {
+    pub(crate) fn new(asked: ferrofab_core::Stride) -> Result<Self, Fault> {
+        Self::checked(asked.block, asked.stride)
+    }
+
+    fn checked(block: usize, step: usize) -> Result<Self, Fault> {
         let step =
             u32::try_from(step).or(Err(Fault::new(ErrorKind::TooLarge, &"the stride is 4 GiB or more")))?;
         let block = u32::try_from(block).ok().and_then(NonZeroU32::new).filter(|block| block.get() <= step);
@@ -25,7 +29,7 @@ impl Stride {
     }
 
     pub(crate) fn from_word(word: u64) -> Option<Self> {
-        Self::new((word as u32 as usize, (word >> 32) as usize)).ok()
+        Self::checked(word as u32 as usize, (word >> 32) as usize).ok()
     }
 
     /// The bytes of the window from the first to the last of `len`.
@@ -48,11 +52,15 @@ mod tests {
 
     #[test]
     fn an_extent_ends_with_the_last_byte_and_never_wraps() {
-        let stride = Stride::from_word(Stride::new((8, 100)).unwrap().to_word());
+        let stride = Stride::from_word(Stride::checked(8, 100).unwrap().to_word());
         assert_eq!(
             [0, 1, 8, 9, 20, u64::MAX].map(|len| Stride::extent(stride, len)),
             [0, 1, 8, 101, 204, u64::MAX]
         );
-        assert!([(0, 8), (9, 8), (8, 1 << 32)].into_iter().all(|bad| Stride::new(bad).is_err()));
+        assert!(
+            [(0, 8), (9, 8), (8, 1 << 32)]
+                .into_iter()
+                .all(|(block, step)| Stride::checked(block, step).is_err())
+        );
     }
 }

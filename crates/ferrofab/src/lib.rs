@@ -24,10 +24,11 @@ pub use ferrofab_core::{
     Error, ErrorKind, Event, EventQueue, Fabric, Fault, Hints, Info, Layout, Memory, Operation,
     PassiveEndpoint, Peek, Peer, Pod, Pool, Post, Provider, RecvOptions, Refused, Registration, Result,
     RmaOptions, ScalableContext, ScalableEndpoint, SendOptions, SharedBuffer, SharedReceiveContext,
-    SharedTransmitContext, Statistics, TrustedFabric, Waitable, Window, WindowConfig, WindowDescriptor,
-    WordOp, settings,
+    SharedTransmitContext, Sharing, Statistics, Stride, TrustedFabric, Waitable, Window, WindowConfig,
+    WindowDescriptor, WordOp, settings,
 };
 #[doc(hidden)]
 pub use ferrofab_core::{InPlaceQueue, open_consecutively};
 pub use ferrofab_os::interruptible;
+#[doc(hidden)]
 pub use names::unknown_variables;

@@ -31,6 +31,10 @@ pub fn unknown_variables(others: &[Arc<dyn Provider>]) -> Vec<UnknownVariable> {
 pub(crate) fn check(hints: &Hints) -> Result<()> {
     let known = known(&[]);
     if let Some(name) = hints.settings.names().find(|name| !known.contains(name)) {
+        if OF_THE_PLUGIN.contains(&name) || OF_JOBS.contains(&name) {
+            let why = format!("the setting {name:?} is read only from FERROFAB_{}", name.to_uppercase());
+            return Err(Error::new(ErrorKind::InvalidArgument, why));
+        }
         let why =
             format!("there is no setting {name:?} (the nearest is {})", settings::nearest(name, &known));
         return Err(Error::new(ErrorKind::InvalidArgument, why).advise("`fabtest info` lists them"));

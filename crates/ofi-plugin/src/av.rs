@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
 use ferrofab::settings::Value;
-use ferrofab::{Address, AddressVector, Endpoint, Peer};
+use ferrofab::{Address, AddressVector, Endpoint, Peer, Sharing};
 use ferrofab_ofi_sys::*;
 
 use crate::abi::*;
@@ -220,7 +220,8 @@ entry! {
         let (inner, mut map) = match &name {
             Some(name) => {
                 let places = attr.count.clamp(1 << 10, 1 << 24) as fi_addr_t;
-                (domain.inner.shared_address_vector(name, !read_only)?, (0..places).collect())
+let sharing = if read_only { Sharing::Open } else { Sharing::OpenOrCreate };
+(domain.inner.shared_address_vector(name, sharing)?, (0..places).collect())
             }
             None => (domain.inner.address_vector()?, Box::<[fi_addr_t]>::default()),
         };

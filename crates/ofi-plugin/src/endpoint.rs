@@ -341,7 +341,8 @@ impl Endpoint {
         };
         if !connected {
             config.keeps_receives = true;
-            config.peer_events = events.map(|events| Arc::clone(&events.inner));
+            config.peer_events =
+                events.filter(|_| self.kind != FI_EP_DGRAM).map(|events| Arc::clone(&events.inner));
         }
         let directed = self.caps & FI_DIRECTED_RECV != 0;
         config.address = address;

@@ -32,6 +32,7 @@ impl Interface {
     }
 
     /// Whether `ip` is in its [`network`](Self::network).
+    #[doc(hidden)]
     pub fn is_on_network(&self, ip: std::net::IpAddr) -> bool {
         use std::net::IpAddr::{V4, V6};
         let shared = match (self.address.ip(), ip) {
@@ -66,6 +67,7 @@ impl Interface {
     /// `address` as this host must write it. The scope id of a link-local one may be missing, or be an index of its
     /// owner's host, so it becomes this interface's. An interface that was not `chosen` by the user, and is at a routable
     /// address, says little about the link. It gives way to any that the scope id can name.
+    #[doc(hidden)]
     pub fn scoped(&self, mut address: SocketAddr, chosen: bool) -> SocketAddr {
         if let SocketAddr::V6(v6) = &mut address
             && v6.ip().is_unicast_link_local()

@@ -32,7 +32,7 @@ fn solve(group: &Group, rows: usize) -> Result<Vec<[f64; WIDTH]>> {
             change[0] = change[0].max((next[y][x] - grid[y][x]).abs());
         }
         std::mem::swap(&mut grid, &mut next);
-        group.allreduce(&mut change, AtomicOp::Max)?;
+        group.all_reduce(&mut change, AtomicOp::Max)?;
     }
     Ok(grid.drain(1..=rows).collect())
 }

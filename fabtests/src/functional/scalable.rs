@@ -10,7 +10,11 @@ pub fn every_pair(side: &Side) -> Outcome {
     let theirs = side.swap_address(own.address())?;
     let mut known = Vec::new();
     for context in own.contexts() {
-        known.push((0..COUNT).map(|index| context.insert(&theirs, index)).collect::<Result<Vec<_>, _>>()?);
+        known.push(
+            (0..COUNT)
+                .map(|index| context.peers.insert(&theirs.of_context(index)?))
+                .collect::<Result<Vec<_>, _>>()?,
+        );
     }
     side.keep(own.clone());
     side.barrier()?;

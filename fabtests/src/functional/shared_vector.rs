@@ -2,16 +2,18 @@
 
 use std::hash::{BuildHasher, RandomState};
 
-use ferrofab_core::{DomainConfig, EndpointConfig, ErrorKind, RecvOptions, SendOptions};
+use ferrofab_core::{DomainConfig, EndpointConfig, ErrorKind, RecvOptions, SendOptions, Sharing};
 
 use crate::{Outcome, Side};
 
 pub fn two_domains(side: &Side) -> Outcome {
     let name = format!("fabtest {}", RandomState::new().hash_one(()));
     let other = side.open_domain(&DomainConfig::new())?;
-    ensure_err!(side.domain.shared_address_vector(&name, false), ErrorKind::InvalidArgument);
-    let (writer, reader) =
-        (other.shared_address_vector(&name, true)?, side.domain.shared_address_vector(&name, false)?);
+    ensure_err!(side.domain.shared_address_vector(&name, Sharing::Open), ErrorKind::InvalidArgument);
+    let (writer, reader) = (
+        other.shared_address_vector(&name, Sharing::OpenOrCreate)?,
+        side.domain.shared_address_vector(&name, Sharing::Open)?,
+    );
     let queue = side.queue()?;
     let endpoint = side.domain.endpoint(&EndpointConfig::rdm(&reader, &queue.raw))?;
     let (own, theirs) = (endpoint.address()?, side.swap_address(&endpoint.address()?)?);
@@ -31,6 +33,6 @@ pub fn two_domains(side: &Side) -> Outcome {
     ensure_eq!(reader.lookup(peer)?, theirs);
     side.barrier()?;
     drop((endpoint, reader));
-    ensure_err!(side.domain.shared_address_vector(&name, false), ErrorKind::InvalidArgument);
+    ensure_err!(side.domain.shared_address_vector(&name, Sharing::Open), ErrorKind::InvalidArgument);
     Ok(())
 }

@@ -32,7 +32,8 @@ impl Layout {
         Self { count, block, places: Places::Strided { start: 0, stride } }
     }
 
-    /// A block of `block` bytes at each of `offsets`, in that order: the pages of a cache.
+    /// A block of `block` bytes at each of `offsets`, in that order: the pages of a cache. Blocks may overlap, and a receive or a
+    /// read then leaves the bytes that they share unspecified.
     pub fn blocks(block: usize, offsets: impl IntoIterator<Item = usize>) -> Self {
         let offsets: Arc<[usize]> = offsets.into_iter().collect();
         let furthest = offsets.iter().copied().max().unwrap_or(0);

@@ -25,7 +25,8 @@ impl Memory {
     }
 
     /// The `Vec` that this was made of, with the length that a receive left. It is an error, which gives the memory
-    /// back, if that had elements of another alignment, or the bytes are no whole number of `T`.
+    /// back, if it was made of no `Vec` or is a view (see [`into_whole`](Self::into_whole)), if the elements had another
+    /// alignment, or if the bytes are no whole number of `T`.
     #[inline]
     pub fn into_vec<T: Pod>(self) -> Result<Vec<T>, Memory> {
         let size = size_of::<T>();

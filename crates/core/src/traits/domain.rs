@@ -22,10 +22,8 @@ pub trait Domain: Any + Send + Sync {
 
     /// Opens the address vector that this user's processes on this host know by `name`. It lasts while one of them has it
     /// open. An address that any of them inserts has the same index in all, and cannot be removed.
-    ///
-    /// Without `create`, it must be there.
-    fn shared_address_vector(&self, name: &str, create: bool) -> Result<Arc<dyn AddressVector>> {
-        let _ = (name, create);
+    fn shared_address_vector(&self, name: &str, sharing: Sharing) -> Result<Arc<dyn AddressVector>> {
+        let _ = (name, sharing);
         Err(crate::Error::new(crate::ErrorKind::Unsupported, "this provider shares no address vector"))
     }
 
@@ -152,4 +150,14 @@ pub trait Window: Any + Send + Sync {
     fn pin(self: Arc<Self>) -> Option<Pinned> {
         None
     }
+}
+
+/// How [`Domain::shared_address_vector`] opens one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Sharing {
+    /// It must be there.
+    Open,
+    /// It is made if it is not there.
+    OpenOrCreate,
 }

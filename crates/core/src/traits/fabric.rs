@@ -28,7 +28,8 @@ pub trait Fabric: Any + Send + Sync {
         events: &Arc<dyn EventQueue>,
     ) -> Result<Arc<dyn PassiveEndpoint>>;
 
-    /// Itself, if borrowed memory may be posted on it. The fabrics of the engine and of every built-in provider say so.
+    /// `Some(self)`, if borrowed memory may be posted on it, as on the engine's fabrics and every built-in provider's. An answer
+    /// of another type, such as a wrapper might pass on, counts as `None`.
     fn trusted(&self) -> Option<&dyn TrustedFabric> {
         None
     }

@@ -8,7 +8,7 @@ mod endpoint;
 mod fabric;
 mod queue;
 
-pub use domain::{AddressVector, Domain, Statistics, Window};
+pub use domain::{AddressVector, Domain, Sharing, Statistics, Window};
 pub use endpoint::{Endpoint, SharedReceiveContext, SharedTransmitContext};
 pub use fabric::{Fabric, PassiveEndpoint, TrustedFabric};
 pub use queue::{CompletionQueue, Counter, EventQueue, InPlaceQueue, Waitable};

@@ -6,7 +6,7 @@ use crate::channel::Common;
 use ferrofab_core::{
     Access, AddressVector, AtomicOp, CompletionQueue, Counter, Datatype, Domain, Endpoint, EndpointConfig,
     ErrorKind, Fault, Info, Memory, Pinned, Refused, Registration, Result, SharedReceiveContext,
-    SharedTransmitContext, Statistics, Window, WindowConfig, WindowDescriptor, WordOp,
+    SharedTransmitContext, Sharing, Statistics, Window, WindowConfig, WindowDescriptor, WordOp,
 };
 
 use super::contexts::{ReceiveHandle, TransmitHandle};
@@ -36,8 +36,8 @@ impl<T: Transport> Domain for DomainHandle<T> {
         Ok(Arc::new(VectorHandle::open(&self.0, None)))
     }
 
-    fn shared_address_vector(&self, name: &str, create: bool) -> Result<Arc<dyn AddressVector>> {
-        Ok(Arc::new(VectorHandle::open(&self.0, Some(Roster::open(name, create)?))))
+    fn shared_address_vector(&self, name: &str, sharing: Sharing) -> Result<Arc<dyn AddressVector>> {
+        Ok(Arc::new(VectorHandle::open(&self.0, Some(Roster::open(name, sharing == Sharing::OpenOrCreate)?))))
     }
 
     fn counter(&self) -> Result<Arc<dyn Counter>> {

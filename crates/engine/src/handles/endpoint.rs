@@ -51,6 +51,9 @@ fn counter<T: Transport>(
 
 impl<T: Transport> EndpointHandle<T> {
     pub(super) fn open(shared: &Arc<Shared<T>>, config: &EndpointConfig) -> Result<Self> {
+        if config.peer_events.is_some() && config.endpoint_type != EndpointType::Rdm {
+            return Err(Error::new(ErrorKind::InvalidArgument, "only an RDM endpoint takes `peer_events`"));
+        }
         let id = shared.network.new_endpoint_id();
         let count = |what| counter(shared, config, what);
         let outlet = |queue, what| {

@@ -114,12 +114,17 @@ impl Driver {
         }
     }
 
+    /// The configuration of a datagram endpoint on this driver.
+    pub fn dgram(&self, peers: &Arc<dyn AddressVector>) -> EndpointConfig {
+        EndpointConfig::dgram(peers, &self.0.waitables.queue)
+    }
+
     /// The configuration of a MSG endpoint on this driver.
     pub fn msg(&self) -> EndpointConfig {
         EndpointConfig::msg(&self.0.waitables.events, &self.0.waitables.queue)
     }
 
-    /// Opens an endpoint from [`rdm`](Self::rdm) or [`msg`](Self::msg), which may have been given counters,
+    /// Opens an endpoint from [`rdm`](Self::rdm), [`dgram`](Self::dgram) or [`msg`](Self::msg), which may have been given counters,
     /// shared contexts and an address.
     pub fn endpoint(&self, config: &EndpointConfig) -> Result<Endpoint> {
         let Waitables { queue, events, .. } = &*self.0.waitables;
@@ -127,7 +132,7 @@ impl Driver {
             && config.event_queue.as_ref().is_none_or(|each| Arc::ptr_eq(each, events)))
         {
             return Err(Error::new(ErrorKind::InvalidArgument, "the endpoint's queues are not the driver's")
-                .advise("start from `Driver::rdm` or `Driver::msg`"));
+                .advise("start from `Driver::rdm`, `Driver::dgram` or `Driver::msg`"));
         }
         Endpoint::open(&self.0, config)
     }

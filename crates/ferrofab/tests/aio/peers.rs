@@ -106,3 +106,21 @@ fn an_abort_fails_what_waits_for_that_peer_and_nothing_else() {
         });
     }
 }
+
+#[test]
+fn a_datagram_is_awaited_and_its_endpoint_hears_of_no_peer() {
+    let fabric = ferrofab::open(&Hints::new().provider("tcp").source("127.0.0.1")).unwrap();
+    on_one_thread(async {
+        let driver = Driver::on_thread(&fabric).unwrap();
+        let peers = driver.domain().address_vector().unwrap();
+        let watching = driver.dgram(&peers).peer_events(&fabric.event_queue().unwrap());
+        assert!(driver.endpoint(&watching).err().unwrap().message().contains("only an RDM endpoint"));
+
+        let endpoint = driver.endpoint(&driver.dgram(&peers)).unwrap();
+        assert_eq!(endpoint.peer_gone().await.unwrap_err().kind(), ErrorKind::Unsupported);
+        let own = peers.insert(&endpoint.raw().address().unwrap()).unwrap();
+        let receive = endpoint.recv(vec![0], &ANY());
+        assert_eq!(failure(&endpoint.send(vec![7], &SendOptions::to(own)).await), None);
+        assert_eq!(receive.await.bytes(), [7]);
+    });
+}

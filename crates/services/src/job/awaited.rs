@@ -13,7 +13,7 @@ use super::hub::{Key, OwnedCall};
 /// A collective call that is under way. It works on any executor.
 ///
 /// The call has started already, and a thread of the job's moves it along whether or not this is polled. Dropping this
-/// drops only the result, since the other ranks count on the call.
+/// drops only the result, since the other ranks count on the call. In that it differs from [`ferrofab::aio::Pending`].
 #[must_use = "only the result tells whether the call has succeeded"]
 pub struct Pending<T> {
     group: Group,
@@ -48,8 +48,8 @@ impl Group {
         self.in_place(reduction::<T>(op).map(|reduction| Call::Reduce { root, reduction }), values)
     }
 
-    /// As [`allreduce`](Self::allreduce).
-    pub fn allreduce_async<T: Element + Pod>(&self, values: Vec<T>, op: AtomicOp) -> Pending<Vec<T>> {
+    /// As [`all_reduce`](Self::all_reduce).
+    pub fn all_reduce_async<T: Element + Pod>(&self, values: Vec<T>, op: AtomicOp) -> Pending<Vec<T>> {
         self.in_place(reduction::<T>(op).map(Call::Allreduce), values)
     }
 
@@ -58,9 +58,9 @@ impl Group {
         self.apart(Ok(Call::Gather { root }), part.len(), part)
     }
 
-    /// As [`scatter`](Self::scatter), for parts of `len` elements.
-    pub fn scatter_async<T: Pod>(&self, all: Vec<T>, len: usize, root: usize) -> Pending<Vec<T>> {
-        self.apart(Ok(Call::Scatter { root }), len, all)
+    /// As [`scatter`](Self::scatter), and gives `part` back.
+    pub fn scatter_async<T: Pod>(&self, all: Vec<T>, part: Vec<T>, root: usize) -> Pending<Vec<T>> {
+        self.pending(self.start(Call::Scatter { root }, size_of_val(&part[..]), Some(all), part))
     }
 
     /// As [`all_gather`](Self::all_gather).

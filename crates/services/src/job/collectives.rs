@@ -31,7 +31,7 @@ impl Group {
 
     /// Combines all ranks' `values`, element by element, in those of every rank.
     #[inline]
-    pub fn allreduce<T: Element + Pod>(&self, values: &mut [T], op: AtomicOp) -> Result<()> {
+    pub fn all_reduce<T: Element + Pod>(&self, values: &mut [T], op: AtomicOp) -> Result<()> {
         self.call(Call::Allreduce(Reduction::new(op, T::DATATYPE)?), values.len(), None, values)
     }
 

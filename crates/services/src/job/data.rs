@@ -9,7 +9,7 @@ use std::slice::{from_raw_parts, from_raw_parts_mut};
 
 use ferrofab::{Error, ErrorKind, Layout, Memory, Pod, Result};
 
-/// What a send or a put reads, in place.
+/// What a send or a put reads, in place. Only its bytes travel, so nothing checks that both sides have one type.
 ///
 /// | kind | types |
 /// |---|---|
@@ -25,7 +25,7 @@ pub trait Data: sealed::Lend<Self::Returned> {
 
 /// What a receive or a get writes, in place: any [`Data`] but a shared borrow.
 ///
-/// A receive fills an owned `Vec` or [`Memory`] up to its capacity, and sets its length.
+/// A receive fills an owned `Vec` or [`Memory`] up to its capacity, and sets its length. A borrowed `Vec` is only its slice.
 pub trait DataMut: Data {}
 
 pub(super) mod sealed {

@@ -138,7 +138,7 @@ impl Group {
         let mut next = self.hub().next_group.lock().unwrap_or_else(PoisonError::into_inner);
         let digest = members.digest();
         let mut greatest = [u64::from(*next), digest, !digest];
-        open(tags::founding(digest)).allreduce(&mut greatest, AtomicOp::Max)?;
+        open(tags::founding(digest)).all_reduce(&mut greatest, AtomicOp::Max)?;
         if greatest[1] != !greatest[2] {
             return Err(invalid("the ranks of a subgroup gave different lists"));
         }

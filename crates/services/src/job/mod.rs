@@ -131,6 +131,8 @@ impl Job {
     }
 
     /// Returns once every rank has called it. It is collective. It completes none of the program's operations.
+    ///
+    /// This and [`all_gather`](Self::all_gather) serve middleware as it starts, and are apart from the calls of the [`world`](Self::world).
     pub fn barrier(&self) -> Result<()> {
         self.mesh().barrier(Call::Barrier)
     }

@@ -1,5 +1,6 @@
 //! Where the job's ranks are, as each tells the others while joining.
 
+use std::any::Any;
 use std::collections::HashMap;
 
 use ferrofab::{Address, Capabilities, Error, ErrorKind, Fabric, Info, Result};
@@ -28,7 +29,8 @@ impl Placement {
     /// Also gives the hub every rank's address.
     pub fn learn(hub: &Hub, fabric: &dyn Fabric, all: &Gathered) -> Result<Self> {
         // A wrapper that passes the question on answers only for what it wraps.
-        let is_trusted = fabric.trusted().is_some_and(|trusted| std::ptr::addr_eq(trusted, fabric));
+        let type_of = |fabric: &dyn Any| fabric.type_id();
+        let is_trusted = fabric.trusted().is_some_and(|trusted| type_of(trusted) == type_of(fabric));
         let why = "groups lend the program's memory to the fabric, and this provider's is no `TrustedFabric`";
         let obstacle = (!is_trusted).then(|| Error::new(ErrorKind::Unsupported, why));
         let mut guard = hub.lock();

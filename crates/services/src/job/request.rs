@@ -71,7 +71,8 @@ impl<'scope, T> Request<'scope, T> {
     }
 
     /// Gives it up, and waits until it has let go of its memory. It gives its result if it had come too far for that, and
-    /// otherwise nothing. A send that is given up may still arrive.
+    /// otherwise nothing. A send that is given up may still arrive. A receive that gives nothing has taken no message: one that had
+    /// matched and could not finish fails as [`TimedOut`](ErrorKind::TimedOut).
     pub fn cancel(self) -> Result<Option<T>> {
         self.scope.hub().lock().get().operations.cancel(self.posted.key);
         match self.wait() {

@@ -139,7 +139,8 @@ impl<'scope> Scope<'scope, '_> {
         })
     }
 
-    /// Reads as many elements from a window as `into` has. Of a `Vec` that is its length, not its capacity.
+    /// Reads as many elements from a window as `into` has. Of a `Vec` that is its length, so one that has only capacity is
+    /// refused.
     #[inline]
     pub fn get<D: DataMut + 'scope>(
         &'scope self,
@@ -147,10 +148,19 @@ impl<'scope> Scope<'scope, '_> {
         at: Target<'_, D::Item>,
     ) -> Result<Request<'scope, D::Returned>> {
         let (rank, options) = at.resolve(self.group)?;
-        self.lend(into, "getting from", Party::ReadFrom(rank), |memory, peer, context| {
-            let len = memory.len();
+        // SAFETY: `D` is writable and outlives the scope, which outlasts the operation.
+        let memory = unsafe { into.lend() };
+        let len = memory.len();
+        if len == 0 && memory.capacity() > 0 {
+            let error =
+                Error::new(ErrorKind::InvalidArgument, "a get fills the length of its memory, which is 0");
+            return Err(error.advise("make it with `vec![0; len]`, not `with_capacity`"));
+        }
+        let posted = self.post::<D::Item>("getting from", Party::ReadFrom(rank), |peer, context| {
             Post::Read(memory, len, options.peer(peer).context(context))
-        })
+        })?;
+        // SAFETY: a request gives this the memory of its own operation, once that has ended.
+        Ok(Request::new(self, posted, |memory, _| unsafe { D::restore(memory) }))
     }
 
     /// Applies `op` to elements of a window, each atomically on its own. The operands are copied.
@@ -199,7 +209,7 @@ impl<'scope> Scope<'scope, '_> {
         })
     }
 
-    /// `make` may write the memory only if `D` is [`DataMut`].
+    /// `make` only reads the memory.
     #[inline(always)]
     fn lend<D: Data + 'scope>(
         &'scope self,

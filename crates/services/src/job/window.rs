@@ -59,7 +59,8 @@ impl Group {
 }
 
 impl<T: Pod> Window<T> {
-    /// The elements from `offset` in the array of `rank`. An operation checks both.
+    /// The elements from `offset` in the array of `rank`. An operation checks both. The rank is of the window's group, whichever
+    /// group posts.
     #[inline]
     pub fn at(&self, rank: usize, offset: usize) -> Target<'_, T> {
         Target { window: self, rank, offset, stride: None }

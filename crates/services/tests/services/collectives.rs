@@ -57,7 +57,7 @@ pub fn check_every_call(group: &Group, len: usize) -> Result<()> {
     group.barrier()?;
     group.broadcast(&mut got[0], root)?;
     group.reduce(&mut got[1], AtomicOp::Sum, root)?;
-    group.allreduce(&mut got[2], AtomicOp::Sum)?;
+    group.all_reduce(&mut got[2], AtomicOp::Sum)?;
     group.gather(&one(), &mut got[3], root)?;
     group.scatter(&all(), &mut got[4], root)?;
     group.all_gather(&one(), &mut got[5])?;
@@ -69,9 +69,9 @@ pub fn check_every_call(group: &Group, len: usize) -> Result<()> {
     let pending = [
         group.broadcast_async(one(), root),
         group.reduce_async(one(), AtomicOp::Sum, root),
-        group.allreduce_async(one(), AtomicOp::Sum),
+        group.all_reduce_async(one(), AtomicOp::Sum),
         group.gather_async(one(), root),
-        group.scatter_async(all(), len, root),
+        group.scatter_async(all(), one(), root),
         group.all_gather_async(one()),
         group.reduce_scatter_async(all(), AtomicOp::Sum),
         group.all_to_all_async(all()),
@@ -122,11 +122,11 @@ fn an_awaited_call_goes_on_when_it_is_dropped_or_not_polled() {
     jobs(2, |job| {
         let world = job.world();
         if job.rank() == 0 {
-            drop(world.allreduce_async(vec![1_u8; 1 << 20], AtomicOp::Sum));
+            drop(world.all_reduce_async(vec![1_u8; 1 << 20], AtomicOp::Sum));
             computed.wait();
         } else {
             let mut values = vec![2_u8; 1 << 20];
-            world.allreduce(&mut values, AtomicOp::Sum)?;
+            world.all_reduce(&mut values, AtomicOp::Sum)?;
             assert!(values.iter().all(|sum| *sum == 3));
             computed.wait();
         }
@@ -140,13 +140,13 @@ fn bad_arguments_are_named_and_leave_the_group_in_step() {
         let world = job.world();
         for (error, said) in [
             (world.broadcast(&mut [0], 2).err(), "the root is no rank"),
-            (world.allreduce(&mut [0.5], AtomicOp::BitOr).err(), "floats have no bitwise"),
+            (world.all_reduce(&mut [0.5], AtomicOp::BitOr).err(), "floats have no bitwise"),
             (
                 world.all_gather(&[0_u8; 2], &mut [0; 3]).err(),
                 "the output has 3 bytes, and must have 2 for each of 2",
             ),
             (world.all_to_all(&[0_u8; 3], &mut [0; 3]).err(), "the input has 3 bytes"),
-            (block_on(world.allreduce_async(vec![0], AtomicOp::Write)).err(), "a reduction is"),
+            (block_on(world.all_reduce_async(vec![0], AtomicOp::Write)).err(), "a reduction is"),
             (world.subgroup([0, 1, 0]).err(), "twice"),
             (world.subgroup([1 - job.rank()]).err(), "only the ranks of a subgroup"),
             (world.subgroup([2]).err(), "a group of 2 has no rank 2"),
@@ -161,7 +161,7 @@ fn bad_arguments_are_named_and_leave_the_group_in_step() {
 fn ranks_that_differ_in_their_arguments_all_fail() {
     jobs(5, |job| {
         let mut values = vec![0_u8; if job.rank() == 3 { 1 << 20 } else { 8 }];
-        let error = job.world().allreduce(&mut values, AtomicOp::Sum).unwrap_err();
+        let error = job.world().all_reduce(&mut values, AtomicOp::Sum).unwrap_err();
         // A rank may see another give up before it hears why.
         let named = job.all_gather(&[u8::from(error.kind() == ErrorKind::WrongState)])?;
         assert!(named.contains(&vec![1]), "{error}");

@@ -157,6 +157,28 @@ fn a_scope_that_panics_or_fails_gives_its_memory_back_though_the_peer_does_nothi
 }
 
 #[test]
+fn a_cancelled_receive_that_had_matched_never_passes_for_one_that_had_not() {
+    let idle = std::sync::Barrier::new(2);
+    jobs_with(2, &[("cancel_timeout", "50ms")], |job| {
+        let world = job.world();
+        world.scope(|scope| {
+            let send = (job.rank() == 0).then(|| scope.send(vec![1_u8; 4 << 20], 1, 0)).transpose()?;
+            world.barrier()?;
+            // From here, the sender does not poll until the receiver has given up.
+            idle.wait();
+            let ended = (job.rank() == 1).then(|| scope.recv(vec![0_u8; 4 << 20], 0, 0)?.cancel());
+            idle.wait();
+            match ended {
+                Some(Ok(received)) => assert!(received.is_some_and(|(bytes, _)| bytes == vec![1; 4 << 20])),
+                Some(Err(error)) => assert_eq!(error.kind(), ErrorKind::TimedOut),
+                None => drop(send.map(Request::wait)),
+            }
+            Ok(())
+        })
+    });
+}
+
+#[test]
 fn a_message_that_does_not_fit_is_an_error_that_says_so() {
     jobs(1, |job| {
         let world = job.world();

@@ -39,7 +39,7 @@ fn a_dead_rank_fails_each_call_on_all_the_others_who_go_on_in_a_subgroup() {
         |group| group.broadcast(&mut [0], 0),
         |group| group.reduce(&mut [0], AtomicOp::Sum, 0),
         |group| group.scatter(&[0; 7], &mut [0], 0),
-        |group| block_on(group.allreduce_async(vec![0; 1 << 16], AtomicOp::Sum)).map(drop),
+        |group| block_on(group.all_reduce_async(vec![0; 1 << 16], AtomicOp::Sum)).map(drop),
         |group| group.window(vec![0], ferrofab::Access::READ).map(drop),
     ];
     let (joined, done) = (Barrier::new(7), Barrier::new(6));
@@ -109,7 +109,7 @@ fn ranks_in_a_call_do_not_wait_for_one_that_learnt_of_a_death_from_a_message() {
         match job.rank() {
             3 => return host.kill(),
             2 => assert!(world.recv(&mut [0], 3, 0).is_err()),
-            _ => assert!(world.allreduce(&mut [0], AtomicOp::Sum).is_err()),
+            _ => assert!(world.all_reduce(&mut [0], AtomicOp::Sum).is_err()),
         }
         world.subgroup([0, 1, 2]).unwrap().barrier().unwrap();
         done.wait();

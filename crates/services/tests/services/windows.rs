@@ -48,7 +48,7 @@ fn atomics_from_every_rank_lose_nothing() {
         assert!(all.into_iter().eq(0..200));
 
         let mut winners = [u8::from(world.compare_swap(0, 9, window.at(0, 1))? == 0)];
-        world.allreduce(&mut winners, AtomicOp::Sum)?;
+        world.all_reduce(&mut winners, AtomicOp::Sum)?;
         world.atomic(AtomicOp::Max, &[rank, rank], window.at(0, 2))?;
         assert_eq!(
             (winners, window.close()?),
@@ -72,6 +72,8 @@ fn a_place_that_the_window_lacks_is_refused() {
         ] {
             assert_eq!(world.get(&mut [0; 2], at).unwrap_err().kind(), kind, "{at:?}");
         }
+        let unsized_vec = world.get(Vec::with_capacity(2), window.at(1, 0));
+        assert!(unsized_vec.unwrap_err().message().contains("fills the length"));
         assert_eq!(world.put(&[1], window.at(1, 0)).unwrap_err().kind(), ErrorKind::AccessDenied);
         window.close().map(drop)
     });

@@ -111,6 +111,7 @@ pub fn flows_add_up() {
     let classes = run(&[], "tc -s class show dev cable0");
     let carried =
         classes.split("Sent ").skip(1).map(|rest| rest.split(' ').next().unwrap().parse::<usize>().unwrap());
-    assert_eq!(carried.filter(|bytes| *bytes > LARGE / 4).count(), 4, "{classes}");
+    // The first connection is a fifth, until the others have been heard from.
+    assert!(carried.filter(|bytes| *bytes > LARGE / 4).count() >= 4, "{classes}");
     figure((170.0..=210.0).contains(&rate), format!("four flows of at most 50 Mbit/s carry {rate:.0}"));
 }

@@ -128,7 +128,10 @@ impl Operations {
     #[cold]
     fn fail(&mut self, key: Key, fault: Fault, lost: usize) {
         let Some(entry) = self.entries.get_mut(key, Stage::Open) else { return };
-        let error = match entry.rare().cancelled {
+        // A receive that had matched says so by its own fault, since its message is lost.
+        let tells_more = |(_, cause): &(_, Fault)| cause.kind() != ErrorKind::Cancelled;
+        let was_cancelled = entry.rare().cancelled.is_some();
+        let error = match entry.rare().cancelled.filter(tells_more) {
             Some((blamed, cause)) => {
                 entry.party = blamed.map_or(entry.party, Party::From);
                 cause.into()
@@ -141,6 +144,8 @@ impl Operations {
                 );
                 Error::new(fault.kind(), why)
             }
+            // What has been given up may time out, though its peer is well.
+            None if was_cancelled => fault.into(),
             None => {
                 entry.party.rank().into_iter().for_each(|rank| self.outbox.directory.note(rank, fault));
                 fault.into()
