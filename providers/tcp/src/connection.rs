@@ -29,10 +29,15 @@ const LOOKAHEAD: usize = 256;
 /// The reads that one socket gets in one poll.
 const READS_PER_POLL: usize = 16;
 
+/// It starts on a page, as the kernel's copy of a lone message does. `malloc` would put it 16 bytes further on, and AMD's
+/// Zen 3 and 4 copy several times slower to a place just ahead of the source, within a page.
+#[repr(align(4096))]
+struct Inbox(#[expect(dead_code, reason = "only its size counts")] [u8; Scratch::INBOX]);
+
 /// What all of a transport's connections use in turn, so that an idle one holds no buffer.
 #[derive(Default)]
 pub(crate) struct Scratch {
-    inbox: Vec<u8>,
+    inbox: Option<Box<MaybeUninit<Inbox>>>,
     spare_stages: Vec<Vec<u8>>,
     pub(crate) polls: u64,
     pub(crate) reads: u64,
@@ -42,6 +47,13 @@ pub(crate) struct Scratch {
 impl Scratch {
     const INBOX: usize = 128 << 10;
     const SPARE_STAGES: usize = 64;
+
+    #[inline]
+    fn inbox(&mut self) -> &mut [MaybeUninit<u8>] {
+        let inbox = self.inbox.get_or_insert_with(Box::new_uninit);
+        // SAFETY: it has so many bytes, and any of them may be uninitialised.
+        unsafe { std::slice::from_raw_parts_mut(inbox.as_mut_ptr().cast(), Self::INBOX) }
+    }
 
     fn recycle(&mut self, mut stage: Vec<u8>) {
         if stage.capacity() > 0 && self.spare_stages.len() < Self::SPARE_STAGES {
@@ -210,16 +222,13 @@ impl Connection {
         link: LinkId,
         sink: &mut impl Sink,
     ) -> Result<bool, Fault> {
-        if scratch.inbox.capacity() == 0 {
-            scratch.inbox.reserve_exact(Scratch::INBOX);
-        }
         for turn in 0..READS_PER_POLL {
             scratch.reads += 1;
             let (asked, outcome) = match sink.destination(link).filter(|(_, room)| *room >= DIRECT_READ) {
                 Some((ptr, room)) => (room + LOOKAHEAD, self.read_into_place(link, sink, ptr, room)),
                 None => {
                     let asked = if self.bulky { DIRECT_READ } else { Scratch::INBOX };
-                    let inbox = &mut scratch.inbox.spare_capacity_mut()[..asked];
+                    let inbox = &mut scratch.inbox()[..asked];
                     let read = rustix::net::recv(&self.socket, inbox, RecvFlags::empty());
                     // The hint must outlast the empty polls before the next message.
                     self.bulky &= read.is_err();
@@ -324,6 +333,11 @@ mod tests {
         unsafe fn finished(&mut self, _: LinkId, _: u32, _: Result<(), Fault>) {}
 
         fn closed(&mut self, _: LinkId, _: Fault) {}
+    }
+
+    #[test]
+    fn the_inbox_starts_on_a_page() {
+        assert_eq!(Scratch::default().inbox().as_ptr().addr() % 4096, 0);
     }
 
     #[test]

@@ -14,6 +14,15 @@ use crate::wire::{Header, Kind};
 /// A post that comes later than this after the last one left is no part of its burst.
 const BURST_GAP: Duration = Duration::from_micros(20);
 
+/// A payload this long is worth a frame to [space it out](Link::space_out).
+const SPACED: usize = 32 << 10;
+
+/// Whether a copy from `source` to `offset` in a page is one that AMD's Zen 3 and 4 make several times slower. Their
+/// `rep movsb` takes a destination just ahead of the source, within a page, for an overlap.
+fn seems_to_overlap(source: usize, offset: usize) -> bool {
+    (1..size_of::<Header>()).contains(&(offset.wrapping_sub(source) % 4096))
+}
+
 /// The next bytes of a payload.
 #[derive(Clone, Copy)]
 pub(crate) enum Body<'a> {
@@ -93,6 +102,13 @@ impl Link {
         body: Body<'_>,
         left: usize,
     ) -> Option<usize> {
+        let bytes: *const [u8] = match body {
+            Body::Still(bytes) => bytes,
+            Body::Shared(bytes) => bytes,
+        };
+        if bytes.len() >= SPACED {
+            self.space_out(transport, head, bytes.addr());
+        }
         let taken = match body {
             Body::Still(bytes) => transport.send(self.id(), head, bytes),
             // SAFETY: the caller's promise.
@@ -100,6 +116,16 @@ impl Link {
         }?;
         self.wrote(head, taken, left);
         Some(taken)
+    }
+
+    /// Writes an empty frame before a long one, if that spares the kernel a slow copy. A socket with nothing in transit
+    /// starts on a fresh page, so a payload lands 32 bytes into it, and `malloc` puts every large block 16 bytes into one.
+    #[inline(never)]
+    fn space_out(&mut self, transport: &mut impl Transport, head: &[u8], source: usize) {
+        let is_socket = self.path.lingers && self.path.gathers;
+        if is_socket && !head.is_empty() && seems_to_overlap(source, transport.held(self.id()) + head.len()) {
+            self.write_bare(transport, Header::bare(Kind::Credit).as_bytes());
+        }
     }
 
     /// The transport has taken `head` and so much of the `left` bytes of its payload.
