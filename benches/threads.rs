@@ -28,9 +28,11 @@ struct Stream {
 impl Stream {
     fn between([from, to]: &[Arc<dyn Domain>; 2]) -> Result<Self> {
         let queue = to.completion_queue()?;
-        let receiver = to.endpoint(&EndpointConfig::rdm(&to.address_vector()?, &queue))?;
+        let senders = to.address_vector()?;
+        let receiver = to.endpoint(&EndpointConfig::rdm(&senders, &queue))?;
         let peers = from.address_vector()?;
         let sender = from.endpoint(&EndpointConfig::rdm(&peers, &from.completion_queue()?))?;
+        senders.insert(&sender.address()?)?;
         Ok(Self {
             sender,
             sender_domain: from.clone(),
@@ -41,12 +43,12 @@ impl Stream {
     }
 
     fn on_context([from, to]: &[ScalableEndpoint; 2], index: usize) -> Result<Self> {
-        let address = to.address();
         let (from, to) = (&from.contexts()[index], &to.contexts()[index]);
+        to.peers.insert(&from.endpoint.address()?)?;
         Ok(Self {
             sender: from.endpoint.clone(),
             sender_domain: from.domain.clone(),
-            peer: from.peers.insert(&address.of_context(index)?)?,
+            peer: from.peers.insert(&to.endpoint.address()?)?,
             receiver: to.endpoint.clone(),
             queue: to.queue.clone(),
         })

@@ -76,3 +76,17 @@ fn only_the_later_posts_of_a_quick_burst_gather() {
     end.0.path.gathers = false;
     assert_eq!([false, false, true, false].map(|more| end.post(more, 0)), [10, 11, 11, 13]);
 }
+
+#[test]
+fn only_a_long_payload_that_would_land_just_ahead_of_its_source_is_spaced_out() {
+    let block = vec![0; 68 << 10];
+    let page = block.as_ptr().addr().wrapping_neg() % 4096;
+    for (offset, len, frames) in [(16, 32 << 10, 2), (0, 32 << 10, 1), (32, 32 << 10, 1), (16, 4096, 1)] {
+        let End(mut link, mut pipe, _) = connect([1, 1]).unwrap();
+        link.path.lingers = true;
+        let (before, body) = (link.written(), Body::Still(&block[page + offset..][..len]));
+        // SAFETY: the body is not shared.
+        let taken = unsafe { link.write(&mut pipe, &[0; 32], body, len) }.unwrap();
+        assert_eq!(link.written() - before, (32 * frames + taken) as u64, "{len} bytes at {offset}");
+    }
+}
