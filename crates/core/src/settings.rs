@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Duration;
 
+pub use crate::spelling::UnknownVariable;
 #[doc(hidden)]
-pub use crate::spelling::{UnknownVariable, nearest, unknown_variables};
+pub use crate::spelling::{nearest, unknown_variables};
 use crate::{Error, ErrorKind, Result};
 
 pub(crate) const PREFIX: &str = "FERROFAB_";
@@ -129,12 +130,7 @@ impl Value for String {
 impl<T: Value> Value for Option<T> {
     fn parse(text: &str) -> Result<Self, String> {
         let unset = text.trim().is_empty() || text.trim().eq_ignore_ascii_case("auto");
-        let declines = ["none", "off", "any"].iter().any(|word| text.trim().eq_ignore_ascii_case(word));
-        if unset {
-            Ok(None)
-        } else {
-            T::parse(text).map(Some).or_else(|why| declines.then_some(None).ok_or(why))
-        }
+        if unset { Ok(None) } else { T::parse(text).map(Some) }
     }
 }
 
@@ -207,13 +203,6 @@ impl Value for Duration {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_word_for_nothing_unsets_what_cannot_be_that_word() {
-        assert_eq!(["None", " off", "any"].map(Option::<Duration>::parse), [Ok(None), Ok(None), Ok(None)]);
-        assert_eq!(Option::<String>::parse("any"), Ok(Some("any".into())));
-        assert!(Option::<Duration>::parse("nine").is_err());
-    }
 
     #[test]
     fn sizes_are_read_as_people_type_them() {

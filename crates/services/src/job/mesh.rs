@@ -107,6 +107,21 @@ impl Mesh {
         self.agree(call, 0).map(drop)
     }
 
+    /// After a loss it cannot succeed, and the ranks that it would wait for may be waiting for this one in a group.
+    pub fn finish(&mut self) -> Result<()> {
+        let lost = {
+            let mut guard = self.hub.lock();
+            let State { calls, operations, .. } = guard.get();
+            calls.finish(operations)
+        };
+        match lost.filter(|_| self.failure.is_none()) {
+            Some(rank) => {
+                Err(self.fail(rank, Error::new(ErrorKind::PeerLost, "it was lost before the job's end")))
+            }
+            None => self.barrier(Call::Finish),
+        }
+    }
+
     /// The first release takes a `trailer` for padding, and gives none.
     pub fn all_gather(&mut self, call: Call, share: &[u8], trailer: &[u8]) -> Result<Gathered> {
         let longest = self.agree(call, (share.len() + trailer.len()).min(u32::MAX as usize))?;

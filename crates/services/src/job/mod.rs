@@ -158,8 +158,7 @@ impl Job {
     /// Waits for every rank, closes the endpoint, and tells the launcher that this rank has ended in good
     /// order. It is collective, but does the rest even if a rank is lost.
     pub fn finish(mut self) -> Result<()> {
-        self.world.hub().lock().get().calls.finishing = true;
-        let met = self.mesh().barrier(Call::Finish);
+        let met = self.mesh().finish();
         met.and(self.endpoint.close()).and(self.launcher.as_mut().map_or(Ok(()), Launcher::finish))
     }
 }

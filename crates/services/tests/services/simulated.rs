@@ -163,3 +163,19 @@ fn a_death_at_any_point_of_making_subgroups_fails_them_on_all_the_others() {
         });
     }
 }
+
+#[test]
+fn a_rank_that_finishes_after_a_death_frees_those_that_wait_in_a_subgroup_without_the_dead() {
+    let made = Barrier::new(8);
+    simulated(8, 1, |job, host| {
+        let world = job.world();
+        let survivors = (job.rank() != 3).then(|| world.subgroup([0, 1, 2, 4, 5, 6, 7]).unwrap());
+        made.wait();
+        match (job.rank(), survivors) {
+            (_, None) => return host.kill(),
+            (0, Some(_dropped)) => assert!(world.recv(&mut [0], 3, 0).is_err()),
+            (_, Some(survivors)) => assert!(survivors.barrier().is_err()),
+        }
+        assert!(job.finish().is_err());
+    });
+}

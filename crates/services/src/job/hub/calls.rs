@@ -1,10 +1,10 @@
 //! The collective calls of every group. Each group runs one at a time, and its awaited calls queue.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use ferrofab::{Completion, Error, ErrorKind, Fault, Memory, Post, RecvOptions, Result};
-use ferrofab_collective::Call;
+use ferrofab_collective::{Call, Failure};
 
 use super::directory::Members;
 use super::entries::{Key, Owner, Party};
@@ -81,11 +81,14 @@ struct Group {
 #[derive(Default)]
 pub struct Calls {
     groups: Vec<Option<Group>>,
-    early: VecDeque<Notice>,
+    /// Each with its sender.
+    early: VecDeque<(usize, Notice)>,
+    /// The ranks that any rank is known to have lost.
+    reported: BTreeSet<usize>,
     /// The calls in all the queues.
     queued: usize,
     /// The program has called `finish`.
-    pub finishing: bool,
+    finishing: bool,
 }
 
 impl Calls {
@@ -114,8 +117,8 @@ impl Calls {
         self.groups.resize_with(self.groups.len().max(place + 1), || None);
         let seat = Seat::new(place, number_and_rank, members, hosts);
         self.groups[place] = Some(Group { seat, turn: Turn::Nobody, queue: VecDeque::new(), dropped: false });
-        for notice in std::mem::take(&mut self.early) {
-            self.hear(operations, notice);
+        for (sender, notice) in std::mem::take(&mut self.early) {
+            self.hear(operations, sender, notice);
         }
         place
     }
@@ -123,8 +126,31 @@ impl Calls {
     /// The group goes once its calls have ended.
     pub fn close(&mut self, operations: &mut Operations, place: usize) {
         self.group(place).dropped = true;
-        self.group(place).seat.check_members(operations, &[]);
+        self.group(place).seat.check_members(operations, &BTreeSet::new());
         self.run_queue(operations, place);
+    }
+
+    /// The program makes no more calls. Gives a rank that is known to be lost.
+    pub fn finish(&mut self, operations: &Operations) -> Option<usize> {
+        self.finishing = true;
+        operations
+            .outbox
+            .directory
+            .losses()
+            .map(|(rank, _)| rank)
+            .chain(self.reported.first().copied())
+            .next()
+    }
+
+    /// Passes the loss of `rank` round the job if it is news. Once the job is finishing, ranks leave in good order.
+    fn report(&mut self, operations: &mut Operations, rank: usize) {
+        let world = self.groups.iter().flatten().find_map(|group| group.seat.in_world());
+        if let Some((own, members)) = world.filter(|(_, members)| rank < members.size() && !self.finishing)
+            && self.reported.insert(rank)
+        {
+            Notice { group: tags::JOB, from_call: 0, failure: Failure::Lost(rank) }
+                .pass_on(operations, &members, own);
+        }
     }
 
     pub fn is_any_queued(&self) -> bool {
@@ -206,14 +232,14 @@ impl Calls {
 
     /// Fails the receives that wait for a lost rank, and adds the ranks that the rest wait for.
     pub fn check_receives(&mut self, operations: &mut Operations, awaited: &mut Vec<usize>) {
-        let reported =
-            Vec::from_iter(self.groups.iter().flatten().filter_map(|group| group.seat.lost_member()));
+        let lost = Vec::from_iter(operations.outbox.directory.losses().map(|(rank, _)| rank));
+        lost.into_iter().for_each(|rank| self.report(operations, rank));
         for place in 0..self.groups.len() {
             let Some(Group { seat, turn, .. }) = &mut self.groups[place] else { continue };
             if *turn != Turn::Nobody {
                 seat.check_receives(operations, awaited);
             }
-            seat.check_members(operations, &reported);
+            seat.check_members(operations, &self.reported);
             if self.finishing && *turn == Turn::Nobody {
                 seat.leave(operations);
             }
@@ -224,29 +250,37 @@ impl Calls {
     /// The receive for a notice has ended. A probe is an empty one.
     #[cold]
     pub fn take_notice(&mut self, operations: &mut Operations, key: Key) {
+        let sender = operations.ended(key).and_then(|entry| entry.party.rank());
         let Some(received) = operations.take(key) else { return };
         if !received.as_ref().is_err_and(|error| error.kind() == ErrorKind::Cancelled) {
             // It is refused only once the job has ended.
             let _ = Self::listen(operations);
         }
-        if let Some(notice) = received.ok().as_ref().and_then(Memory::as_slice).and_then(Notice::from_bytes) {
-            self.hear(operations, notice);
+        let notice = received.ok().as_ref().and_then(Memory::as_slice).and_then(Notice::from_bytes);
+        match sender.zip(notice) {
+            Some((_, Notice { group: tags::JOB, failure, .. })) => {
+                self.report(operations, notice::culprit(failure))
+            }
+            Some((sender, notice)) => self.hear(operations, sender, notice),
+            None => {}
         }
     }
 
-    fn hear(&mut self, operations: &mut Operations, notice: Notice) {
+    fn hear(&mut self, operations: &mut Operations, sender: usize, notice: Notice) {
         let mut is_heard = false;
         for place in 0..self.groups.len() {
-            if let Some(group) = self.groups[place].as_mut().filter(|group| group.seat.is_named_by(notice)) {
+            if let Some(group) =
+                self.groups[place].as_mut().filter(|group| group.seat.is_named_by(sender, notice))
+            {
                 group.seat.hear(operations, notice);
                 self.run_queue(operations, place);
                 is_heard = true;
             }
         }
         // An older group may have the same list as the one that is meant.
-        if (!is_heard || tags::is_founding(notice.group)) && !self.early.contains(&notice) {
+        if (!is_heard || tags::is_founding(notice.group)) && !self.early.contains(&(sender, notice)) {
             self.early.truncate(EARLY_NOTICES - 1);
-            self.early.push_front(notice);
+            self.early.push_front((sender, notice));
         }
     }
 }

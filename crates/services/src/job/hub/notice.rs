@@ -1,10 +1,13 @@
 //! The news that a group has failed.
 //!
 //! A call may fail on only some ranks. Those make no more calls, so the rest would wait for them in their next. So each
-//! rank that fails, or hears of it, tells the ranks 2^k below it.
+//! rank that fails, or hears of it, tells the ranks 2^k below it. The loss of a rank also goes round the whole job in that way.
 
 use ferrofab::{Error, ErrorKind};
 use ferrofab_collective::Failure;
+
+use super::directory::Members;
+use super::operations::Operations;
 
 const VERSION: u8 = 1;
 pub const LEN: usize = 18;
@@ -32,6 +35,14 @@ pub fn error(failure: Failure) -> Error {
 }
 
 impl Notice {
+    /// Tells the ranks 2^k below `rank`.
+    pub fn pass_on(self, operations: &mut Operations, members: &Members, rank: usize) {
+        let size = members.size();
+        for distance in (0..size.next_power_of_two().ilog2()).map(|bit| 1 << bit) {
+            operations.tell(members.in_job((rank + size - distance) % size), None, &self.to_bytes());
+        }
+    }
+
     pub fn to_bytes(self) -> Vec<u8> {
         let head = [VERSION, matches!(self.failure, Failure::Mismatch(_)).into()];
         let culprit = (culprit(self.failure) as u32).to_le_bytes();

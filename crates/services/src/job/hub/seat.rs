@@ -3,6 +3,7 @@
 //! A transfer has no key. Its context says which seat and which step it is for.
 
 use std::cell::Cell;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use ferrofab::{Completion, Error, ErrorKind, Fault, Post, RecvOptions, Result, SendOptions};
@@ -58,16 +59,16 @@ impl Seat {
         }
     }
 
-    /// Whether `notice` is about this group.
-    pub fn is_named_by(&self, notice: Notice) -> bool {
+    /// Whether `notice` is about this group. After a founding that failed, other ranks may have used its number otherwise.
+    pub fn is_named_by(&self, sender: usize, notice: Notice) -> bool {
         let has_list = || self.number != tags::WORLD && notice.group == tags::founding(self.members.digest());
-        notice.group == self.number || (tags::is_founding(notice.group) && has_list())
+        self.members.in_group(sender).is_some()
+            && (notice.group == self.number || (tags::is_founding(notice.group) && has_list()))
     }
 
-    /// The job's rank whose loss has failed the group.
-    pub fn lost_member(&self) -> Option<usize> {
-        let Failure::Lost(rank) = self.notice?.failure else { return None };
-        Some(self.members.in_job(rank))
+    /// This rank and its group, if that is the world.
+    pub fn in_world(&self) -> Option<(usize, Arc<Members>)> {
+        (self.number == tags::WORLD).then(|| (self.rank, Arc::clone(&self.members)))
     }
 
     pub fn failed_rank(&self) -> Option<usize> {
@@ -179,8 +180,8 @@ impl Seat {
 
     /// No later call can succeed once a member is lost. This rank may never enter one, so the others must not wait for it.
     ///
-    /// A rank that has not begun a founding can say nothing in it, so that goes by what other groups have `reported`.
-    pub fn check_members(&mut self, operations: &mut Operations, reported: &[usize]) {
+    /// A rank that has not begun a founding can say nothing in it, so that goes by the losses that the job has `reported`.
+    pub fn check_members(&mut self, operations: &mut Operations, reported: &BTreeSet<usize>) {
         let reported = reported.iter().copied().filter(|_| tags::is_founding(self.number));
         let known = operations.outbox.directory.losses().map(|(rank, _)| rank);
         let lost = known.chain(reported).find_map(|rank| self.members.in_group(rank));
@@ -248,20 +249,16 @@ impl Seat {
         // The ranks whose founding succeeds go on to the new group's first call, whose number this one may not know.
         if tags::is_founding(self.number) {
             notice.from_call = 1;
+        } else if matches!(notice.failure, Failure::Lost(_)) {
+            // This rank may never enter its next call now, though the others have.
+            notice.from_call = notice.from_call.min(self.calls + 1);
         }
         let is_old = self.notice.is_some_and(|known| known.from_call <= notice.from_call);
         if is_old || culprit(notice.failure) >= self.members.size() {
             return;
         }
         self.notice = Some(notice);
-        let size = self.members.size();
-        for distance in (0..size.next_power_of_two().ilog2()).map(|bit| 1 << bit) {
-            operations.tell(
-                self.members.in_job((self.rank + size - distance) % size),
-                None,
-                &notice.to_bytes(),
-            );
-        }
+        notice.pass_on(operations, &self.members, self.rank);
         if notice.from_call <= self.calls && self.collective.outcome().is_none() {
             self.collective.abandon(notice.failure);
             self.round().into_iter().for_each(|(id, party)| self.cancel(operations, id, party));

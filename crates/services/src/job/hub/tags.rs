@@ -9,6 +9,8 @@
 /// The tag of the mesh's messages. The first release also keeps 1 for itself.
 pub const MESH: u64 = 0;
 
+/// In a notice, in place of a group: it reports that a rank of the job is lost.
+pub const JOB: u32 = 0;
 pub const WORLD: u32 = 1;
 pub const LAST_GROUP: u32 = (1 << 26) - 1;
 
