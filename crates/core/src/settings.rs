@@ -4,9 +4,8 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Duration;
 
-pub use crate::spelling::UnknownVariable;
 #[doc(hidden)]
-pub use crate::spelling::{nearest, unknown_variables};
+pub use crate::spelling::{UnknownVariable, nearest, unknown_variables};
 use crate::{Error, ErrorKind, Result};
 
 pub(crate) const PREFIX: &str = "FERROFAB_";

@@ -146,18 +146,21 @@ impl Config {
             },
             timeouts: Timeouts::read(settings)?,
             close_timeout: settings.get_within(&CLOSE_TIMEOUT, Duration::ZERO, YEAR)?,
-            resume_timeout: settings
-                .get_optional_within(&RESUME_TIMEOUT, Duration::ZERO, YEAR)?
-                .unwrap_or_default(),
+            resume_timeout: unless_off(settings, &RESUME_TIMEOUT, |it| {
+                settings.get_optional_within(it, Duration::ZERO, YEAR)
+            })?
+            .unwrap_or_default(),
             names_rails: !rail_names(settings)?.is_empty(),
             replay_buffer: settings.get_within(&REPLAY_BUFFER, MIN_WINDOW, MAX_WINDOW)?,
-            accept_timeout: settings.get_optional_within(&ACCEPT_TIMEOUT, Duration::from_millis(1), YEAR)?,
+            accept_timeout: unless_off(settings, &ACCEPT_TIMEOUT, |it| {
+                settings.get_optional_within(it, Duration::from_millis(1), YEAR)
+            })?,
             cancel_timeout: settings.get_within(&CANCEL_TIMEOUT, Duration::ZERO, YEAR)?,
             max_links: settings.get_optional_within(&MAX_LINKS, 1, usize::MAX)?.unwrap_or(usize::MAX),
             spin_time: settings.get_within(&SPIN_TIME, Duration::ZERO, YEAR)?,
             yield_after: settings.get(&YIELD_AFTER)?,
             fast_path: settings.get(&FAST_PATH)?,
-            port_range: settings.get(&PORT_RANGE)?,
+            port_range: unless_off(settings, &PORT_RANGE, |it| settings.get(it))?,
             proof_key: blake3::derive_key("ferrofab job key, version 1", &job_key(settings)?),
             datagram_key: Some(job_key(settings)?)
                 .filter(|key| !key.is_empty())
@@ -187,5 +190,18 @@ fn job_key(settings: &Settings) -> Result<Vec<u8>> {
     match contents.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&contents).trim_ascii() {
         [] => Err(invalid(format!("{path:?} holds no key"))),
         key => Ok(key.to_vec()),
+    }
+}
+
+/// For a setting that does nothing by default, which people also write as a word.
+fn unless_off<T>(
+    settings: &Settings,
+    setting: &Setting,
+    read: impl FnOnce(&Setting) -> Result<Option<T>>,
+) -> Result<Option<T>> {
+    if matches!(&*settings.text(setting).to_lowercase(), "off" | "none" | "any") {
+        Ok(None)
+    } else {
+        read(setting)
     }
 }

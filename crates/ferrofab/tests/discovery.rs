@@ -59,6 +59,13 @@ fn offers_come_best_first_and_open_takes_the_best() {
 }
 
 #[test]
+fn a_word_turns_off_only_what_is_off_by_default() {
+    let with = |name, word| open(&Hints::new().provider("tcp").set(name, word)).is_ok();
+    assert!(with("resume_timeout", "Off") && with("accept_timeout", "none") && with("port_range", "any"));
+    assert!(!with("eager_limit", "off"));
+}
+
+#[test]
 fn loopback_is_the_last_resort() {
     let offers = discover(&Hints::new().provider("tcp")).unwrap();
     let loopback =

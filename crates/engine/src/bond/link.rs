@@ -33,12 +33,15 @@ const FUTILE: Fault = Fault::new(
     &"new connections are made, but no data gets through them; check that both hosts and the path have one MTU",
 );
 
-/// The new connections that a bond has made since the peer last acknowledged anything.
+/// The new connections that one lane has made since the peer last acknowledged anything.
 struct Futility {
+    lane: Option<u16>,
     acknowledged: u64,
     latest: Duration,
     /// The time between them, but for what a peer that was not polling may have taken.
     time: Duration,
+    /// A connection has timed out since the latest.
+    timed_out: bool,
 }
 
 pub(super) struct Bond {
@@ -181,6 +184,7 @@ impl Bond {
             let member = self.remove(rails, index);
             let Some(fault) = member.fault else { continue };
             self.cause = fault;
+            self.futility.iter_mut().for_each(|it| it.timed_out |= fault.kind() == ErrorKind::TimedOut);
             if member.health != Health::Replaced && self.stream.end.is_none() {
                 rails.books.tallies[member.place.way].failures += 1;
                 let (peer, rail) = (self.peer.clone(), rails.name(member.place.way));
@@ -318,7 +322,7 @@ impl Bond {
 
     /// Members are in the order of their lanes, which is that of the rails.
     fn add(&mut self, rails: &mut Rails, member: Member) -> &mut Member {
-        self.note_futility(rails);
+        self.note_futility(rails, member.lane);
         rails.books.tallies[member.place.way].connections += 1;
         let (peer, rail) = (self.peer.clone(), rails.name(member.place.way));
         after_unlock(move || tracing::info!(%peer, %rail, "a link has a new connection"));
@@ -328,17 +332,20 @@ impl Bond {
     }
 
     /// A path may pass a short handshake and drop every full packet. Its connections would be replaced for ever.
-    fn note_futility(&mut self, rails: &Rails) {
+    fn note_futility(&mut self, rails: &Rails, lane: Option<u16>) {
         let (acknowledged, latest) = (self.stream.replay.acknowledged(), rails.now());
-        let earlier = self.futility.take().filter(|earlier| earlier.acknowledged == acknowledged);
-        if earlier.as_ref().is_some_and(|it| it.time >= self.resume_timeout.max(rails.plan.peer_timeout)) {
-            self.fault.get_or_insert(FUTILE);
-        }
-        let longest =
-            if self.cause.kind() == ErrorKind::TimedOut { rails.plan.peer_timeout } else { 2 * STALL };
-        let time =
-            earlier.map_or(Duration::ZERO, |it| it.time + latest.saturating_sub(it.latest).min(longest));
-        self.futility = (self.stream.replay.len() > 0).then_some(Futility { acknowledged, latest, time });
+        let limit = self.resume_timeout.max(rails.plan.peer_timeout);
+        let time = match self.futility.as_ref().filter(|earlier| earlier.acknowledged == acknowledged) {
+            Some(earlier) if earlier.lane == lane => {
+                self.fault = self.fault.or((earlier.time >= limit).then_some(FUTILE));
+                let longest = if earlier.timed_out { rails.plan.peer_timeout } else { 2 * STALL };
+                earlier.time + latest.saturating_sub(earlier.latest).min(longest)
+            }
+            Some(earlier) if latest < earlier.latest + limit => return,
+            _ => Duration::ZERO,
+        };
+        let futility = Futility { lane, acknowledged, latest, time, timed_out: false };
+        self.futility = (self.stream.replay.len() > 0).then_some(futility);
     }
 
     fn note_recovery(&mut self, rails: &mut Rails) {
