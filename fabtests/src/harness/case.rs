@@ -35,6 +35,7 @@ pub struct Case {
     pub(crate) settings: Vec<(&'static str, &'static str)>,
     pub(crate) polls: bool,
     /// It runs on datagram endpoints too, but only when they are asked for.
+    #[cfg_attr(not(feature = "cli"), expect(dead_code))]
     pub(crate) takes_datagrams: bool,
 }
 

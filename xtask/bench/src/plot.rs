@@ -80,6 +80,8 @@ pub fn dots(users: [&str; 3], rows: &[Dots]) -> Result<String> {
     chart
         .configure_series_labels()
         .position(SeriesLabelPosition::LowerRight)
+        .background_style(WHITE)
+        .border_style(BLACK)
         .label_font((FONT, 16))
         .draw()?;
     canvas.present()?;
