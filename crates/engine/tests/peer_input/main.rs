@@ -46,6 +46,12 @@ fn nothing_on_its_connections_breaks_a_bond_s_engine() {
 }
 
 #[test]
+fn no_packet_breaks_a_datagram_endpoint() {
+    let wanted = ["Recv", "Truncated", "Cancelled", "datagrams_dropped", "junk_datagrams"];
+    assert_among(&wanted, &reached(1000, targets::datagrams));
+}
+
+#[test]
 fn an_address_is_refused_or_survives_a_round_trip() {
     assert_among(&["refused", "read"], &reached(5000, targets::address));
 }

@@ -9,11 +9,11 @@ mod tap;
 use std::time::Duration;
 
 use ferrofab_core::{
-    Access, Address, Atomic, AtomicOp, Buffer, CompletionLevel, Memory, Peek, RecvOptions, RmaOptions,
-    SendOptions, WindowConfig, WindowDescriptor,
+    Access, Address, Atomic, AtomicOp, Buffer, CompletionLevel, Memory, RecvOptions, RmaOptions, SendOptions,
+    WindowConfig, WindowDescriptor,
 };
 use script::Script;
-use side::{EAGER_LIMIT, Side};
+use side::{EAGER_LIMIT, Side, name};
 use tap::Wire;
 
 /// Names for what an input led to.
@@ -42,10 +42,7 @@ pub fn frames(input: &[u8]) -> Reached {
             216..224 => victim.feed(script.bytes(), script.byte()),
             224..240 => post(&mut victim, script.byte() % POSTS),
             240..243 => _ = victim.endpoint.cancel(script.byte().into()),
-            243..246 => {
-                let action = [Peek::Look, Peek::Claim, Peek::Discard][usize::from(script.byte() % 3)];
-                _ = victim.endpoint.peek(&RecvOptions::new().tag(0).ignore(u64::MAX), action);
-            }
+            243..246 => victim.peek(script.byte()),
             246..250 => victim.wire().room = usize::from(script.byte()) * 4,
             250..252 => victim.wire().finishes = Some(script.byte() < 200),
             252 => _ = victim.endpoint.shutdown(),
@@ -74,6 +71,9 @@ fn post(side: &mut Side, kind: u8) {
         let (send, recv) = (SendOptions::to(peer).context(context), RecvOptions::new().context(context));
         let mut rma = RmaOptions::at(&window, 0).peer(peer).context(context);
         rma.timeout = context.is_multiple_of(2).then_some(Duration::from_millis(100));
+        if context > POSTS.into() && context.is_multiple_of(3) {
+            rma = rma.stride(2, 3);
+        }
         match kind {
             0 => endpoint.read(room(4), 4, &rma),
             1 => endpoint.send(vec![1; 2 * EAGER_LIMIT].into(), &send),
@@ -177,6 +177,51 @@ pub fn segments(input: &[u8]) -> Reached {
     }
     let resumed = sides[0].domain.statistics().get("links_resumed") != Some(0);
     sides.into_iter().flat_map(Side::finish).chain(resumed.then(|| "resumed".into())).collect()
+}
+
+/// Packets from a peer and from strangers. With a job key, only one that this side sealed itself may be taken.
+pub fn datagrams(input: &[u8]) -> Reached {
+    let mut script = Script(input);
+    let keyed = script.byte() & 1 != 0;
+    let mut victim = Side::of_datagrams(if keyed { "key" } else { "" });
+    let mut sealed = 0;
+    while !script.0.is_empty() {
+        let (step, sender) = (script.byte(), script.byte());
+        let from = if sender < 128 { name(true) } else { Address::opaque(&[sender]).unwrap() };
+        let packet = match step {
+            0..128 => Some(script.packet()),
+            128..144 => Some(script.bytes().to_vec()),
+            144..176 => {
+                let options = SendOptions::to(victim.peer).tag(sender.into());
+                victim.endpoint.inject(&[1, 2, 3], &options).unwrap();
+                let mut packet = victim.output();
+                match packet.get_mut(usize::from(script.byte())) {
+                    Some(byte) => *byte ^= script.byte().max(1),
+                    None => sealed += 1,
+                }
+                Some(packet)
+            }
+            176.. => {
+                match step {
+                    ..232 => post(&mut victim, sender % POSTS),
+                    232..240 => _ = victim.endpoint.cancel(sender.into()),
+                    240..248 => victim.peek(sender),
+                    248.. => victim.forget_peer(),
+                }
+                None
+            }
+        };
+        victim.wire().packets.extend(packet.map(|packet| (from, packet)));
+        victim.progress();
+    }
+    let statistics = victim.domain.statistics();
+    assert!(
+        !keyed || statistics.get("datagrams_received") <= Some(sealed),
+        "a packet got in without the job key"
+    );
+    let counts =
+        ["datagrams_dropped", "junk_datagrams"].into_iter().filter(|name| statistics.get(name) > Some(0));
+    victim.finish().into_iter().chain(counts.map(String::from)).collect()
 }
 
 /// An address that a peer sent.

@@ -45,12 +45,19 @@ impl<'a> Script<'a> {
         frame
     }
 
+    /// A datagram without a seal, with anything in its fields.
+    pub fn packet(&mut self) -> Vec<u8> {
+        let (flags, fields) = (self.byte() % 5, [self.word(), self.word()].map(u64::to_le_bytes));
+        [&[0; 16][..], b"FFDG\x01", &[flags, 0, 0], fields.as_flattened(), self.bytes()].concat()
+    }
+
     /// A frame of version 1 whose parts fit together, with anything in its fields.
     pub fn frame(&mut self) -> Vec<u8> {
         const OFFER: u8 = 11;
         const WRITE: u8 = 15;
         const READ: u8 = 18;
         const ATOMIC: u8 = 19;
+        const STRIDED: u8 = 1 << 5;
         // Zero is the first kind that follows the handshake.
         let (kind, flags) = ((self.byte() % 24 + 5) % 24, self.byte());
         let (messages, bytes, token) = (self.word() as u16, self.word() as u32, self.token());
@@ -62,14 +69,18 @@ impl<'a> Script<'a> {
             [len, bytes, token].map(u32::to_le_bytes).as_flattened(),
         ]
         .concat();
+        let strided = matches!(kind, WRITE | READ) && flags & STRIDED != 0;
         let words = match kind {
             OFFER => 5,
             WRITE => 4,
+            READ if strided => 4,
             READ => 3,
             _ => 2,
         };
         (0..words).for_each(|_| frame.extend(self.word().to_le_bytes()));
-        if kind == ATOMIC {
+        if strided {
+            frame.extend([self.word() as u32, self.word() as u32].map(u32::to_le_bytes).as_flattened());
+        } else if kind == ATOMIC {
             frame.extend([self.byte() % 20, self.byte() % 11, 0, 0, 0, 0, 0, 0]);
         }
         frame.resize(frame.len() + len.min(10_000) as usize, self.byte());

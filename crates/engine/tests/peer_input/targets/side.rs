@@ -5,15 +5,19 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use ferrofab_core::settings::Settings;
 use ferrofab_core::{
-    Address, AddressVector, CompletionQueue, Domain, Endpoint, EndpointConfig, Event, EventQueue, Operation,
-    PassiveEndpoint, Peer, RecvOptions, Refused,
+    Address, AddressVector, CompletionQueue, Domain, Endpoint, EndpointConfig, EndpointType, Event,
+    EventQueue, Operation, PassiveEndpoint, Peek, Peer, RecvOptions, Refused,
 };
-use ferrofab_engine::{Medium, Profile, Rail, offer_with_rails};
+use ferrofab_engine::{DATAGRAM_HEADER, Medium, Profile, Rail, offer_with_rails};
 
 use super::Reached;
 use super::tap::{Tap, Wire};
 
 pub const EAGER_LIMIT: usize = 64;
+
+pub fn name(dials: bool) -> Address {
+    Address::opaque(if dials { b"dialler" } else { b"listener" }).unwrap()
+}
 
 pub struct Side {
     pub domain: Arc<dyn Domain>,
@@ -36,7 +40,15 @@ pub struct Side {
 impl Side {
     /// Bit 0 of `mode` chooses MSG, bit 1 one-sided access, and bit 3 resumption.
     pub fn open(mode: u8, dials: bool, key: &str) -> Self {
-        let name = |dials: bool| Address::opaque(if dials { b"dialler" } else { b"listener" }).unwrap();
+        Self::of(if mode & 1 == 0 { EndpointType::Rdm } else { EndpointType::Msg }, mode, dials, key)
+    }
+
+    /// A side with a datagram endpoint, whose peer is the dialler.
+    pub fn of_datagrams(key: &str) -> Self {
+        Self::of(EndpointType::Dgram, 0, false, key)
+    }
+
+    fn of(kind: EndpointType, mode: u8, dials: bool, key: &str) -> Self {
         let mut wire = Wire::default();
         wire.room = usize::MAX;
         wire.one_sided = mode & 2 != 0;
@@ -60,19 +72,18 @@ impl Side {
             move || Ok(Tap::new(&wire))
         };
         let rails = vec![Rail::new("rail", Medium::Own, &name(dials), opener(&rail))];
-        let info = offer_with_rails(
-            ("tap", "tap", name(dials)),
-            Profile::default(),
-            &settings,
-            rails,
-            opener(&wire),
-        );
+        let mut profile = Profile::default();
+        profile.max_packet = DATAGRAM_HEADER + 200;
+        let info = offer_with_rails(("tap", "tap", name(dials)), profile, &settings, rails, opener(&wire));
         let fabric = info.unwrap().open().unwrap();
         let (domain, events) = (fabric.domain().unwrap(), fabric.event_queue().unwrap());
         let (queue, vector) = (domain.completion_queue().unwrap(), domain.address_vector().unwrap());
-        let msg = mode & 1 != 0;
-        let config =
-            if msg { EndpointConfig::msg(&events, &queue) } else { EndpointConfig::rdm(&vector, &queue) };
+        let msg = kind == EndpointType::Msg;
+        let config = match kind {
+            EndpointType::Msg => EndpointConfig::msg(&events, &queue),
+            EndpointType::Rdm => EndpointConfig::rdm(&vector, &queue),
+            _ => EndpointConfig::dgram(&vector, &queue),
+        };
         let (endpoint, peer) = (domain.endpoint(&config).unwrap(), vector.insert(&name(!dials)).unwrap());
         let _listener = (msg && !dials).then(|| fabric.listen(None, &events).unwrap());
         let (posted, pending, multi, reached) = Default::default();
@@ -86,7 +97,7 @@ impl Side {
             _listener,
             wire,
             rail,
-            posts: dials || msg,
+            posts: dials || kind != EndpointType::Rdm,
             posted,
             pending,
             multi,
@@ -135,6 +146,12 @@ impl Side {
         if self.posts && call(&*self.endpoint, self.posted).is_ok() {
             self.pending.insert(self.posted);
         }
+    }
+
+    /// Looks at, claims or discards any tagged message.
+    pub fn peek(&self, choice: u8) {
+        let action = [Peek::Look, Peek::Claim, Peek::Discard][usize::from(choice % 3)];
+        _ = self.endpoint.peek(&RecvOptions::new().tag(0).ignore(u64::MAX), action);
     }
 
     /// Removes the peer, which retires a quiet link, and inserts it again.

@@ -1,11 +1,14 @@
-//! A transport with one link, whose other end is the test.
+//! A transport with one link and one datagram socket, whose other end is the test.
 
+use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use ferrofab_core::{Address, ErrorKind, Fault, Result};
-use ferrofab_engine::{Action, LinkId, ListenerId, OneSided, Path, Posted, Sink, Transport};
+use ferrofab_engine::{
+    Action, DatagramSocket, LinkId, ListenerId, OneSided, Path, Posted, Received, Sink, Transport,
+};
 use ferrofab_os::Bell;
 
 const LOST: Fault = Fault::new(ErrorKind::PeerLost, &"the test ended the link");
@@ -14,6 +17,8 @@ const LOST: Fault = Fault::new(ErrorKind::PeerLost, &"the test ended the link");
 pub struct Wire {
     pub input: Vec<Vec<u8>>,
     pub output: Vec<u8>,
+    /// Datagrams that have arrived, and their senders.
+    pub packets: VecDeque<(Address, Vec<u8>)>,
     /// The bytes that `send` will still take.
     pub room: usize,
     /// The next poll ends the link.
@@ -159,6 +164,10 @@ unsafe impl Transport for Tap {
         Posted::Started
     }
 
+    fn bind_datagrams(&mut self, address: &Address) -> Result<Box<dyn DatagramSocket>> {
+        Ok(Box::new(Socket(Arc::clone(&self.wire), address.clone())))
+    }
+
     fn now(&self) -> Duration {
         self.wire().now
     }
@@ -169,5 +178,27 @@ unsafe impl Transport for Tap {
 
     fn entropy(&mut self) -> std::io::Result<[u8; 32]> {
         Ok([self.wire().secret; 32])
+    }
+}
+
+struct Socket(Arc<Mutex<Wire>>, Address);
+
+impl DatagramSocket for Socket {
+    fn address(&self) -> Address {
+        self.1.clone()
+    }
+
+    fn send(&mut self, _: &Address, packet: &[u8]) -> Result<bool, Fault> {
+        self.0.lock().unwrap().output = packet.to_vec();
+        Ok(true)
+    }
+
+    fn receive(&mut self, into: &mut [u8]) -> Received {
+        let Some((from, packet)) = self.0.lock().unwrap().packets.pop_front() else {
+            return Received::Nothing;
+        };
+        let len = packet.len().min(into.len());
+        into[..len].copy_from_slice(&packet[..len]);
+        Received::From(from, len)
     }
 }
