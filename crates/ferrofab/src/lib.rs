@@ -31,4 +31,4 @@ pub use ferrofab_core::{
 pub use ferrofab_core::{InPlaceQueue, open_consecutively};
 pub use ferrofab_os::interruptible;
 #[doc(hidden)]
-pub use names::unknown_variables;
+pub use names::{ENVIRONMENT_ONLY, unknown_variables};

@@ -6,10 +6,9 @@ use ferrofab_core::settings::{self, PROVIDER, UnknownVariable};
 use ferrofab_core::{Error, ErrorKind, Hints, Provider, Result};
 use ferrofab_os::internal::warn_once;
 
-/// The libfabric plug-in's own, which may be set for all of a job's programs.
-const OF_THE_PLUGIN: [&str; 3] = ["plugin_name", "plugin_peer_events", "plugin_statistics"];
-/// Read as a job starts, from the environment alone.
-const OF_JOBS: [&str; 1] = ["pmix_library"];
+/// The settings of the libfabric plug-in and of a job's start, which belong to no provider and are read only from variables.
+pub const ENVIRONMENT_ONLY: [&str; 4] =
+    ["plugin_name", "plugin_peer_events", "plugin_statistics", "pmix_library"];
 /// How the variables of ferrofab's own tests begin.
 const OF_TESTS: [&str; 3] = ["FERROFAB_TEST_", "FERROFAB_SIM_SEED", "FERROFAB_RELEASE_DIR"];
 
@@ -22,7 +21,7 @@ fn known(others: &[Arc<dyn Provider>]) -> Vec<&'static str> {
 /// The `FERROFAB_*` variables that are settings neither of this build's providers nor of the `others`.
 /// [`discover`](crate::discover) warns of each, once.
 pub fn unknown_variables(others: &[Arc<dyn Provider>]) -> Vec<UnknownVariable> {
-    let mut unknown = settings::unknown_variables(&[&known(others)[..], &OF_THE_PLUGIN, &OF_JOBS].concat());
+    let mut unknown = settings::unknown_variables(&[&known(others)[..], &ENVIRONMENT_ONLY].concat());
     unknown.retain(|UnknownVariable { name, .. }| !OF_TESTS.iter().any(|prefix| name.starts_with(prefix)));
     unknown
 }
@@ -31,7 +30,7 @@ pub fn unknown_variables(others: &[Arc<dyn Provider>]) -> Vec<UnknownVariable> {
 pub(crate) fn check(hints: &Hints) -> Result<()> {
     let known = known(&[]);
     if let Some(name) = hints.settings.names().find(|name| !known.contains(name)) {
-        if OF_THE_PLUGIN.contains(&name) || OF_JOBS.contains(&name) {
+        if ENVIRONMENT_ONLY.contains(&name) {
             let why = format!("the setting {name:?} is read only from FERROFAB_{}", name.to_uppercase());
             return Err(Error::new(ErrorKind::InvalidArgument, why));
         }
