@@ -9,7 +9,7 @@ use ferrofab_core::{Error, ErrorKind, Result};
 
 use crate::Profile;
 use crate::amount::Amount;
-use crate::bond::{MAX_RAILS, MAX_WINDOW, MIN_WINDOW};
+use crate::bond::{MAX_RAILS, MAX_REPLAY, MIN_REPLAY};
 use crate::limits::{MAX_DEPTH, MAX_KEY_FILE, MAX_PAYLOAD, MAX_PRIVATE_DATA};
 use crate::ports::PortRange;
 
@@ -151,7 +151,7 @@ impl Config {
             })?
             .unwrap_or_default(),
             names_rails: !rail_names(settings)?.is_empty(),
-            replay_buffer: settings.get_within(&REPLAY_BUFFER, MIN_WINDOW, MAX_WINDOW)?,
+            replay_buffer: settings.get_within(&REPLAY_BUFFER, MIN_REPLAY, MAX_REPLAY)?,
             accept_timeout: unless_off(settings, &ACCEPT_TIMEOUT, |it| {
                 settings.get_optional_within(it, Duration::from_millis(1), YEAR)
             })?,

@@ -42,9 +42,9 @@ use crate::settings::Config;
 pub(crate) const MAX_RAILS: usize = 8;
 /// The connections of one link, besides its first.
 const MAX_LANES: usize = 256;
-/// A window has room for a few heads of frames, and its counts fit 31 bits.
-pub(crate) const MIN_WINDOW: usize = 256;
-pub(crate) const MAX_WINDOW: usize = 1 << 30;
+/// A replay buffer has room for a few heads of frames, and its counts fit 31 bits.
+pub(crate) const MIN_REPLAY: usize = 256;
+pub(crate) const MAX_REPLAY: usize = 1 << 30;
 
 /// How the domains of a fabric make bonds.
 pub(crate) struct Plan {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use ferrofab_core::Address;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use super::{MAX_RAILS, MIN_WINDOW};
+use super::{MAX_RAILS, MIN_REPLAY};
 
 /// Names a bond in a greeting. It grows from the secret, and proves nothing.
 pub(super) type BondId = [u8; 16];
@@ -45,7 +45,7 @@ impl Card {
             rails.push((*medium, Address::from_bytes(address).ok()?));
             rest = after;
         }
-        (window as usize >= MIN_WINDOW).then_some(Self {
+        (window as usize >= MIN_REPLAY).then_some(Self {
             resume_timeout: Duration::from_millis(millis),
             window,
             rails,

@@ -287,7 +287,7 @@ impl Turn<'_> {
             allowance.no_bytes = header.has(flag::NO_BYTES);
             allowance.no_messages = header.has(flag::NO_MESSAGES);
             if allowance.no_messages {
-                self.park_backlog();
+                self.free_depth_of_backlog();
             }
             self.schedule();
         }

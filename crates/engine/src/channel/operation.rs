@@ -322,15 +322,15 @@ impl Turn<'_> {
     }
 
     /// Gives back the depth of an operation that waits for the peer's program.
-    pub(super) fn park(&mut self, id: Id<Op>) {
+    pub(super) fn free_depth(&mut self, id: Id<Op>) {
         let deep = std::mem::take(&mut self.op(id).deep);
         self.common.transmit_contexts[self.channel.bindings.transmit].free += usize::from(deep);
     }
 
-    pub(super) fn park_backlog(&mut self) {
+    pub(super) fn free_depth_of_backlog(&mut self) {
         let mut next = self.channel.backlog;
         while let Some(id) = next {
-            self.park(id);
+            self.free_depth(id);
             next = self.common.work.ops.next(id);
         }
     }
@@ -431,7 +431,7 @@ impl Turn<'_> {
     /// Gives the program an operation's completion, with its memory.
     #[inline(always)]
     pub(super) fn report(&mut self, id: Id<Op>, mut status: Result<(), Fault>) {
-        self.park(id);
+        self.free_depth(id);
         if !self.channel.borrowed.is_empty() {
             self.channel.borrowed.retain(|(lender, loan)| {
                 *lender != id || {

@@ -128,7 +128,7 @@ impl Turn<'_> {
             op.lent = lent;
             self.set_phase(id, Phase::Offered);
             self.leave_backlog(id);
-            self.park(id);
+            self.free_depth(id);
             self.common.work.tally.rendezvous_sends += 1;
         }
         step

@@ -119,7 +119,7 @@ impl Turn<'_> {
             turn.set_phase(id, Phase::Framing);
             turn.leave_backlog(id);
             if header.has(flag::ACK_MATCH) {
-                turn.park(id);
+                turn.free_depth(id);
             }
         })
     }
