@@ -1,4 +1,4 @@
-//! fabcp beside rsync's daemon and beside its own release: one large file in memory, and many small ones on a disk.
+//! fabcp beside rsync's daemon: one large file in memory, and many small ones on a disk.
 
 use std::fs::{self, File};
 use std::io::{self, Read};
@@ -22,19 +22,10 @@ const FILES_IN_A_FOLDER: u64 = 100;
 const TREE_ROUNDS: usize = 3;
 const TMPFS_MAGIC: u32 = 0x0102_1994;
 
-pub struct Programs {
-    fabcp: PathBuf,
-    released: Option<PathBuf>,
-}
-
-impl Programs {
-    pub fn find() -> Result<Self> {
-        apt::install(&["rsync", "time"])?;
-        let released =
-            std::env::var_os("FERROFAB_RELEASE_DIR").map(|folder| Path::new(&folder).join("fabcp"));
-        ensure!(released.as_ref().is_none_or(|it| it.is_file()), "FERROFAB_RELEASE_DIR holds no fabcp");
-        Ok(Self { fabcp: Built::by("--release --package fabcp")?.binary("fabcp")?, released })
-    }
+/// Builds fabcp, and installs what it is timed with.
+pub fn prepare() -> Result<PathBuf> {
+    apt::install(&["rsync", "time"])?;
+    Built::by("--release --package fabcp")?.binary("fabcp")
 }
 
 fn seconds(command: &mut Command) -> Result<f64> {
@@ -58,10 +49,9 @@ fn memory(peak: &Path, server: &Daemon) -> Result<String> {
 }
 
 /// Returns the memory that it took.
-fn large_file(programs: &Programs) -> Result<String> {
+fn large_file(fabcp: &Path) -> Result<String> {
     let folder = tempfile::tempdir_in("/dev/shm")?;
-    let [source, root, peak, other_peak] =
-        ["file", "root", "peak", "other"].map(|name| folder.path().join(name));
+    let [source, root, peak] = ["file", "root", "peak"].map(|name| folder.path().join(name));
     fs::create_dir(&root)?;
     io::copy(&mut File::open("/dev/urandom")?.take(LARGE_SIZE), &mut File::create(&source)?)?;
     let copy = |mut client: Command, destination: &str| {
@@ -71,25 +61,17 @@ fn large_file(programs: &Programs) -> Result<String> {
         anyhow::Ok(time)
     };
 
-    let ours = Daemon::fabcp(&programs.fabcp, &root)?;
-    let compare = |name: &str, theirs: &dyn Fn() -> Result<f64>| {
-        let ours = || copy(client(&programs.fabcp, &ours, &peak), "127.0.0.1:");
-        // They take turns to go first, since memory that was just freed is cheaper to fill.
-        let round = |number| match number % 2 {
-            0 => Ok([ours()?, theirs()?]),
-            _ => theirs().and_then(|their_time| Ok([ours()?, their_time])),
-        };
-        let rounds = (0..LARGE_ROUNDS).map(round).collect::<Result<Vec<_>>>()?;
-        row(&format!("fabcp against {name}: 2 GiB, tmpfs to tmpfs over tcp"), ("s", 1.0), &rounds);
-        anyhow::Ok(())
+    let (server, rsync) = (Daemon::fabcp(fabcp, &root)?, Daemon::rsync(&root)?);
+    let ours = || copy(client(fabcp, &server, &peak), "127.0.0.1:");
+    let theirs = || copy(command!("rsync", "--whole-file", "--port", &rsync.port), "127.0.0.1::root/");
+    // They take turns to go first, since memory that was just freed is cheaper to fill.
+    let round = |number| match number % 2 {
+        0 => Ok([ours()?, theirs()?]),
+        _ => theirs().and_then(|their_time| Ok([ours()?, their_time])),
     };
-    let rsync = Daemon::rsync(&root)?;
-    compare("rsync", &|| copy(command!("rsync", "--whole-file", "--port", &rsync.port), "127.0.0.1::root/"))?;
-    if let Some(released) = &programs.released {
-        let server = Daemon::fabcp(released, &root)?;
-        compare("its release", &|| copy(client(released, &server, &other_peak), "127.0.0.1:"))?;
-    }
-    memory(&peak, &ours)
+    let rounds = (0..LARGE_ROUNDS).map(round).collect::<Result<Vec<_>>>()?;
+    row("fabcp against rsync: 2 GiB, tmpfs to tmpfs over tcp", ("s", 1.0), &rounds);
+    memory(&peak, &server)
 }
 
 /// Files of 100 bytes to 8 kB.
@@ -158,14 +140,9 @@ fn small_files(fabcp: &Path) -> Result<String> {
     memory(&peak, &ours)
 }
 
-pub fn run(programs: &Programs) -> Result<()> {
-    let large = large_file(programs)?;
-    let small = small_files(&programs.fabcp)?;
+pub fn run(fabcp: &Path) -> Result<()> {
+    let large = large_file(fabcp)?;
+    let small = small_files(fabcp)?;
     println!("\nfabcp's peak resident memory for the large file: {large}. For the small files: {small}.");
-    if programs.released.is_none() {
-        println!(
-            "To compare fabcp with its release, set FERROFAB_RELEASE_DIR to an optimised build of that."
-        );
-    }
     Ok(())
 }

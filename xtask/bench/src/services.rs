@@ -34,8 +34,8 @@ fn streams() -> Result<()> {
 }
 
 pub fn run() -> Result<()> {
-    let programs = copies::Programs::find()?;
+    let fabcp = copies::prepare()?;
     println!("| work | ferrofab | the other | speed-up |\n|---|--:|--:|--:|");
     streams()?;
-    copies::run(&programs)
+    copies::run(&fabcp)
 }
