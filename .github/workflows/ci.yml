@@ -45,3 +45,20 @@ jobs:
         with:
           persist-credentials: false
       - run: cargo check --locked --workspace --all-features --all-targets
+
+  semver:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    container: rust:1.95.0-bookworm
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          fetch-depth: 0
+          persist-credentials: false
+      - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
+      # The first release's verbs provider needs these to build.
+      - run: apt-get update && apt-get install --yes cmake libclang-dev
+      - run: cargo install --locked --debug cargo-semver-checks@0.51.0
+      - run: >-
+          cargo semver-checks --workspace --all-features --baseline-rev cdf2568
+          --exclude ferrofab-collective --exclude ferrofab-ofi-sys --exclude ferrofab-verbs-sys
