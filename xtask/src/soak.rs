@@ -9,7 +9,7 @@ use xtask::process::Run;
 use xtask::workspace::{Built, cargo};
 
 use crate::checklist::Checklist;
-use crate::tally;
+use crate::{tally, test};
 
 pub const PROVIDERS: [&str; 2] = ["tcp", "shm"];
 
@@ -38,6 +38,7 @@ const RUNS: [(&str, &str); 9] = [
 ];
 
 pub fn run(providers: &[&str], gibibytes: u64) -> Result<()> {
+    test::install_packages()?;
     let cap = format!("--as={}", gibibytes.saturating_mul(1 << 30));
     let fabtest = Built::by("--release --package fabtest")?.binary("fabtest")?;
     let fabtest = |arguments: &str| {

@@ -27,8 +27,12 @@ const PACKAGES: &[&str] = &["iproute2", "libfabric-bin", "libfabric-dev", "mpich
 pub const PARTS: [&str; 10] =
     ["workspace", "suite", "release", "loom", "miri", "plugin", "jobs", "ofi", "aarch64", "verbs"];
 
+pub fn install_packages() -> Result<()> {
+    apt::install(&[apt::VERBS, PACKAGES].concat())
+}
+
 pub fn run(parts: &[&str]) -> Result<()> {
-    apt::install(&[apt::VERBS, PACKAGES].concat())?;
+    install_packages()?;
     let (workspace, mut list) = (Workspace::read()?, Checklist::default());
     let needs_plugin = parts.contains(&"plugin") || parts.contains(&"verbs");
     // All is built first, so that no program changes under a guest. Each build uses the core that the other leaves idle.
