@@ -46,7 +46,7 @@ fn main() -> ExitCode {
 fn run(mode: Mode) -> Result<()> {
     let mut tree = rustdoc::libraries()?;
     tree.insert("flags.txt".into(), flags::list());
-    tree.insert("settings.txt".into(), settings::list());
+    tree.insert("settings.txt".into(), settings::list()?);
     let released = tempfile::tempdir()?;
     history::extract("snapshot", released.path())?;
     record::keeps_promises(released.path(), &tree)?;
