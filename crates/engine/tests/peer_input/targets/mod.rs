@@ -188,9 +188,10 @@ pub fn datagrams(input: &[u8]) -> Reached {
     while !script.0.is_empty() {
         let (step, sender) = (script.byte(), script.byte());
         let from = if sender < 128 { name(true) } else { Address::opaque(&[sender]).unwrap() };
-        let packet = match step {
-            0..128 => Some(script.packet()),
-            128..144 => Some(script.bytes().to_vec()),
+        let arrive = |victim: &Side, packet| victim.wire().packets.push_back((from, packet));
+        match step {
+            0..128 => arrive(&victim, script.packet()),
+            128..144 => arrive(&victim, script.bytes().to_vec()),
             144..176 => {
                 let options = SendOptions::to(victim.peer).tag(sender.into());
                 victim.endpoint.inject(&[1, 2, 3], &options).unwrap();
@@ -199,28 +200,19 @@ pub fn datagrams(input: &[u8]) -> Reached {
                     Some(byte) => *byte ^= script.byte().max(1),
                     None => sealed += 1,
                 }
-                Some(packet)
+                arrive(&victim, packet);
             }
-            176.. => {
-                match step {
-                    ..232 => post(&mut victim, sender % POSTS),
-                    232..240 => _ = victim.endpoint.cancel(sender.into()),
-                    240..248 => victim.peek(sender),
-                    248.. => victim.forget_peer(),
-                }
-                None
-            }
-        };
-        victim.wire().packets.extend(packet.map(|packet| (from, packet)));
+            176..232 => post(&mut victim, sender % POSTS),
+            232..240 => _ = victim.endpoint.cancel(sender.into()),
+            240..248 => victim.peek(sender),
+            248.. => victim.forget_peer(),
+        }
         victim.progress();
     }
     let statistics = victim.domain.statistics();
-    assert!(
-        !keyed || statistics.get("datagrams_received") <= Some(sealed),
-        "a packet got in without the job key"
-    );
-    let counts =
-        ["datagrams_dropped", "junk_datagrams"].into_iter().filter(|name| statistics.get(name) > Some(0));
+    let count = |name| statistics.get(name).unwrap();
+    assert!(!keyed || count("datagrams_received") <= sealed, "a packet got in without the job key");
+    let counts = ["datagrams_dropped", "junk_datagrams"].into_iter().filter(|name| count(name) > 0);
     victim.finish().into_iter().chain(counts.map(String::from)).collect()
 }
 
